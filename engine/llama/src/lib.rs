@@ -1,0 +1,33 @@
+//! Safe wrappers around llama.cpp, and the two seams through which our kernels enter it.
+
+mod log;
+mod model;
+mod quantize;
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use llama_cpp_sys_2 as sys;
+
+pub use model::{Model, Token};
+pub use quantize::{Quantization, quantize, tensor_bytes};
+
+/// What llama.cpp said when it failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct LlamaError(String);
+
+fn c_path(path: &Path) -> Result<CString, LlamaError> {
+    CString::new(path.as_os_str().as_bytes()).map_err(|_| LlamaError("the path holds a NUL byte".into()))
+}
+
+/// Converts a count or index for llama.cpp. Every one is bounded by the context or a request's size.
+fn c_int(value: usize) -> i32 {
+    i32::try_from(value).expect("a count fits in 31 bits")
+}
+
+/// Converts a count or index that llama.cpp gave.
+fn count(value: impl TryInto<usize>) -> usize {
+    value.try_into().unwrap_or_else(|_| panic!("llama.cpp gave a negative count"))
+}

@@ -1,0 +1,140 @@
+//! A loaded model and its vocabulary.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::ptr::NonNull;
+
+use crate::log::explained;
+use crate::{LlamaError, c_int, c_path, count, sys};
+
+pub type Token = sys::llama_token;
+
+pub struct Model {
+    raw: NonNull<sys::llama_model>,
+    vocabulary: *const sys::llama_vocab,
+}
+
+// SAFETY: llama.cpp does not change a model after loading it, and documents tokenizing as thread-safe.
+unsafe impl Send for Model {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Model {}
+
+impl Model {
+    /// Reads the weights into anonymous memory. A mapped file would be one copy shared by all nodes.
+    pub fn load(path: &Path) -> Result<Self, LlamaError> {
+        Self::open(path, false)
+    }
+
+    /// Reads the tokenizer and the metadata alone.
+    pub fn load_vocabulary(path: &Path) -> Result<Self, LlamaError> {
+        Self::open(path, true)
+    }
+
+    fn open(path: &Path, vocab_only: bool) -> Result<Self, LlamaError> {
+        let path = c_path(path)?;
+        // SAFETY: `path` is terminated and outlives the call; the loader catches its own exceptions.
+        let raw = explained("llama.cpp could not load the model", || unsafe {
+            let params = sys::llama_model_params {
+                vocab_only,
+                load_mode: sys::LLAMA_LOAD_MODE_NONE,
+                lazy_mode: sys::LLAMA_LAZY_MODE_OFF,
+                ..sys::llama_model_default_params()
+            };
+            NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
+        })?;
+        // SAFETY: the model is live, and owns the vocabulary for as long as it is.
+        Ok(Self { raw, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut sys::llama_model {
+        self.raw.as_ptr()
+    }
+
+    pub fn trained_context(&self) -> usize {
+        // SAFETY: the model is live.
+        count(unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) })
+    }
+
+    /// Whether some layers keep a running state, which cannot be rewound as a KV cache can.
+    pub fn is_recurrent(&self) -> bool {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_is_recurrent(self.as_ptr()) || sys::llama_model_is_hybrid(self.as_ptr()) }
+    }
+
+    /// How many tokens back the sliding-window layers look, if there are any.
+    pub fn sliding_window(&self) -> Option<usize> {
+        // SAFETY: the model is live.
+        Some(count(unsafe { sys::llama_model_n_swa(self.as_ptr()) })).filter(|&window| window > 0)
+    }
+
+    /// A number from the GGUF's metadata.
+    pub fn metadata_number<T: std::str::FromStr>(&self, key: &CStr) -> Option<T> {
+        let mut text = [0u8; 64];
+        // SAFETY: the model is live, and llama.cpp writes a terminated string within the given length.
+        unsafe { sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), text.as_mut_ptr().cast(), text.len()) };
+        CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
+    }
+
+    pub fn vocabulary_size(&self) -> usize {
+        // SAFETY: the vocabulary lives as long as the model.
+        count(unsafe { sys::llama_vocab_n_tokens(self.vocabulary) })
+    }
+
+    pub fn has_token(&self, token: Token) -> bool {
+        usize::try_from(token).is_ok_and(|index| index < self.vocabulary_size())
+    }
+
+    /// Whether `token` ends an answer.
+    pub fn ends_generation(&self, token: Token) -> bool {
+        // SAFETY: the vocabulary is live, and this call only looks `token` up in a set.
+        unsafe { sys::llama_vocab_is_eog(self.vocabulary, token) }
+    }
+
+    /// Whether `token` is one that [`Self::tokenize`] reads only with `parse_control`.
+    pub fn is_control(&self, token: Token) -> bool {
+        assert!(self.has_token(token));
+        // SAFETY: the vocabulary is live and holds `token`, so nothing throws.
+        let attributes = unsafe { sys::llama_vocab_get_attr(self.vocabulary, token) };
+        attributes & (sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN) != 0
+    }
+
+    /// `add_start` adds what the model expects at the edges of a text, such as its BOS token.
+    /// `parse_control` reads the spelling of a control token as that token, and not as text.
+    pub fn tokenize(&self, text: &str, add_start: bool, parse_control: bool) -> Vec<Token> {
+        // SAFETY: `text` and the buffer are valid for the lengths passed with them.
+        filled(text.len() / 2 + 8, |tokens: &mut [Token]| unsafe {
+            let (length, room) = (c_int(text.len()), c_int(tokens.len()));
+            let (text, tokens) = (text.as_ptr().cast(), tokens.as_mut_ptr());
+            sys::llama_tokenize(self.vocabulary, text, length, tokens, room, add_start, parse_control)
+        })
+    }
+
+    /// The bytes of a token, which may end inside a character. A control token has none unless `spell_control`.
+    pub fn piece(&self, token: Token, spell_control: bool) -> Vec<u8> {
+        assert!(self.has_token(token));
+        // SAFETY: the vocabulary holds `token`, and the buffer is valid for the length passed with it.
+        filled(32, |bytes: &mut [u8]| unsafe {
+            let room = c_int(bytes.len());
+            sys::llama_token_to_piece(self.vocabulary, token, bytes.as_mut_ptr().cast(), room, 0, spell_control)
+        })
+    }
+}
+
+impl Drop for Model {
+    fn drop(&mut self) {
+        // SAFETY: contexts and templates borrow the model, so none is left.
+        unsafe { sys::llama_model_free(self.as_ptr()) }
+    }
+}
+
+/// Calls a llama.cpp function that returns the length it wrote, or minus the length it needs.
+fn filled<T: Copy + Default>(guess: usize, fill: impl Fn(&mut [T]) -> i32) -> Vec<T> {
+    let mut buffer = vec![T::default(); guess];
+    let mut written = fill(&mut buffer);
+    if written < 0 {
+        buffer.resize(count(-written), T::default());
+        written = fill(&mut buffer);
+    }
+    buffer.truncate(count(written));
+    buffer
+}
