@@ -1,0 +1,62 @@
+//! The 8-bit form of a product's input, shared by every weight format.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use crate::isa::Isa;
+
+/// How many inputs share a scale.
+pub const INPUT_BLOCK: usize = 32;
+
+/// Only the kernels that quantized a block can read it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct InputBlock {
+    /// Four values to a word, each in -127..=127.
+    pub(crate) words: [i32; 8],
+    pub(crate) scale: f32,
+    /// The sum of the values, which a format's minimum multiplies.
+    pub(crate) sum: f32,
+    /// What an accumulator starts from to cancel the offset of unsigned weights: see [`Isa::dot_start`].
+    pub(crate) starts: [i32; 3],
+}
+
+/// Below this, 127 divided by the largest value could overflow.
+const SMALLEST_PEAK: f32 = 1e-30;
+
+#[target_feature(enable = "avx2")]
+pub(crate) fn quantize<I: Isa>(values: &[f32], blocks: &mut [InputBlock]) {
+    assert_eq!(values.len(), blocks.len() * INPUT_BLOCK);
+    for (values, block) in values.as_chunks::<INPUT_BLOCK>().0.iter().zip(blocks) {
+        // SAFETY: both types are 32 floats, and any bits are valid in either.
+        let [a, b, c, d] = unsafe { transmute::<[f32; 32], [__m256; 4]>(*values) };
+        let magnitude = |vector| _mm256_andnot_ps(_mm256_set1_ps(-0.0), vector);
+        let peak = largest(_mm256_max_ps(
+            _mm256_max_ps(magnitude(a), magnitude(b)),
+            _mm256_max_ps(magnitude(c), magnitude(d)),
+        ));
+        let inverse = _mm256_set1_ps(if peak > SMALLEST_PEAK { 127.0 / peak } else { 0.0 });
+        let round = |vector| _mm256_cvtps_epi32(_mm256_mul_ps(vector, inverse));
+        let shuffled =
+            _mm256_packs_epi16(_mm256_packs_epi32(round(a), round(b)), _mm256_packs_epi32(round(c), round(d)));
+        let bytes = _mm256_permutevar8x32_epi32(shuffled, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+
+        // For each half of the block: the sum of its words' first two bytes, and of their last two.
+        let pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+        let pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32::<0b01_00_11_10>(pairs));
+        let pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32::<0b10_11_00_01>(pairs));
+        // SAFETY: all three types are 32 bytes of integers.
+        let (words, pairs) =
+            unsafe { (transmute::<__m256i, [i32; 8]>(bytes), transmute::<__m256i, [i16; 16]>(pairs)) };
+        let sums = [[pairs[0], pairs[1]], [pairs[8], pairs[9]]];
+        let sum = f32::from(sums.as_flattened().iter().sum::<i16>());
+        *block = InputBlock { words, scale: peak / 127.0, sum, starts: I::starts(sums) };
+    }
+}
+
+#[target_feature(enable = "avx2")]
+fn largest(vector: __m256) -> f32 {
+    let four = _mm_max_ps(_mm256_castps256_ps128(vector), _mm256_extractf128_ps::<1>(vector));
+    let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+}

@@ -1,0 +1,131 @@
+//! The one packed layout that serves every format.
+//!
+//! A tile is 16 rows. Each of its blocks holds the 16 rows' f16 factors, and then their other bytes
+//! transposed four at a time, so that one vector load gives the same four bytes of many rows.
+
+use std::ops::Range;
+
+pub const TILE_ROWS: usize = 16;
+/// The bytes of one transposed word: four from each row of a tile.
+pub(crate) const WORD: usize = 4 * TILE_ROWS;
+/// The bytes of one transposed f16.
+pub(crate) const HALF: usize = 2 * TILE_ROWS;
+
+/// The ggml block formats that have kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(non_camel_case_types, reason = "these are the names that model files use")]
+pub enum Format {
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+}
+
+/// Where the parts of a block are in a model file.
+struct Fields {
+    halves: &'static [usize],
+    words: Range<usize>,
+}
+
+impl Format {
+    pub const ALL: [Self; 4] = [Self::Q4_K, Self::Q5_K, Self::Q6_K, Self::Q8_0];
+
+    pub const fn block_weights(self) -> usize {
+        match self {
+            Self::Q4_K | Self::Q5_K | Self::Q6_K => 256,
+            Self::Q8_0 => 32,
+        }
+    }
+
+    pub const fn block_bytes(self) -> usize {
+        let Fields { halves, words } = self.fields();
+        2 * halves.len() + words.end - words.start
+    }
+
+    const fn fields(self) -> Fields {
+        match self {
+            Self::Q4_K => Fields { halves: &[0, 2], words: 4..144 },
+            Self::Q5_K => Fields { halves: &[0, 2], words: 4..176 },
+            Self::Q6_K => Fields { halves: &[208], words: 0..208 },
+            Self::Q8_0 => Fields { halves: &[0], words: 2..34 },
+        }
+    }
+}
+
+/// One weight matrix. A stack of experts is several of these, one after another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub(crate) format: Format,
+    pub(crate) rows: usize,
+    pub(crate) columns: usize,
+}
+
+impl Shape {
+    /// `None` unless there is at least one row, of whole blocks.
+    pub fn new(format: Format, rows: usize, columns: usize) -> Option<Self> {
+        let fits = rows > 0 && columns > 0 && columns.is_multiple_of(format.block_weights());
+        fits.then_some(Self { format, rows, columns })
+    }
+
+    pub fn rows(self) -> usize {
+        self.rows
+    }
+
+    pub fn columns(self) -> usize {
+        self.columns
+    }
+
+    pub fn row_bytes(self) -> usize {
+        self.columns / self.format.block_weights() * self.format.block_bytes()
+    }
+
+    pub fn tiles(self) -> usize {
+        self.rows.div_ceil(TILE_ROWS)
+    }
+
+    pub fn tile_bytes(self) -> usize {
+        TILE_ROWS * self.row_bytes()
+    }
+
+    /// As many bytes as in the file, plus the rows that fill the last tile.
+    pub fn packed_bytes(self) -> usize {
+        self.tiles() * self.tile_bytes()
+    }
+
+    pub fn pack(self, rows: &[u8], packed: &mut [u8]) {
+        assert_eq!(rows.len(), self.rows * self.row_bytes());
+        assert_eq!(packed.len(), self.packed_bytes());
+        for (rows, tile) in rows.chunks(self.tile_bytes()).zip(packed.chunks_mut(self.tile_bytes())) {
+            if rows.len() < tile.len() {
+                tile.fill(0);
+            }
+            for (lane, row) in rows.chunks(self.row_bytes()).enumerate() {
+                self.for_each_field(lane, |in_row, in_tile| tile[in_tile].copy_from_slice(&row[in_row]));
+            }
+        }
+    }
+
+    /// Gives one row back as it was in the file.
+    pub fn unpack_row(self, packed: &[u8], index: usize, row: &mut [u8]) {
+        assert!(index < self.rows);
+        let tile = &packed[index / TILE_ROWS * self.tile_bytes()..][..self.tile_bytes()];
+        self.for_each_field(index % TILE_ROWS, |in_row, in_tile| row[in_row].copy_from_slice(&tile[in_tile]));
+    }
+
+    /// Visits every field of the row in `lane`, with its place in the row and its place in the tile.
+    #[inline(always)]
+    fn for_each_field(self, lane: usize, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
+        let Fields { halves, words } = self.format.fields();
+        for block in (0..self.row_bytes()).step_by(self.format.block_bytes()) {
+            let mut in_tile = block * TILE_ROWS;
+            for half in halves {
+                visit(block + half..block + half + 2, in_tile + 2 * lane..in_tile + 2 * lane + 2);
+                in_tile += HALF;
+            }
+            for word in words.clone().step_by(4) {
+                visit(block + word..block + word + 4, in_tile + 4 * lane..in_tile + 4 * lane + 4);
+                in_tile += WORD;
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! A whole matrix product, dense or by experts, cut into the strips that the inner loops take.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use crate::accumulate::{Accumulate, CACHE_LINE, Strip, Sums, Unpack, VECTORS, first_row, prefetch, strip_tiles};
+use crate::formats::{self, UNPACKED_WORDS, Unpacked, Weights};
+use crate::input::{INPUT_BLOCK, InputBlock};
+use crate::isa::Isa;
+use crate::layout::{Format, Shape, TILE_ROWS, WORD};
+use crate::routing::{Route, Routing};
+
+/// Up to this many inputs, unpacking in registers costs less than writing a panel.
+const MOST_DIRECT_INPUTS: usize = 4;
+/// The groups of all the tiles in a panel: 20 KiB, to stay in the first-level cache.
+const PANEL_GROUPS: usize = 32;
+/// The inputs that meet one panel after another should stay in the second-level cache.
+const INPUT_CACHE_BYTES: usize = 320 << 10;
+
+pub struct Product<'a> {
+    pub shape: Shape,
+    /// Packed matrices, one after another.
+    pub weights: &'a [u8],
+    /// Rows of `shape.columns()` quantized values.
+    pub inputs: &'a [InputBlock],
+    pub routing: &'a Routing,
+    /// Rows of `shape.rows()` values. Cells, because threads write different parts of each row.
+    pub outputs: &'a [Cell<f32>],
+}
+
+#[repr(C, align(64))]
+struct Panel([u8; PANEL_GROUPS * UNPACKED_WORDS * WORD]);
+
+/// One thread's working memory.
+pub struct Scratch {
+    panel: Box<Panel>,
+    sums: Vec<Sums>,
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self { panel: Box::new(Panel([0; _])), sums: Vec::new() }
+    }
+}
+
+/// Calls `$call` with `$n` as a constant equal to `$count`.
+macro_rules! with_constant {
+    ($n:ident = $count:expr, [$($value:literal),*] => $call:expr) => {
+        match $count {
+            $($value => { const $n: usize = $value; $call })*
+            _ => unreachable!("no kernel takes that many inputs"),
+        }
+    };
+}
+
+impl Product<'_> {
+    /// The units of work: every tile of every matrix that has an input. No two write the same output.
+    pub fn tiles(&self) -> usize {
+        self.routing.groups.len() * self.shape.tiles()
+    }
+
+    pub(crate) fn multiply<I: Isa>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
+        match self.shape.format {
+            Format::Q4_K => self.multiply_as::<I, formats::Q4K>(isa, tiles, scratch),
+            Format::Q5_K => self.multiply_as::<I, formats::Q5K>(isa, tiles, scratch),
+            Format::Q6_K => self.multiply_as::<I, formats::Q6K>(isa, tiles, scratch),
+            Format::Q8_0 => self.multiply_as::<I, formats::Q80>(isa, tiles, scratch),
+        }
+    }
+
+    fn multiply_as<I: Isa, W: Weights>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
+        let per_matrix = self.shape.tiles();
+        for index in tiles.start / per_matrix..tiles.end.div_ceil(per_matrix) {
+            let (group, first) = (&self.routing.groups[index], index * per_matrix);
+            let own = tiles.start.max(first) - first..tiles.end.min(first + per_matrix) - first;
+            let matrix = &self.weights[group.matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
+            let routes = &self.routing.routes[group.routes.clone()];
+            if routes.len() <= MOST_DIRECT_INPUTS {
+                with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, N>(isa, matrix, own, routes));
+            } else {
+                let passes = (routes.len() * size_of_val(self.input(routes[0]))).div_ceil(INPUT_CACHE_BYTES);
+                for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
+                    for pair in strips::<I>(own.clone()) {
+                        self.through_panels::<I, W>(isa, matrix, pair, routes, scratch);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Reads each weight once, straight from memory.
+    fn direct<I: Isa, W: Weights, const N: usize>(&self, isa: I, matrix: &[u8], tiles: Range<usize>, routes: &[Route]) {
+        let inputs = std::array::from_fn(|n| self.input(routes[n]));
+        for pair in strips::<I>(tiles) {
+            let strip = &Strip::<W>::new(pair.map(|tile| self.tile(matrix, tile)));
+            let mut sums = [Sums::default(); N];
+            isa.run(Accumulate::<W, N, true> { strip, inputs, sums: &mut sums });
+            self.store::<I>(pair, routes, &sums);
+        }
+    }
+
+    /// Unpacks a strip a panel at a time, and runs every input over each panel.
+    fn through_panels<I: Isa, W: Weights>(
+        &self,
+        isa: I,
+        matrix: &[u8],
+        pair: [usize; VECTORS],
+        routes: &[Route],
+        Scratch { panel, sums }: &mut Scratch,
+    ) {
+        sums.clear();
+        sums.resize(routes.len(), Sums::default());
+        let (all_groups, panel_groups) = (self.shape.columns / INPUT_BLOCK, PANEL_GROUPS / strip_tiles::<I>());
+        for first in (0..all_groups).step_by(panel_groups) {
+            let groups = first..all_groups.min(first + panel_groups);
+            let bytes = groups.start / W::GROUPS * W::BLOCK_BYTES..groups.end / W::GROUPS * W::BLOCK_BYTES;
+            let packed = pair.map(|tile| &self.tile(matrix, tile)[bytes.clone()]);
+            let tile_bytes = groups.len() * Unpacked::<W>::BLOCK_BYTES;
+            let panel = &mut panel.0[..strip_tiles::<I>() * tile_bytes];
+            isa.run(Unpack { strip: &Strip::<W>::new(packed), panel });
+            let strip = &Strip::<Unpacked<W>>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
+
+            // The next panel's weights follow these in memory: fetch a share of them before each batch.
+            let share = bytes.len().div_ceil(CACHE_LINE).div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
+            let batches = routes.chunks(I::PANEL_INPUTS).zip(sums.chunks_mut(I::PANEL_INPUTS));
+            for (batch, (routes, sums)) in batches.enumerate() {
+                for tile in &packed[..strip_tiles::<I>()] {
+                    let next = tile.as_ptr_range().end.wrapping_add(batch * share * CACHE_LINE);
+                    (0..share).for_each(|line| prefetch(next.wrapping_add(line * CACHE_LINE)));
+                }
+                with_constant!(N = routes.len(), [1, 2, 3, 4, 5, 6] => if const { N <= I::PANEL_INPUTS } {
+                    let inputs = std::array::from_fn(|n| &self.input(routes[n])[groups.clone()]);
+                    let sums = sums.try_into().expect("there is a sum for each route");
+                    isa.run(Accumulate::<_, N, false> { strip, inputs, sums });
+                });
+            }
+        }
+        self.store::<I>(pair, routes, sums);
+    }
+
+    fn tile<'m>(&self, matrix: &'m [u8], index: usize) -> &'m [u8] {
+        &matrix[index * self.shape.tile_bytes()..][..self.shape.tile_bytes()]
+    }
+
+    fn input(&self, route: Route) -> &[InputBlock] {
+        let blocks = self.shape.columns / INPUT_BLOCK;
+        &self.inputs[route.input * blocks..][..blocks]
+    }
+
+    fn store<I: Isa>(&self, pair: [usize; VECTORS], routes: &[Route], sums: &[Sums]) {
+        let rows = self.shape.rows;
+        for (route, sums) in routes.iter().zip(sums) {
+            let output = &self.outputs[route.output * rows..][..rows];
+            for (vector, (tile, values)) in pair.iter().zip(&sums.0).enumerate() {
+                let rest = output.get(tile * TILE_ROWS + first_row::<I>(vector)..).unwrap_or_default();
+                let copy = |cells: &[Cell<f32>]| cells.iter().zip(*values).for_each(|(cell, value)| cell.set(value));
+                // A whole vector has a constant length, which makes the copy one store.
+                match rest.get(..I::LANES) {
+                    Some(whole) => copy(whole),
+                    None => copy(rest),
+                }
+            }
+        }
+    }
+}
+
+/// The tile of each vector, strip by strip. Two tiles are taken far apart, which reads memory faster than
+/// neighbours do; an odd one out is paired with itself.
+fn strips<I: Isa>(tiles: Range<usize>) -> impl Iterator<Item = [usize; VECTORS]> {
+    let count = tiles.len().div_ceil(strip_tiles::<I>());
+    (tiles.start..tiles.start + count).map(move |tile| [tile, if tile + count < tiles.end { tile + count } else { tile }])
+}
