@@ -1,0 +1,19 @@
+//! Turns what a user calls a model into a checked GGUF file: finds it, downloads it or imports it.
+
+#![forbid(unsafe_code)]
+
+mod digest;
+mod environment;
+mod error;
+mod gguf;
+mod hub;
+mod import;
+mod json;
+mod local;
+mod progress;
+mod source;
+#[cfg(test)]
+mod testing;
+
+pub use error::ModelError;
+pub use source::ModelSource;

@@ -1,0 +1,51 @@
+//! What the names of GGUF files say.
+
+const EXTENSION: &str = ".gguf";
+
+fn without_extension(name: &str) -> Option<&str> {
+    let (stem, extension) = name.split_at_checked(name.len().checked_sub(EXTENSION.len())?)?;
+    extension.eq_ignore_ascii_case(EXTENSION).then_some(stem)
+}
+
+pub fn has_extension(name: &str) -> bool {
+    without_extension(name).is_some()
+}
+
+/// Image projectors and importance matrices are GGUF files too, but cannot be served.
+pub fn is_model_name(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    has_extension(&name)
+        && !name.contains("mmproj")
+        && !name.starts_with("imatrix")
+        && !name.ends_with("imatrix.gguf")
+}
+
+/// The name without its extension and part number.
+pub fn model_stem(name: &str) -> &str {
+    Part::of(name).map(|part| part.stem).or_else(|| without_extension(name)).unwrap_or(name)
+}
+
+/// A name of the form `STEM-00001-of-00003.gguf`.
+pub struct Part<'a> {
+    stem: &'a str,
+    pub count: u64,
+}
+
+impl<'a> Part<'a> {
+    pub fn of(name: &'a str) -> Option<Self> {
+        let number =
+            |digits: &str| digits.parse::<u64>().ok().filter(|number| format!("{number:05}") == digits);
+        let (rest, count) = name.strip_suffix(EXTENSION)?.rsplit_once("-of-")?;
+        let (stem, index) = rest.rsplit_once('-')?;
+        let count = number(count).filter(|&count| count <= u16::MAX.into())?;
+        (1..=count).contains(&number(index)?).then_some(Self { stem, count })
+    }
+
+    pub fn name(&self, number: u64) -> String {
+        format!("{}-{number:05}-of-{:05}{EXTENSION}", self.stem, self.count)
+    }
+
+    pub fn all_names(&self) -> impl Iterator<Item = String> {
+        (1..=self.count).map(|number| self.name(number))
+    }
+}

@@ -1,0 +1,113 @@
+//! Brings one file into the cache. It gets its name only once it is whole.
+
+use std::fs::{self, File};
+use std::io::{BufReader, Read, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, ProgressBar};
+use ureq::http::StatusCode;
+
+use super::cache::{RepositoryCache, has_size};
+use super::client::Client;
+use super::listing::RemoteFile;
+use crate::error::{FileContext, ModelError, Result};
+use crate::{digest, progress};
+
+/// The waits after successive attempts that gained nothing.
+const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+const CHUNK_BYTES: usize = 1 << 20;
+
+pub fn fetch(
+    client: &Client,
+    cache: &RepositoryCache,
+    commit: &str,
+    name: &str,
+    file: &RemoteFile,
+) -> Result<()> {
+    let (blob, lock) = cache.blob_and_lock(file)?;
+    let _lock = progress::wait_for_lock(&lock, &format!("another download of {name}"))?;
+    if !has_size(&blob, file.size) {
+        let path = &blob.with_extension("incomplete");
+        let partial = File::options().create(true).append(true).open(path).writing(path)?;
+        let bar = progress::bytes(&format!("Downloading {name} ({})", HumanBytes(file.size)), file.size);
+        let transfer = Transfer { client, commit, name, file, path, partial, bar };
+        transfer.complete()?;
+        transfer.verify()?;
+        transfer.partial.sync_all().writing(path)?;
+        fs::rename(path, &blob).writing(&blob)?;
+    }
+    cache.link(commit, name, file)
+}
+
+struct Transfer<'a> {
+    client: &'a Client,
+    commit: &'a str,
+    name: &'a str,
+    file: &'a RemoteFile,
+    path: &'a Path,
+    partial: File,
+    bar: ProgressBar,
+}
+
+impl Transfer<'_> {
+    fn complete(&self) -> Result<()> {
+        let mut delays = RETRY_DELAYS.iter();
+        let mut furthest = self.received()?;
+        while furthest < self.file.size {
+            let failure = match self.resume() {
+                Err(error) if error.is_permanent() => return Err(error),
+                Err(error) => error,
+                Ok(()) => self.client.unreachable(format!("{} ended early", self.name)),
+            };
+            let received = self.received()?;
+            if received > furthest {
+                (furthest, delays) = (received, RETRY_DELAYS.iter());
+            } else {
+                std::thread::sleep(*delays.next().ok_or(failure)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn resume(&self) -> Result<()> {
+        let response = self.client.open(self.commit, self.name, self.received()?)?;
+        if response.status() != StatusCode::PARTIAL_CONTENT {
+            self.partial.set_len(0).writing(self.path)?;
+        }
+        let received = self.received()?;
+        self.bar.set_position(received);
+        self.bar.reset_eta();
+        let mut body = response.into_body().into_reader().take(self.file.size.saturating_sub(received));
+        let mut chunk = vec![0; CHUNK_BYTES];
+        loop {
+            let length = body.read(&mut chunk).map_err(|error| self.client.unreachable(error))?;
+            if length == 0 {
+                return Ok(());
+            }
+            (&self.partial).write_all(&chunk[..length]).writing(self.path)?;
+            self.bar.inc(length as u64);
+        }
+    }
+
+    fn verify(&self) -> Result<()> {
+        let mut sound = self.received()? == self.file.size;
+        if let Some(expected) = self.file.sha256() {
+            self.bar.reset();
+            let bytes = BufReader::with_capacity(
+                CHUNK_BYTES,
+                self.bar.wrap_read(File::open(self.path).reading(self.path)?),
+            );
+            sound &= digest::of_stream(bytes).reading(self.path)?.eq_ignore_ascii_case(expected);
+        }
+        if sound {
+            return Ok(());
+        }
+        fs::remove_file(self.path).writing(self.path)?;
+        Err(ModelError::transient(format!("{} arrived damaged and was discarded; try again", self.name)))
+    }
+
+    fn received(&self) -> Result<u64> {
+        Ok(self.partial.metadata().reading(self.path)?.len())
+    }
+}

@@ -1,0 +1,120 @@
+//! Models that are named by a Hugging Face repository.
+
+mod cache;
+mod choice;
+mod client;
+mod download;
+mod listing;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+
+use cache::RepositoryCache;
+use choice::Choice;
+use client::Client;
+use listing::Listing;
+
+use crate::environment::Environment;
+use crate::error::{ModelError, Result};
+use crate::gguf;
+use crate::import::{self, Blueprint, Slot};
+
+pub fn resolve(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {
+    let request =
+        Request { repository, quant, environment, cache: RepositoryCache::new(repository, environment)? };
+    if let Some(found) = request.cache.saved_listings().iter().find_map(|listing| request.cached(listing)) {
+        return found;
+    }
+    match request.ask_hub() {
+        Ok((client, listing)) => request.download(&client, &listing),
+        // Another client may have filled the cache.
+        Err(error) => {
+            request.cache.listing_of_snapshot().and_then(|listing| request.cached(&listing)).ok_or(error)?
+        }
+    }
+}
+
+struct Request<'a> {
+    repository: &'a str,
+    quant: Option<&'a str>,
+    environment: &'a Environment,
+    cache: RepositoryCache,
+}
+
+impl Request<'_> {
+    fn ask_hub(&self) -> Result<(Client, Listing)> {
+        if self.environment.offline {
+            let quant = self.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
+            return Err(ModelError::transient(format!(
+                "`{}{quant}` is not wholly in the cache and HF_HUB_OFFLINE is set; unset it to download the model",
+                self.repository
+            )));
+        }
+        let client = Client::new(self.repository, self.environment);
+        let listing = client.list()?;
+        Ok((client, listing))
+    }
+
+    /// The model, unless a file that it needs is not in the cache.
+    fn cached(&self, listing: &Listing) -> Option<Result<PathBuf>> {
+        let choice = choice::choose(self.repository, listing, self.quant).ok()?;
+        let mut complete = true;
+        let found = self.assemble(listing, choice, |name| {
+            complete = self.cache.holds(listing, name);
+            if complete {
+                Ok(())
+            } else {
+                Err(ModelError::transient(format!("`{name}` is not in the cache")))
+            }
+        });
+        complete.then_some(found)
+    }
+
+    fn download(&self, client: &Client, listing: &Listing) -> Result<PathBuf> {
+        let choice = choice::choose(self.repository, listing, self.quant)?;
+        self.cache.save_listing(listing)?;
+        self.assemble(listing, choice, |name| {
+            if self.cache.holds(listing, name) {
+                return Ok(());
+            }
+            let file = listing.files.get(name).ok_or_else(|| {
+                ModelError::permanent(format!(
+                    "`{}` lacks `{name}`; use another GGUF of this model",
+                    self.repository
+                ))
+            })?;
+            download::fetch(client, &self.cache, &listing.commit, name, file)
+        })
+    }
+
+    /// Makes the model from the files that `need` puts into the snapshot.
+    fn assemble(
+        &self,
+        listing: &Listing,
+        choice: Choice,
+        mut need: impl FnMut(&str) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let snapshot = self.cache.snapshot(&listing.commit);
+        if let Choice::Gguf { first, rest } = choice {
+            need(&first)?;
+            rest.iter().try_for_each(|part| need(part))?;
+            return gguf::check(&snapshot.join(first));
+        }
+        // An import from what may be a part of a repository must not pass for one from all of it.
+        let revision = format!("{}{}", listing.commit, if listing.whole { "" } else { " unlisted" });
+        let slot = Slot::new(self.environment, self.repository, &revision, self.quant)?;
+        if let Some(path) = slot.stored() {
+            return Ok(path);
+        }
+        // Whatever can be refused is refused before the weights are downloaded.
+        need(import::CONFIG)?;
+        import::check_config(&snapshot)?;
+        let listed = import::DESCRIPTIONS.into_iter().filter(|name| listing.files.contains_key(*name));
+        let presumed = if listing.whole { Vec::new() } else { import::usual_descriptions(&snapshot) };
+        listed.chain(presumed).try_for_each(&mut need)?;
+        let blueprint = Blueprint::read(&snapshot, self.repository, &slot)?;
+        import::shard_names(&snapshot)?.iter().try_for_each(|shard| need(shard))?;
+        blueprint.import(&slot)
+    }
+}

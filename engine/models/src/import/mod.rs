@@ -1,0 +1,107 @@
+//! Imports a safetensors checkpoint as a GGUF.
+
+mod architecture;
+mod shards;
+mod store;
+mod tensors;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use architecture::Architecture;
+use shards::Shards;
+pub use shards::{has_weights, shard_names};
+pub use store::Slot;
+pub use vocabulary::usual_descriptions;
+
+use crate::error::{FileContext, ModelError, Result};
+use crate::gguf::{Metadata, Value, Writer};
+use crate::progress;
+
+pub const CONFIG: &str = "config.json";
+/// The small files beside [`CONFIG`] that an import reads if they are there.
+pub const DESCRIPTIONS: [&str; 5] = [
+    vocabulary::TOKENIZER,
+    vocabulary::TOKENIZER_CONFIG,
+    vocabulary::GENERATION_CONFIG,
+    vocabulary::CHAT_TEMPLATE,
+    shards::INDEX,
+];
+
+/// Refuses what [`CONFIG`] alone shows that we cannot import.
+pub fn check_config(folder: &Path) -> Result<()> {
+    Architecture::read(folder).map(drop)
+}
+
+/// A text that changes whenever a file of the checkpoint does, made without reading the weights.
+pub fn fingerprint(folder: &Path) -> Result<String> {
+    let mut fingerprint = folder.canonicalize().reading(folder)?.to_string_lossy().into_owned();
+    let shards = shard_names(folder)?;
+    for name in [CONFIG].into_iter().chain(DESCRIPTIONS).chain(shards.iter().map(String::as_str)) {
+        if let Ok(status) = folder.join(name).metadata() {
+            // A copy can keep the time of modification, but not the time of change.
+            let times = [status.mtime(), status.mtime_nsec(), status.ctime(), status.ctime_nsec()];
+            fingerprint +=
+                &format!("\n{name} {} {}", status.len(), times.map(|time| time.to_string()).join(" "));
+        }
+    }
+    Ok(fingerprint)
+}
+
+/// All of an import but the weights, with a tokenizer that has been proved.
+pub struct Blueprint {
+    folder: PathBuf,
+    name: String,
+    architecture: Architecture,
+    metadata: Metadata,
+}
+
+impl Blueprint {
+    pub fn read(folder: &Path, name: &str, slot: &Slot) -> Result<Self> {
+        let architecture = Architecture::read(folder)?;
+        let mut metadata = architecture.metadata.clone();
+        metadata.set("general.type", Value::Text("model".to_owned()));
+        metadata.set("general.name", Value::Text(name.to_owned()));
+        metadata.set(store::VERSION_KEY, Value::U32(store::VERSION));
+        let metadata = vocabulary::describe(folder, architecture.vocabulary_size, metadata, slot.folder()?)?;
+        Ok(Self { folder: folder.to_owned(), name: name.to_owned(), architecture, metadata })
+    }
+
+    pub fn import(&self, slot: &Slot) -> Result<PathBuf> {
+        let shards = Shards::open(&self.folder)?;
+        let steps = tensors::plan(&self.architecture, &shards)?;
+        slot.fill(|workspace, target| {
+            // The quantizer reads only GGUF, so the floats go through a file.
+            let floats = workspace.join("floats");
+            self.write_floats(&steps, &floats)?;
+            let _spinner = progress::spinner(&format!("Quantizing to {}", slot.mix.name));
+            numaserve_llama::quantize(&floats, target, slot.mix).map_err(|error| {
+                ModelError::transient(format!(
+                    "cannot quantize `{}`: {error}; check the free space in `{}`, or use a GGUF of it",
+                    self.name,
+                    workspace.display()
+                ))
+            })
+        })
+    }
+
+    fn write_floats(&self, steps: &[tensors::Step], path: &Path) -> Result<()> {
+        let entries: Vec<_> = steps.iter().map(tensors::Step::entry).collect();
+        let bar = progress::bytes(
+            &format!("Importing {}", self.name),
+            entries.iter().map(|entry| entry.bytes()).sum(),
+        );
+        let file = File::create(path).writing(path)?;
+        let mut writer = Writer::start(file, &self.metadata, &entries).writing(path)?;
+        for step in steps {
+            let data = step.data()?;
+            writer.tensor(&data).writing(path)?;
+            bar.inc(data.len() as u64);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,65 @@
+//! Models that are named by a path.
+
+use std::path::{Path, PathBuf};
+
+use crate::environment::Environment;
+use crate::error::{FileContext, ModelError, Result};
+use crate::gguf;
+use crate::import::{self, Blueprint, Slot};
+
+pub fn name(path: &Path) -> String {
+    let last = |path: &Path| Some(path.file_name()?.to_string_lossy().into_owned());
+    // `.` and `..` have no name of their own.
+    let name = last(path).or_else(|| last(&path.canonicalize().ok()?)).unwrap_or_else(|| "model".to_owned());
+    if path.is_dir() { name } else { gguf::model_stem(&name).to_owned() }
+}
+
+pub fn resolve(path: &Path, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {
+    if path.metadata().reading(path)?.is_dir() {
+        return import_folder(path, quant, environment);
+    }
+    match quant {
+        None => gguf::check(path),
+        Some(quant) => Err(ModelError::permanent(format!(
+            "`{}` is a file, and is used as it is; leave out `:{quant}`",
+            path.display()
+        ))),
+    }
+}
+
+fn import_folder(folder: &Path, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {
+    if !folder.join(import::CONFIG).exists() || !import::has_weights(|name| folder.join(name).exists()) {
+        return Err(not_a_checkpoint(folder));
+    }
+    let name = name(folder);
+    let slot = Slot::new(environment, &name, &import::fingerprint(folder)?, quant)?;
+    match slot.stored() {
+        Some(path) => Ok(path),
+        None => Blueprint::read(folder, &name, &slot)?.import(&slot),
+    }
+}
+
+fn not_a_checkpoint(folder: &Path) -> ModelError {
+    let files = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let example = files.filter(|file| gguf::is_model_name(&file.to_string_lossy())).min();
+    let folder = folder.display();
+    ModelError::permanent(match example {
+        Some(file) => format!("`{folder}` is a folder; name a file in it, such as `{}`", file.display()),
+        None => format!(
+            "`{folder}` is a folder without config.json and model.safetensors; \
+             name a .gguf file or a safetensors checkpoint"
+        ),
+    })
+}
+
+/// Explains a file that stands where a model's file should be, given its first bytes.
+pub fn refuse_placeholder(path: &Path, start: &[u8]) -> Result<()> {
+    let problem = if start.is_empty() {
+        "is empty; delete it and download it again"
+    } else if start.starts_with(b"version https://git-lfs") {
+        "is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
+    } else {
+        return Ok(());
+    };
+    Err(ModelError::permanent(format!("`{}` {problem}", path.display())))
+}

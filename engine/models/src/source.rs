@@ -1,0 +1,127 @@
+//! What a user typed as MODEL.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use crate::environment::Environment;
+use crate::error::{ModelError, Result};
+use crate::{gguf, hub, local};
+
+/// A `.gguf` path, a checkpoint `folder[:QUANT]`, or `org/repo[:QUANT]` on Hugging Face.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModelSource {
+    typed: String,
+    place: Place,
+    quant: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Place {
+    Disk(PathBuf),
+    Hub(String),
+}
+
+impl ModelSource {
+    /// The model's id in the API, which is never a path.
+    pub fn name(&self) -> String {
+        match &self.place {
+            Place::Hub(repository) => repository.clone(),
+            Place::Disk(path) => local::name(path),
+        }
+    }
+
+    /// Downloads and imports as needed, with progress on stderr, and gives the checked GGUF
+    /// (of a split model, the first part). Blocks until then.
+    pub fn resolve(&self) -> Result<PathBuf, ModelError> {
+        self.resolve_in(&Environment::of_process())
+    }
+
+    pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<PathBuf> {
+        let quant = self.quant.as_deref();
+        match &self.place {
+            Place::Disk(path) => local::resolve(path, quant, environment),
+            Place::Hub(repository) => hub::resolve(repository, quant, environment),
+        }
+    }
+}
+
+impl FromStr for ModelSource {
+    type Err = ModelError;
+
+    fn from_str(typed: &str) -> Result<Self, ModelError> {
+        let (name, quant) = match typed.rsplit_once(':') {
+            Some((name, quant)) if !Path::new(typed).exists() && is_quant(name, quant) => (name, Some(quant)),
+            _ => (typed, None),
+        };
+        if name.trim().is_empty() || quant == Some("") || typed.contains("://") {
+            return Err(ModelError::permanent(format!(
+                "`{typed}` does not name a model; give a .gguf file, a checkpoint folder or org/repo[:QUANT]"
+            )));
+        }
+        let place = if is_repository(name) && !Path::new(name).exists() {
+            Place::Hub(name.to_owned())
+        } else {
+            Place::Disk(name.into())
+        };
+        Ok(Self { typed: typed.to_owned(), place, quant: quant.map(str::to_owned) })
+    }
+}
+
+impl fmt::Display for ModelSource {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.typed)
+    }
+}
+
+/// Whether the text after a colon is a `:QUANT`, and not the rest of a path.
+fn is_quant(name: &str, suffix: &str) -> bool {
+    is_repository(name) || !(suffix.contains('/') || gguf::has_extension(suffix))
+}
+
+fn is_repository(name: &str) -> bool {
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+            && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    name.split_once('/').is_some_and(|(owner, model)| is_word(owner) && is_word(model))
+        && !gguf::has_extension(name)
+        && !name.ends_with(".safetensors")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_typed_gives_a_place_a_quantization_and_a_name() {
+        for (typed, on_hub, quant, name) in [
+            ("org/repo", true, None, "org/repo"),
+            ("org/Repo-3.1-GGUF:q4_k_m", true, Some("q4_k_m"), "org/Repo-3.1-GGUF"),
+            ("org/repo:folder/file.gguf", true, Some("folder/file.gguf"), "org/repo"),
+            ("models/foo.gguf", false, None, "foo"),
+            ("models/foo.GGUF", false, None, "foo"),
+            ("/srv/a:b/big-Q8_0-00002-of-00003.gguf", false, None, "big-Q8_0"),
+            ("./foo", false, None, "foo"),
+            ("../foo:Q4_0", false, Some("Q4_0"), "foo"),
+            ("~/foo", false, None, "foo"),
+            ("a/b/c/", false, None, "c"),
+            ("foo", false, None, "foo"),
+            // These exist, relative to the crate.
+            ("src/hub:Q4_0", false, Some("Q4_0"), "hub"),
+            (".", false, None, "models"),
+        ] {
+            let source: ModelSource = typed.parse().unwrap();
+            let found = (matches!(source.place, Place::Hub(_)), source.quant.as_deref(), source.name());
+            assert_eq!(found, (on_hub, quant, name.to_owned()), "{typed}");
+            assert_eq!(source.to_string(), typed);
+        }
+    }
+
+    #[test]
+    fn what_names_no_model_is_refused() {
+        for typed in ["", " ", ":Q8_0", "org/repo:", "https://huggingface.co/org/repo"] {
+            crate::testing::assert_refused(typed.parse::<ModelSource>(), "does not name a model");
+        }
+    }
+}
