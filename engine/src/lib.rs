@@ -1,0 +1,14 @@
+//! The worker: one replica of a model, answering one request at a time on a private socket.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod generate;
+mod prompt;
+mod sampler;
+mod sequence;
+mod text;
+mod worker;
+
+pub use sequence::Sequence;
+pub use worker::run_worker;

@@ -1,8 +1,12 @@
 //! Safe wrappers around llama.cpp, and the two seams through which our kernels enter it.
 
+mod chat;
+mod context;
 mod log;
 mod model;
+mod operators;
 mod quantize;
+mod seams;
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +14,8 @@ use std::path::Path;
 
 use llama_cpp_sys_2 as sys;
 
+pub use chat::ChatTemplate;
+pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError};
 pub use model::{Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};
 

@@ -31,10 +31,11 @@ fn without_function_name(line: &str) -> &str {
 /// Runs a llama.cpp call that gives `None` on failure. The error is the one it logged, else `otherwise`.
 pub(crate) fn explained<T>(otherwise: &str, call: impl FnOnce() -> Option<T>) -> Result<T, LlamaError> {
     static START: Once = Once::new();
-    // SAFETY: `Once` keeps both calls from racing, and the callback needs no user data.
+    // SAFETY: every way into llama.cpp passes this `Once` first, and the callback needs no user data.
     START.call_once(|| unsafe {
         sys::llama_log_set(Some(keep_first_error), std::ptr::null_mut());
         sys::llama_backend_init();
+        crate::seams::install();
     });
     FIRST_ERROR.set(None);
     call().ok_or_else(|| LlamaError(FIRST_ERROR.take().unwrap_or_else(|| otherwise.to_owned())))

@@ -4,7 +4,10 @@ use std::ffi::CStr;
 use std::path::Path;
 use std::ptr::NonNull;
 
+use numaserve_kernels::Kernels;
+
 use crate::log::explained;
+use crate::seams::weights::claiming;
 use crate::{LlamaError, c_int, c_path, count, sys};
 
 pub type Token = sys::llama_token;
@@ -12,6 +15,7 @@ pub type Token = sys::llama_token;
 pub struct Model {
     raw: NonNull<sys::llama_model>,
     vocabulary: *const sys::llama_vocab,
+    kernels: Option<Kernels>,
 }
 
 // SAFETY: llama.cpp does not change a model after loading it, and documents tokenizing as thread-safe.
@@ -21,16 +25,17 @@ unsafe impl Sync for Model {}
 
 impl Model {
     /// Reads the weights into anonymous memory. A mapped file would be one copy shared by all nodes.
-    pub fn load(path: &Path) -> Result<Self, LlamaError> {
-        Self::open(path, false)
+    /// Without `kernels`, llama.cpp does all the arithmetic.
+    pub fn load(path: &Path, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
+        claiming(kernels.is_some(), || Self::open(path, kernels, false))
     }
 
     /// Reads the tokenizer and the metadata alone.
     pub fn load_vocabulary(path: &Path) -> Result<Self, LlamaError> {
-        Self::open(path, true)
+        Self::open(path, None, true)
     }
 
-    fn open(path: &Path, vocab_only: bool) -> Result<Self, LlamaError> {
+    fn open(path: &Path, kernels: Option<Kernels>, vocab_only: bool) -> Result<Self, LlamaError> {
         let path = c_path(path)?;
         // SAFETY: `path` is terminated and outlives the call; the loader catches its own exceptions.
         let raw = explained("llama.cpp could not load the model", || unsafe {
@@ -43,11 +48,15 @@ impl Model {
             NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
         })?;
         // SAFETY: the model is live, and owns the vocabulary for as long as it is.
-        Ok(Self { raw, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
+        Ok(Self { raw, kernels, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
     }
 
     pub(crate) fn as_ptr(&self) -> *mut sys::llama_model {
         self.raw.as_ptr()
+    }
+
+    pub fn kernels(&self) -> Option<Kernels> {
+        self.kernels
     }
 
     pub fn trained_context(&self) -> usize {
@@ -90,6 +99,16 @@ impl Model {
         unsafe { sys::llama_vocab_is_eog(self.vocabulary, token) }
     }
 
+    /// The tokens that the model's file says must never be generated.
+    pub fn suppressed_tokens(&self) -> &[Token] {
+        let mut length = 0;
+        // SAFETY: the vocabulary owns that many tokens for as long as the model lives.
+        unsafe {
+            let tokens = sys::llama_vocab_get_suppress_tokens(self.vocabulary, &mut length);
+            if length == 0 { &[] } else { std::slice::from_raw_parts(tokens, count(length)) }
+        }
+    }
+
     /// Whether `token` is one that [`Self::tokenize`] reads only with `parse_control`.
     pub fn is_control(&self, token: Token) -> bool {
         assert!(self.has_token(token));
@@ -122,7 +141,7 @@ impl Model {
 
 impl Drop for Model {
     fn drop(&mut self) {
-        // SAFETY: contexts and templates borrow the model, so none is left.
+        // SAFETY: contexts borrow the model, so none is left.
         unsafe { sys::llama_model_free(self.as_ptr()) }
     }
 }

@@ -1,0 +1,26 @@
+//! What passes between the router, the supervisor and a worker.
+//!
+//! A worker speaks HTTP on a private Unix socket. Generation is a streamed OpenAI request, which any
+//! runtime can answer. [`PREPARE_PATH`] and [`CANCEL_PATH`] are answered even while it generates.
+
+#![forbid(unsafe_code)]
+
+mod launch;
+mod reply;
+mod request;
+
+pub use launch::{KernelChoice, Loaded, StartReport, WorkerSpec};
+pub use reply::{
+    Chunk, ChunkChoice, Delta, ErrorBody, ErrorDetail, FinishReason, Prepared, PromptDetails, Timings, Usage,
+};
+pub use request::{Generation, Message, Prompt, Role, Sampling, Text};
+
+pub const CHAT_PATH: &str = "/v1/chat/completions";
+pub const COMPLETION_PATH: &str = "/v1/completions";
+/// Takes a [`Generation`], and answers with [`Prepared`] or with the error that it would get.
+pub const PREPARE_PATH: &str = "/prepare";
+/// Stops the generation that [`REQUEST_ID_HEADER`] names. The end of its stream is the acknowledgement.
+pub const CANCEL_PATH: &str = "/cancel";
+pub const REQUEST_ID_HEADER: &str = "x-request-id";
+/// The last event of a stream. The worker has stopped computing before it sends this.
+pub const END_OF_STREAM: &str = "[DONE]";

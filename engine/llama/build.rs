@@ -1,0 +1,26 @@
+//! Compiles the shim against the very sources that `llama-cpp-sys-2` built.
+
+use std::path::Path;
+
+fn main() {
+    let root = std::env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 names its build folder");
+    let cache = std::fs::read_to_string(Path::new(&root).join("build/CMakeCache.txt")).expect("CMake left its cache");
+    let setting = |name: &str| {
+        let line = cache.lines().find(|line| line.split(':').next() == Some(name));
+        line.and_then(|line| line.split_once('=')).map(|(_, value)| value).unwrap_or_else(|| panic!("no {name}"))
+    };
+    assert!(
+        setting("GGML_AVX2") == "ON" || setting("GGML_NATIVE") == "ON",
+        "llama.cpp was built without AVX2, as it is when SOURCE_DATE_EPOCH is set: \
+         unset that, run `cargo clean --release -p llama-cpp-sys-2`, and build again"
+    );
+
+    let sources = Path::new(setting("CMAKE_HOME_DIRECTORY"));
+    let mut build = cc::Build::new();
+    for folder in ["include", "common", "vendor", "ggml/include", "ggml/src", "ggml/src/ggml-cpu"] {
+        // As system headers, so that only our own warnings show.
+        build.flag("-isystem").flag(sources.join(folder));
+    }
+    build.cpp(true).std("c++17").files(["shim/chat.cpp", "shim/seams.cpp"]).compile("numaserve_shim");
+    println!("cargo::rerun-if-changed=shim");
+}

@@ -1,0 +1,57 @@
+// C entry points to llama.cpp's chat templates. No exception leaves this file.
+
+#include "chat.h"
+#include "log.h"
+
+#include <exception>
+#include <string>
+
+// Hands the result, or the error's message, to Rust.
+struct text_sink {
+    void (*write)(void * target, const char * text, size_t length);
+    void * target;
+
+    void operator()(const std::string & text) const { write(target, text.data(), text.size()); }
+};
+
+template <typename Work> static bool caught(const text_sink & sink, Work work) noexcept {
+    try {
+        work();
+        return true;
+    } catch (const std::exception & error) {
+        sink(error.what());
+    } catch (...) {
+        sink("unknown error");
+    }
+    return false;
+}
+
+extern "C" {
+
+common_chat_templates * numaserve_templates_new(const llama_model * model, text_sink sink) noexcept {
+    // Its log lines can quote a prompt.
+    common_log_set_verbosity_thold(-1);
+    common_chat_templates_ptr templates;
+    caught(sink, [&] {
+        if (const char * source = llama_model_chat_template(model, nullptr)) {
+            // Parsed apart first, because the call below loses the reason when it fails.
+            jinja::parse_from_tokens(jinja::lexer().tokenize(source));
+        }
+        templates = common_chat_templates_init(model, "");
+    });
+    return templates.release();
+}
+
+void numaserve_templates_free(common_chat_templates * templates) noexcept {
+    common_chat_templates_free(templates);
+}
+
+bool numaserve_templates_render(const common_chat_templates * templates, const char * messages, size_t length,
+                                text_sink sink) noexcept {
+    return caught(sink, [&] {
+        common_chat_templates_inputs inputs;
+        inputs.messages = common_chat_msgs_parse_oaicompat(common_json::parse(std::string(messages, length)));
+        sink(common_chat_templates_apply(templates, inputs).prompt);
+    });
+}
+}

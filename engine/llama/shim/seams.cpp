@@ -1,0 +1,105 @@
+// Connects ggml's private interfaces to functions in Rust, which make every decision.
+
+#include "ggml-backend-impl.h"
+#include "ggml-cpu.h"
+#include "ggml-impl.h"
+#include "traits.h"
+
+struct hooks {
+    void (*allocated)(void * base, size_t size);
+    bool (*supports)(const ggml_tensor * op);
+    size_t (*packed_size)(const ggml_tensor * weights);
+    void (*pack)(ggml_tensor * weights, const void * data, size_t offset, size_t size);
+    void (*unpack)(const ggml_tensor * weights, void * data, size_t offset, size_t size);
+    ggml_status (*compute)(ggml_backend_t backend, ggml_cgraph * graph);
+};
+
+static hooks rust;
+static decltype(ggml_backend_buffer_type_i::alloc_buffer) stock_allocate;
+static decltype(ggml_backend_i::graph_compute) stock_compute;
+
+static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
+    ggml_backend_buffer_t buffer = stock_allocate(type, size);
+    if (buffer) {
+        rust.allocated(ggml_backend_buffer_get_base(buffer), size);
+    }
+    return buffer;
+}
+
+static ggml_backend_buffer_t allocate_packed(ggml_backend_buffer_type_t type, size_t size) {
+    ggml_backend_buffer_t buffer = allocate(type, size);
+    if (buffer) {
+        buffer->iface.set_tensor = [](auto, auto tensor, auto data, auto offset, auto size) {
+            rust.pack(tensor, data, offset, size);
+        };
+        buffer->iface.get_tensor = [](auto, auto tensor, auto data, auto offset, auto size) {
+            rust.unpack(tensor, data, offset, size);
+        };
+        buffer->iface.cpy_tensor = nullptr;
+    }
+    return buffer;
+}
+
+struct packed_weights : ggml::cpu::extra_buffer_type {
+    bool supports_op(ggml_backend_dev_t, const ggml_tensor * op) override { return rust.supports(op); }
+
+    ggml::cpu::tensor_traits * get_tensor_traits(const ggml_tensor *) override { return nullptr; }
+};
+
+static packed_weights packed_context;
+static ggml_backend_buffer_type packed_type;
+
+static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
+    ggml_backend_t backend = ggml_backend_cpu_init();
+    backend->iface.graph_compute = rust.compute;
+    return backend;
+}
+
+extern "C" {
+
+void numaserve_install(hooks given) noexcept {
+    rust = given;
+
+    ggml_backend_t stock = ggml_backend_cpu_init();
+    ggml_backend_dev_t device = stock->device;
+    stock_compute = stock->iface.graph_compute;
+    ggml_backend_free(stock);
+    device->iface.init_backend = new_backend;
+
+    ggml_backend_buffer_type_t plain = ggml_backend_cpu_buffer_type();
+    stock_allocate = plain->iface.alloc_buffer;
+    plain->iface.alloc_buffer = allocate;
+
+    packed_type.iface.get_name = [](auto) { return "NUMASERVE"; };
+    packed_type.iface.alloc_buffer = allocate_packed;
+    packed_type.iface.get_alignment = plain->iface.get_alignment;
+    packed_type.iface.get_alloc_size = [](auto, auto tensor) { return rust.packed_size(tensor); };
+    packed_type.device = device;
+    packed_type.context = static_cast<ggml::cpu::extra_buffer_type *>(&packed_context);
+    auto & types = ggml_backend_cpu_get_extra_buffer_types();
+    types.insert(types.begin(), &packed_type);
+}
+
+bool numaserve_is_packed(const ggml_tensor * tensor) noexcept {
+    return tensor->buffer && tensor->buffer->buft == &packed_type;
+}
+
+uint64_t numaserve_graph_id(const ggml_cgraph * graph) noexcept {
+    return graph->uid;
+}
+
+void numaserve_make_custom(ggml_tensor * node, ggml_custom_op_t run, void * data) noexcept {
+    const ggml_custom_op_params params = { run, GGML_N_TASKS_MAX, data };
+    node->op = GGML_OP_CUSTOM;
+    ggml_set_op_params(node, &params, sizeof(params));
+}
+
+// Runs `nodes` in place of the graph's own, which stay as they are.
+ggml_status numaserve_compute_nodes(ggml_backend_t backend, const ggml_cgraph * graph, ggml_tensor ** nodes,
+                                    int count) noexcept {
+    ggml_cgraph own = *graph;
+    own.nodes = nodes;
+    own.n_nodes = count;
+    return stock_compute(backend, &own);
+}
+}

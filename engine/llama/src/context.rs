@@ -1,0 +1,145 @@
+//! One sequence's state in a model, and the calls that advance or rewind it.
+
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+
+use crate::log::explained;
+use crate::seams::Executor;
+use crate::{LlamaError, Model, Token, c_int, count, sys};
+
+/// The most tokens that one [`Context::decode`] takes.
+pub const BATCH_TOKENS: usize = 512;
+const SEQUENCE: sys::llama_seq_id = 0;
+/// `LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`, a macro that the bindings leave out.
+const PARTIAL_ONLY: sys::llama_state_seq_flags = 1;
+
+pub struct ContextSettings {
+    pub tokens: usize,
+    /// One thread is pinned to each, the calling thread among them.
+    pub cpus: Vec<usize>,
+    /// How many of a batch's last tokens can have logits. Each costs a row of the vocabulary's size.
+    pub most_outputs: NonZeroUsize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    /// The batch may have left traces: only a rewind or [`Context::clear`] makes the state right again.
+    #[error("cancelled")]
+    Cancelled,
+    #[error(transparent)]
+    Failed(#[from] LlamaError),
+}
+
+pub struct Context<'model> {
+    raw: NonNull<sys::llama_context>,
+    model: &'model Model,
+    executor: Executor,
+}
+
+impl<'model> Context<'model> {
+    pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
+        let size = |value: usize| u32::try_from(value).map_err(|_| LlamaError(format!("{value} tokens are too many")));
+        let (n_ctx, n_batch) = (size(settings.tokens.max(BATCH_TOKENS))?, size(BATCH_TOKENS)?);
+        let (n_outputs_max, n_threads) = (size(settings.most_outputs.get())?, c_int(settings.cpus.len()));
+        let mut executor = Executor::new(&settings.cpus, model.kernels())?;
+        // SAFETY: the model outlives the context, and the constructor catches its own exceptions.
+        let create = || unsafe {
+            let params = sys::llama_context_params {
+                n_ctx,
+                n_batch,
+                n_ubatch: n_batch,
+                n_seq_max: 1,
+                n_outputs_max,
+                n_threads,
+                n_threads_batch: n_threads,
+                swa_full: false,
+                ..sys::llama_context_default_params()
+            };
+            NonNull::new(sys::llama_init_from_model(model.as_ptr(), params))
+        };
+        let raw = executor.lend(&AtomicBool::new(false), || explained("llama.cpp could not make a context", create))?;
+        // Told of no pool, llama.cpp would put ours to sleep before every graph.
+        // SAFETY: the context is live, and is dropped before the pool.
+        unsafe { sys::llama_attach_threadpool(raw.as_ptr(), executor.pool(), executor.pool()) };
+        Ok(Self { raw, model, executor })
+    }
+
+    /// Appends `tokens`, and returns the logits of the last `outputs` of them, row after row.
+    /// Setting `cancel` ends the call early.
+    pub fn decode(&mut self, tokens: &[Token], outputs: usize, cancel: &AtomicBool) -> Result<&mut [f32], DecodeError> {
+        assert!(!tokens.is_empty() && tokens.len() <= BATCH_TOKENS && outputs <= tokens.len());
+        let mut tokens = tokens.to_vec();
+        let mut wanted: Vec<i8> = (0..tokens.len()).map(|index| (index + outputs >= tokens.len()).into()).collect();
+        let raw = self.raw.as_ptr();
+        // SAFETY: both arrays have an entry for each token and outlive the call; llama.cpp checks the ids.
+        let decode = || unsafe {
+            let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
+            match sys::llama_decode(raw, sys::llama_batch { logits: wanted.as_mut_ptr(), ..batch }) {
+                0 => Some(Ok(())),
+                2 => Some(Err(DecodeError::Cancelled)),
+                _ => None,
+            }
+        };
+        self.executor.lend(cancel, || explained("llama.cpp could not decode the batch", decode))??;
+        if outputs == 0 {
+            return Ok(&mut []);
+        }
+        // SAFETY: the batch asked for that many rows. They stay until the next call, which `&mut self` holds off.
+        Ok(unsafe { std::slice::from_raw_parts_mut(sys::llama_get_logits(raw), outputs * self.model.vocabulary_size()) })
+    }
+
+    pub fn clear(&mut self) {
+        // SAFETY: the context is live; a model with no memory gives a null that this call accepts.
+        unsafe { sys::llama_memory_clear(self.memory(), false) }
+    }
+
+    /// Forgets the tokens from `position` on. False if this model's state cannot do that.
+    #[must_use]
+    pub fn truncate(&mut self, position: usize) -> bool {
+        // SAFETY: as in `clear`.
+        unsafe { sys::llama_memory_seq_rm(self.memory(), SEQUENCE, c_int(position), -1) }
+    }
+
+    /// The oldest position that every layer still holds.
+    pub fn oldest_position(&self) -> Option<usize> {
+        // SAFETY: as in `clear`.
+        let position = unsafe { sys::llama_memory_seq_pos_min(self.memory(), SEQUENCE) };
+        (position >= 0).then(|| count(position))
+    }
+
+    /// Copies the part of the state that cannot be rewound: recurrent layers and sliding windows.
+    pub fn save_partial_state(&mut self, state: &mut Vec<u8>) {
+        let raw = self.raw.as_ptr();
+        // SAFETY: the context is live, and llama.cpp writes no more than the length passed with the buffer.
+        unsafe {
+            state.resize(sys::llama_state_seq_get_size_ext(raw, SEQUENCE, PARTIAL_ONLY), 0);
+            let written = sys::llama_state_seq_get_data_ext(raw, state.as_mut_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY);
+            state.truncate(written);
+        }
+    }
+
+    #[must_use]
+    pub fn restore_partial_state(&mut self, state: &[u8]) -> bool {
+        let raw = self.raw.as_ptr();
+        // SAFETY: the context is live, and llama.cpp reads no more than the length passed with the buffer.
+        unsafe { sys::llama_state_seq_set_data_ext(raw, state.as_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY) != 0 }
+    }
+
+    /// How many nodes of the last batch's graph ran on our kernels.
+    pub fn own_nodes(&self) -> usize {
+        self.executor.own_nodes()
+    }
+
+    fn memory(&self) -> sys::llama_memory_t {
+        // SAFETY: the context is live.
+        unsafe { sys::llama_get_memory(self.raw.as_ptr()) }
+    }
+}
+
+impl Drop for Context<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the context is not used again, and goes before the thread pool that it points at.
+        unsafe { sys::llama_free(self.raw.as_ptr()) }
+    }
+}

@@ -1,0 +1,39 @@
+//! `GET_ROWS` on packed weights: the token embeddings.
+
+use super::{Operator, Thread};
+use crate::seams::tensor::Tensor;
+use crate::seams::weights::Matrices;
+use crate::{count, sys};
+
+pub(super) struct Lookup {
+    table: Matrices,
+    ids: Tensor,
+    result: Tensor,
+    to_float: unsafe extern "C" fn(*const std::ffi::c_void, *mut f32, i64),
+}
+
+impl Lookup {
+    pub(super) fn of(node: Tensor) -> Option<Self> {
+        let (weights, ids) = (node.source(0), node.source(1));
+        let table = Matrices::of(weights).filter(|table| weights.is_packed() && table.count == 1)?;
+        // SAFETY: the type is a real one, and its traits are static.
+        let to_float = unsafe { *sys::ggml_get_type_traits(weights.kind()) }.to_float?;
+        let fits = ids.rows() == 1 && ids.is_contiguous() && node.is_contiguous() && node.has_float_rows();
+        fits.then_some(Self { table, ids, result: node, to_float })
+    }
+}
+
+impl Operator for Lookup {
+    unsafe fn run(&self, Thread { private, team, .. }: Thread) {
+        // SAFETY: the ids are a computed run of `i32`, and each thread writes its own rows.
+        let (ids, result) = unsafe { (self.ids.row::<i32>(0), self.result.cells()) };
+        let columns = self.table.shape.columns();
+        private.bytes.resize(self.table.shape.row_bytes(), 0);
+        for row in team.share(ids.len()) {
+            self.table.unpack_rows(count(ids[row]), &mut private.bytes);
+            let target = result[row * columns..][..columns].as_ptr().cast_mut().cast();
+            // SAFETY: the bytes are one row of the type, and the target has a float for each of its weights.
+            unsafe { (self.to_float)(private.bytes.as_ptr().cast(), target, self.result.raw().ne[0]) };
+        }
+    }
+}

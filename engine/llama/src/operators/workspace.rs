@@ -1,0 +1,114 @@
+//! The memory that operators share, and each thread's own.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+
+use numaserve_kernels::{InputBlock, Kernels, Routing, Scratch};
+
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Private {
+    pub scratch: Scratch,
+    pub routing: Routing,
+    pub inputs: Vec<InputBlock>,
+    pub bytes: Vec<u8>,
+}
+
+pub(crate) struct Workspace {
+    kernels: Kernels,
+    cancel: *const AtomicBool,
+    inputs: Vec<UnsafeCell<InputBlock>>,
+    private: Vec<UnsafeCell<Private>>,
+    next_ticket: AtomicUsize,
+}
+
+impl Workspace {
+    pub(crate) fn new(kernels: Kernels, threads: usize) -> Self {
+        Self {
+            kernels,
+            cancel: std::ptr::null(),
+            inputs: Vec::new(),
+            private: std::iter::repeat_with(UnsafeCell::default).take(threads).collect(),
+            next_ticket: AtomicUsize::new(0),
+        }
+    }
+
+    pub(crate) fn watch(&mut self, cancel: *const AtomicBool) {
+        self.cancel = cancel;
+    }
+
+    pub(super) fn reserve_inputs(&mut self, blocks: usize) {
+        self.inputs.resize_with(blocks.max(self.inputs.len()), UnsafeCell::default);
+    }
+}
+
+/// One thread's view of the workspace, for the length of one operator.
+pub(crate) struct Thread<'a> {
+    pub kernels: Kernels,
+    pub private: &'a mut Private,
+    pub team: Team<'a>,
+}
+
+impl<'a> Thread<'a> {
+    /// # Safety
+    /// No other thread may hold `index`, and the flag that the workspace watches must be live.
+    pub(crate) unsafe fn new(workspace: &'a Workspace, index: usize, count: usize) -> Self {
+        // SAFETY: the caller vouches for both.
+        let (private, cancel) = unsafe { (&mut *workspace.private[index].get(), &*workspace.cancel) };
+        Self { kernels: workspace.kernels, private, team: Team { workspace, cancel, index, count } }
+    }
+}
+
+/// A thread's place among the others.
+#[derive(Clone, Copy)]
+pub(crate) struct Team<'a> {
+    workspace: &'a Workspace,
+    cancel: &'a AtomicBool,
+    index: usize,
+    count: usize,
+}
+
+impl<'a> Team<'a> {
+    /// This thread's even share of `total` items.
+    pub(crate) fn share(self, total: usize) -> Range<usize> {
+        total * self.index / self.count..total * (self.index + 1) / self.count
+    }
+
+    /// Deals out `total` items in runs of at most `longest`, to whichever thread is free, until cancelled.
+    /// Every thread must call this with the same arguments, and at most once in an operator.
+    pub(crate) fn deal(self, total: usize, longest: usize, mut work: impl FnMut(Range<usize>)) {
+        const RUNS_PER_THREAD: usize = 8;
+        let length = (total / (self.count * RUNS_PER_THREAD)).next_multiple_of(2).max(1).min(longest);
+        let (runs, tickets) = (total.div_ceil(length), &self.workspace.next_ticket);
+        loop {
+            let ticket = tickets.fetch_add(1, Ordering::Relaxed);
+            if ticket >= runs {
+                // Each thread draws one blank. The last to do so leaves the counter ready for the next operator.
+                if ticket == runs + self.count - 1 {
+                    tickets.store(0, Ordering::Relaxed);
+                }
+                return;
+            }
+            if !self.cancel.load(Ordering::Relaxed) {
+                work(ticket * length..total.min((ticket + 1) * length));
+            }
+        }
+    }
+
+    /// # Safety
+    /// No thread may write these blocks while the slice lives.
+    pub(crate) unsafe fn inputs(self, blocks: Range<usize>) -> &'a [InputBlock] {
+        let cells = &self.workspace.inputs[blocks];
+        // SAFETY: a cell has its value's layout, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(cells.as_ptr().cast(), cells.len()) }
+    }
+
+    /// # Safety
+    /// No other thread may touch these blocks while the slice lives.
+    pub(crate) unsafe fn inputs_mut(self, blocks: Range<usize>) -> &'a mut [InputBlock] {
+        let cells = &self.workspace.inputs[blocks];
+        // SAFETY: as in `inputs`.
+        unsafe { std::slice::from_raw_parts_mut(UnsafeCell::raw_get(cells.as_ptr()), cells.len()) }
+    }
+}

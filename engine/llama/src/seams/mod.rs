@@ -1,0 +1,42 @@
+//! The two places where we enter llama.cpp: it hands us weights to repack, and graphs to run.
+
+mod executor;
+mod plan;
+mod pool;
+pub(crate) mod tensor;
+pub(crate) mod weights;
+
+use std::ffi::c_void;
+
+pub(crate) use executor::Executor;
+
+use crate::sys;
+
+#[repr(C)]
+struct Hooks {
+    allocated: unsafe extern "C" fn(*mut c_void, usize),
+    supports: unsafe extern "C" fn(*const sys::ggml_tensor) -> bool,
+    packed_size: unsafe extern "C" fn(*const sys::ggml_tensor) -> usize,
+    pack: unsafe extern "C" fn(*const sys::ggml_tensor, *const u8, usize, usize),
+    unpack: unsafe extern "C" fn(*const sys::ggml_tensor, *mut u8, usize, usize),
+    compute: unsafe extern "C" fn(sys::ggml_backend_t, *mut sys::ggml_cgraph) -> sys::ggml_status,
+}
+
+unsafe extern "C" {
+    fn numaserve_install(hooks: Hooks);
+}
+
+/// # Safety
+/// Must be called once, before any model is loaded, while no other thread is in llama.cpp.
+pub(crate) unsafe fn install() {
+    let hooks = Hooks {
+        allocated: weights::ask_for_huge_pages,
+        supports: weights::supports,
+        packed_size: weights::packed_size,
+        pack: weights::pack,
+        unpack: weights::unpack,
+        compute: executor::compute,
+    };
+    // SAFETY: the caller rules out a race on ggml's tables, and `Hooks` mirrors the shim's struct.
+    unsafe { numaserve_install(hooks) }
+}

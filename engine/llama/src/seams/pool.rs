@@ -1,0 +1,36 @@
+//! ggml's thread pool, with each thread pinned to one CPU.
+
+use std::ptr::NonNull;
+
+use crate::{LlamaError, c_int, sys};
+
+pub(super) struct Pool(NonNull<sys::ggml_threadpool>);
+
+impl Pool {
+    /// The calling thread is one of the pool's, and is pinned too.
+    pub(super) fn new(cpus: &[usize]) -> Result<Self, LlamaError> {
+        assert!(!cpus.is_empty());
+        // SAFETY: this only fills in a struct.
+        let mut params = unsafe { sys::ggml_threadpool_params_default(c_int(cpus.len())) };
+        params.strict_cpu = true;
+        let limit = params.cpumask.len();
+        for &cpu in cpus {
+            let too_high = || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
+            *params.cpumask.get_mut(cpu).ok_or_else(too_high)? = true;
+        }
+        // SAFETY: the pool copies its parameters.
+        let raw = unsafe { sys::ggml_threadpool_new(&mut params) };
+        NonNull::new(raw).map(Self).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut sys::ggml_threadpool {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        // SAFETY: no graph is running, since running one borrows the executor that owns the pool.
+        unsafe { sys::ggml_threadpool_free(self.as_ptr()) }
+    }
+}

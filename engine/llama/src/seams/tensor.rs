@@ -1,0 +1,139 @@
+//! A readable view of ggml's tensors.
+
+use std::cell::Cell;
+use std::ffi::CStr;
+use std::ptr::NonNull;
+
+use crate::{count, sys};
+
+unsafe extern "C" {
+    fn numaserve_is_packed(tensor: *const sys::ggml_tensor) -> bool;
+}
+
+/// A tensor that llama.cpp owns. Two are equal when they are the same tensor.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Tensor(NonNull<sys::ggml_tensor>);
+
+// SAFETY: a tensor's description does not change while threads compute its graph.
+unsafe impl Sync for Tensor {}
+
+impl Tensor {
+    /// # Safety
+    /// The tensor, and all that it points at, must be live whenever the result is used.
+    pub(crate) unsafe fn new(raw: *const sys::ggml_tensor) -> Self {
+        Self(NonNull::new(raw.cast_mut()).expect("ggml passes no null tensor"))
+    }
+
+    pub(crate) fn as_ptr(self) -> *mut sys::ggml_tensor {
+        self.0.as_ptr()
+    }
+
+    pub(crate) fn raw(&self) -> &sys::ggml_tensor {
+        // SAFETY: `new` vouches for it.
+        unsafe { self.0.as_ref() }
+    }
+
+    pub(crate) fn op(self) -> sys::ggml_op {
+        self.raw().op
+    }
+
+    pub(crate) fn kind(self) -> sys::ggml_type {
+        self.raw().type_
+    }
+
+    pub(crate) fn is_named(self, name: &CStr) -> bool {
+        // SAFETY: ggml terminates every name.
+        unsafe { CStr::from_ptr(self.raw().name.as_ptr()) == name }
+    }
+
+    /// The length of each dimension, rows first.
+    pub(crate) fn size(self) -> [usize; 4] {
+        self.raw().ne.map(count)
+    }
+
+    /// The bytes from one index to the next, in each dimension.
+    pub(crate) fn strides(self) -> [usize; 4] {
+        self.raw().nb
+    }
+
+    pub(crate) fn rows(self) -> usize {
+        self.size()[1..].iter().product()
+    }
+
+    pub(crate) fn elements(self) -> usize {
+        self.size().iter().product()
+    }
+
+    pub(crate) fn bytes(self) -> usize {
+        // SAFETY: the tensor is live.
+        unsafe { sys::ggml_nbytes(self.as_ptr()) }
+    }
+
+    pub(crate) fn data(self) -> *mut u8 {
+        self.raw().data.cast()
+    }
+
+    pub(crate) fn optional_source(self, index: usize) -> Option<Self> {
+        NonNull::new(self.raw().src[index]).map(Self)
+    }
+
+    pub(crate) fn source(self, index: usize) -> Self {
+        self.optional_source(index).expect("the operator has that source")
+    }
+
+    /// The tensor whose memory this one is, or is a view of.
+    pub(crate) fn root(self) -> Self {
+        NonNull::new(self.raw().view_src).map_or(self, Self)
+    }
+
+    pub(crate) fn is_contiguous(self) -> bool {
+        // SAFETY: the tensor is live.
+        unsafe { sys::ggml_is_contiguous(self.as_ptr()) }
+    }
+
+    /// Whether each row is a run of floats.
+    pub(crate) fn has_float_rows(self) -> bool {
+        self.kind() == sys::GGML_TYPE_F32 && self.strides()[0] == size_of::<f32>()
+    }
+
+    /// Whether this is, or views, a weight in our layout.
+    pub(crate) fn is_packed(self) -> bool {
+        // SAFETY: the root is live.
+        unsafe { numaserve_is_packed(self.root().as_ptr()) }
+    }
+
+    /// False for views, empty results and branches that this batch does not take.
+    pub(crate) fn does_work(self) -> bool {
+        use sys::{GGML_OP_NONE, GGML_OP_PERMUTE, GGML_OP_RESHAPE, GGML_OP_TRANSPOSE, GGML_OP_VIEW};
+        !matches!(self.op(), GGML_OP_NONE | GGML_OP_RESHAPE | GGML_OP_VIEW | GGML_OP_PERMUTE | GGML_OP_TRANSPOSE)
+            && self.raw().flags.cast_unsigned() & sys::GGML_TENSOR_FLAG_COMPUTE != 0
+            && self.elements() > 0
+    }
+
+    /// Where a row begins. Rows are counted through all the outer dimensions.
+    fn row_start(self, row: usize) -> *mut u8 {
+        let ([_, first, second, third], strides) = (self.size(), self.strides());
+        if second == 1 && third == 1 {
+            assert!(row < first);
+            return self.data().wrapping_add(row * strides[1]);
+        }
+        let outer = row / first;
+        assert!(outer / second < third);
+        self.data().wrapping_add(row % first * strides[1] + outer % second * strides[2] + outer / second * strides[3])
+    }
+
+    /// # Safety
+    /// The row must be a run of `T`, computed, and not written while the slice lives.
+    pub(crate) unsafe fn row<T>(&self, row: usize) -> &[T] {
+        debug_assert_eq!(self.strides()[0], size_of::<T>());
+        // SAFETY: `row_start` checks the index, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.row_start(row).cast(), self.size()[0]) }
+    }
+
+    /// # Safety
+    /// The tensor must be contiguous floats, and no two threads may touch the same one.
+    pub(crate) unsafe fn cells(&self) -> &[Cell<f32>] {
+        // SAFETY: a cell has its value's layout, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.data().cast(), self.elements()) }
+    }
+}

@@ -1,0 +1,130 @@
+//! Claims weights as a model loads, and keeps them in the kernels' layout.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use nix::sys::mman::{MmapAdvise, madvise};
+use numaserve_kernels::{Format, Shape};
+
+use super::tensor::Tensor;
+use crate::sys;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+thread_local! {
+    static CLAIMING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `load`, in which we take the weights that we have kernels for if `claim` is set.
+pub(crate) fn claiming<T>(claim: bool, load: impl FnOnce() -> T) -> T {
+    CLAIMING.set(claim);
+    let loaded = load();
+    CLAIMING.set(false);
+    loaded
+}
+
+/// A stack of matrices in a format that we have kernels for.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrices {
+    tensor: Tensor,
+    pub shape: Shape,
+    pub count: usize,
+}
+
+impl Matrices {
+    /// `None` for a view too, whose strides mean nothing in our layout.
+    pub(crate) fn of(tensor: Tensor) -> Option<Self> {
+        let format = match tensor.kind() {
+            sys::GGML_TYPE_Q4_K => Format::Q4_K,
+            sys::GGML_TYPE_Q5_K => Format::Q5_K,
+            sys::GGML_TYPE_Q6_K => Format::Q6_K,
+            sys::GGML_TYPE_Q8_0 => Format::Q8_0,
+            _ => return None,
+        };
+        let [columns, rows, count, 1] = tensor.size() else { return None };
+        let shape = Shape::new(format, rows, columns)?;
+        (tensor.root() == tensor).then_some(Self { tensor, shape, count })
+    }
+
+    fn packed_bytes(self) -> usize {
+        self.count * self.shape.packed_bytes()
+    }
+
+    pub(crate) fn packed(&self) -> &[u8] {
+        assert!(self.tensor.is_packed() && !self.tensor.data().is_null());
+        // SAFETY: our buffer gave the tensor this many bytes, and nothing writes them after loading.
+        unsafe { std::slice::from_raw_parts(self.tensor.data(), self.packed_bytes()) }
+    }
+
+    /// Writes whole rows as the file had them, counting rows through all the matrices.
+    pub(crate) fn unpack_rows(&self, first: usize, rows: &mut [u8]) {
+        for (index, row) in (first..).zip(rows.chunks_exact_mut(self.shape.row_bytes())) {
+            let matrix = &self.packed()[index / self.shape.rows() * self.shape.packed_bytes()..];
+            self.shape.unpack_row(matrix, index % self.shape.rows(), row);
+        }
+    }
+}
+
+/// # Safety
+/// The tensor must be live, and in our buffer.
+unsafe fn claimed(tensor: *const sys::ggml_tensor) -> Matrices {
+    // SAFETY: the caller vouches for it.
+    Matrices::of(unsafe { Tensor::new(tensor) }).expect("only claimed weights enter our buffer")
+}
+
+/// The loader asks this with a trial operator to place a weight, and the scheduler with each real one.
+pub(super) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
+    if !CLAIMING.get() {
+        // SAFETY: ggml passes a live operator.
+        let op = unsafe { Tensor::new(op) };
+        // A loaded weight can be in any operator: the plan gives those that are not ours a plain copy.
+        return (0..4).filter_map(|i| op.optional_source(i)).any(|s| s.is_packed() && !s.root().data().is_null());
+    }
+    // SAFETY: as above.
+    let op = unsafe { Tensor::new(op) };
+    let weights = op.source(0);
+    // Taking the embeddings too lets a tied output head be stored once.
+    let wanted = matches!(op.op(), sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID)
+        || (op.op() == sys::GGML_OP_GET_ROWS && weights.is_named(c"token_embd.weight"));
+    wanted && weights.is_packed() && Matrices::of(weights).is_some()
+}
+
+pub(super) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> usize {
+    // SAFETY: ggml passes a live tensor that is bound for our buffer.
+    unsafe { claimed(tensor) }.packed_bytes()
+}
+
+pub(super) unsafe extern "C" fn pack(tensor: *const sys::ggml_tensor, data: *const u8, offset: usize, size: usize) {
+    // SAFETY: ggml passes a live tensor of our buffer.
+    let matrices = unsafe { claimed(tensor) };
+    assert!(offset == 0 && size == matrices.tensor.bytes(), "weights arrive whole");
+    // SAFETY: ggml vouches for `size` bytes of data. The tensor has its packed size, and no reader yet.
+    let (plain, packed) = unsafe {
+        let packed = std::slice::from_raw_parts_mut(matrices.tensor.data(), matrices.packed_bytes());
+        (std::slice::from_raw_parts(data, size), packed)
+    };
+    let shape = matrices.shape;
+    for (plain, packed) in plain.chunks(size / matrices.count).zip(packed.chunks_mut(shape.packed_bytes())) {
+        shape.pack(plain, packed);
+    }
+}
+
+pub(super) unsafe extern "C" fn unpack(tensor: *const sys::ggml_tensor, data: *mut u8, offset: usize, size: usize) {
+    // SAFETY: ggml passes a live tensor of our buffer, and room for `size` bytes.
+    let (matrices, plain) = unsafe { (claimed(tensor), std::slice::from_raw_parts_mut(data, size)) };
+    let row = matrices.shape.row_bytes();
+    assert!(offset.is_multiple_of(row) && size.is_multiple_of(row), "weights are read in whole rows");
+    matrices.unpack_rows(offset / row, plain);
+}
+
+/// Called for every buffer of ggml's before its pages are touched: weights, KV cache and activations.
+pub(super) unsafe extern "C" fn ask_for_huge_pages(base: *mut c_void, size: usize) {
+    let skipped = base.align_offset(HUGE_PAGE);
+    if let Some(start) = NonNull::new(base.wrapping_byte_add(skipped)).filter(|_| size >= skipped + HUGE_PAGE) {
+        let length = (size - skipped) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range is inside the buffer, and this advice changes no contents.
+        // It fails on a kernel built without huge pages, where small ones must do.
+        let _ = unsafe { madvise(start, length, MmapAdvise::MADV_HUGEPAGE) };
+    }
+}

@@ -1,0 +1,92 @@
+//! A validated request, in the shape that OpenAI-compatible runtimes read.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Generation {
+    #[serde(flatten)]
+    pub prompt: Prompt,
+    #[serde(flatten)]
+    pub sampling: Sampling,
+    /// The end of the context is always a limit too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<usize>,
+    pub stop: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Prompt {
+    #[serde(rename = "messages")]
+    Chat(Vec<Message>),
+    #[serde(rename = "prompt")]
+    Raw(Text),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Text {
+    String(String),
+    Tokens(Vec<i32>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+}
+
+/// What is absent comes from the model's file, or else is llama.cpp's default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sampling {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f32>,
+    /// Zero keeps every token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_k: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub top_p: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_p: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeat_penalty: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<i64>,
+    pub frequency_penalty: f32,
+    pub presence_penalty: f32,
+    /// By token id, in decimal.
+    pub logit_bias: BTreeMap<String, f32>,
+    pub ignore_eos: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_generation_is_an_openai_request_on_the_wire() {
+        let generation = Generation {
+            prompt: Prompt::Chat(vec![Message { role: Role::User, content: "hi".into(), name: None }]),
+            sampling: Sampling { temperature: Some(0.5), logit_bias: [("7".into(), 2.0)].into(), ..Sampling::default() },
+            max_tokens: None,
+            stop: vec!["\n".into()],
+        };
+        let wire = serde_json::to_value(&generation).unwrap();
+        assert_eq!(wire["messages"], serde_json::json!([{"role": "user", "content": "hi"}]));
+        assert_eq!((wire["temperature"].as_f64(), wire.get("top_p")), (Some(0.5), None));
+        assert_eq!(serde_json::from_value::<Generation>(wire).unwrap(), generation);
+    }
+}

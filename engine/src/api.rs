@@ -1,0 +1,106 @@
+//! The worker's side of its socket. It has a thread of its own, so it answers while the model computes.
+
+use std::convert::Infallible;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+
+use axum::extract::{DefaultBodyLimit, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::sse::{Event, Sse};
+use axum::response::{IntoResponse, Response};
+use axum::routing::post;
+use axum::{Json, Router};
+use futures_util::{StreamExt, stream};
+use numaserve_llama::Token;
+use numaserve_protocol::{
+    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, END_OF_STREAM, ErrorBody, ErrorDetail, Generation, PREPARE_PATH,
+    Prepared, REQUEST_ID_HEADER,
+};
+
+use crate::generate::Job;
+use crate::prompt::PromptReader;
+
+/// Some tokenizers recurse on each character of a long word. Only the pages that they touch cost memory.
+const READER_STACK_BYTES: usize = 512 << 20;
+
+struct Api {
+    reader: Mutex<PromptReader>,
+    jobs: mpsc::Sender<Job>,
+    /// The last job's request id and cancel flag. The flag is gone once the job has ended.
+    running: Mutex<(Option<HeaderValue>, Weak<AtomicBool>)>,
+}
+
+struct Refusal(StatusCode, ErrorDetail);
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(ErrorBody { error: self.1 })).into_response()
+    }
+}
+
+pub(crate) fn start(socket: &Path, reader: PromptReader, jobs: mpsc::Sender<Job>) -> std::io::Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(1)
+        .thread_name("prompts")
+        .thread_stack_size(READER_STACK_BYTES)
+        .build()?;
+    let listener = runtime.block_on(async { tokio::net::UnixListener::bind(socket) })?;
+    let routes = Router::new()
+        .route(CHAT_PATH, post(generate))
+        .route(COMPLETION_PATH, post(generate))
+        .route(PREPARE_PATH, post(prepare))
+        .route(CANCEL_PATH, post(cancel))
+        // The router has already limited the body.
+        .layer(DefaultBodyLimit::disable())
+        .with_state(Arc::new(Api { reader: Mutex::new(reader), jobs, running: Mutex::default() }));
+    let serve = move || runtime.block_on(axum::serve(listener, routes).into_future());
+    std::thread::Builder::new().name("api".into()).spawn(serve).map(drop)
+}
+
+async fn read_prompt(api: Arc<Api>, request: Generation) -> Result<(Generation, Vec<Token>), Refusal> {
+    let read = move || {
+        let prompt = api.reader.lock().expect("a panic ends the process").read(&request);
+        prompt.map(|prompt| (request, prompt)).map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
+    };
+    tokio::task::spawn_blocking(read).await.expect("a panic ends the process")
+}
+
+async fn prepare(State(api): State<Arc<Api>>, Json(request): Json<Generation>) -> Result<Json<Prepared>, Refusal> {
+    let (_, prompt) = read_prompt(api, request).await?;
+    Ok(Json(Prepared { prompt_tokens: prompt.len() }))
+}
+
+async fn generate(
+    State(api): State<Arc<Api>>,
+    headers: HeaderMap,
+    Json(request): Json<Generation>,
+) -> Result<Response, Refusal> {
+    let (request, prompt) = read_prompt(Arc::clone(&api), request).await?;
+    let mut running = api.running.lock().expect("a panic ends the process");
+    if running.1.strong_count() > 0 {
+        return Err(Refusal(StatusCode::CONFLICT, ErrorDetail::server("the replica is already generating")));
+    }
+    let cancel = Arc::default();
+    *running = (headers.get(REQUEST_ID_HEADER).cloned(), Arc::downgrade(&cancel));
+    let (output, mut chunks) = tokio::sync::mpsc::unbounded_channel();
+    api.jobs.send(Job { request, prompt, cancel, output }).expect("the generator lives as long as the process");
+
+    let events = stream::poll_fn(move |context| chunks.poll_recv(context))
+        .map(|chunk| serde_json::to_string(&chunk).expect("a chunk is plain data"))
+        .chain(stream::iter([END_OF_STREAM.to_owned()]))
+        .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
+    Ok(Sse::new(events).into_response())
+}
+
+async fn cancel(State(api): State<Arc<Api>>, headers: HeaderMap) -> StatusCode {
+    let (id, flag) = &*api.running.lock().expect("a panic ends the process");
+    // A late cancel must not stop the next request.
+    if id.as_ref() == headers.get(REQUEST_ID_HEADER)
+        && let Some(flag) = flag.upgrade()
+    {
+        flag.store(true, Ordering::Relaxed);
+    }
+    StatusCode::NO_CONTENT
+}

@@ -1,0 +1,77 @@
+//! A worker process from start to end.
+
+use std::num::NonZeroUsize;
+use std::process::ExitCode;
+use std::sync::{Arc, mpsc};
+
+use numaserve_kernels::Kernels;
+use numaserve_llama::{ContextSettings, DecodeError, LlamaError, Model};
+use numaserve_protocol::{KernelChoice, Loaded, StartReport, WorkerSpec};
+
+use crate::generate::Generator;
+use crate::prompt::PromptReader;
+use crate::{Sequence, api};
+
+/// A model's trained length can need more memory than its weights, so it is not taken unasked.
+const DEFAULT_CONTEXT: usize = 8192;
+
+#[derive(Debug, thiserror::Error)]
+enum StartError {
+    #[error("this CPU lacks AVX2, FMA or F16C, which numaserve needs")]
+    OldCpu,
+    #[error("{0}")]
+    Load(LlamaError),
+    #[error("cannot set up a context of {0} tokens ({1}); try a smaller --context")]
+    Context(usize, LlamaError),
+    #[error("the model cannot generate text: {0}")]
+    FirstToken(DecodeError),
+    #[error("cannot listen on the worker's socket ({0}); set TMPDIR to a short, writable path")]
+    Socket(std::io::Error),
+}
+
+/// Loads the model, prints a [`StartReport`], and serves until the process is killed.
+pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
+    // After a panic on any thread the supervisor must see an exit, not a worker that half works.
+    let print_panic = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print_panic(panic);
+        std::process::abort();
+    }));
+    if let Err(error) = serve(spec) {
+        report(&Err(error.to_string()));
+    }
+    ExitCode::FAILURE
+}
+
+fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
+    let kernels = choose_kernels(spec.kernels)?;
+    let model = Arc::new(Model::load(&spec.model, kernels).map_err(StartError::Load)?);
+    let context = spec.context.unwrap_or(model.trained_context().min(DEFAULT_CONTEXT));
+
+    // Before the context pins this thread, or the new one would inherit its single CPU.
+    let (jobs, next_job) = mpsc::channel();
+    api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), jobs).map_err(StartError::Socket)?;
+
+    let settings = ContextSettings { tokens: context, cpus: spec.compute_cpus.clone(), most_outputs: NonZeroUsize::MIN };
+    let sequence = Sequence::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
+    let mut generator = Generator::new(&model, sequence, context).map_err(StartError::FirstToken)?;
+    report(&Ok(Loaded { kernels: kernels.map_or("off", Kernels::name).into(), context }));
+    next_job.into_iter().for_each(|job| generator.run(job));
+    Ok(())
+}
+
+fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {
+    let available = Kernels::available();
+    let (Some(&fastest), Some(&avx2)) = (available.first(), available.last()) else {
+        return Err(StartError::OldCpu);
+    };
+    Ok(match choice {
+        KernelChoice::Auto => Some(fastest),
+        KernelChoice::Avx2 => Some(avx2),
+        KernelChoice::Off => None,
+    })
+}
+
+fn report(report: &StartReport) {
+    println!("{}", serde_json::json!(report));
+}
