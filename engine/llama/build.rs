@@ -4,10 +4,13 @@ use std::path::Path;
 
 fn main() {
     let root = std::env::var("DEP_LLAMA_ROOT").expect("llama-cpp-sys-2 names its build folder");
-    let cache = std::fs::read_to_string(Path::new(&root).join("build/CMakeCache.txt")).expect("CMake left its cache");
+    let cache =
+        std::fs::read_to_string(Path::new(&root).join("build/CMakeCache.txt")).expect("CMake left its cache");
     let setting = |name: &str| {
         let line = cache.lines().find(|line| line.split(':').next() == Some(name));
-        line.and_then(|line| line.split_once('=')).map(|(_, value)| value).unwrap_or_else(|| panic!("no {name}"))
+        line.and_then(|line| line.split_once('='))
+            .map(|(_, value)| value)
+            .unwrap_or_else(|| panic!("no {name}"))
     };
     assert!(
         setting("GGML_AVX2") == "ON" || setting("GGML_NATIVE") == "ON",

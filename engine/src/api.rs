@@ -67,7 +67,10 @@ async fn read_prompt(api: Arc<Api>, request: Generation) -> Result<(Generation, 
     tokio::task::spawn_blocking(read).await.expect("a panic ends the process")
 }
 
-async fn prepare(State(api): State<Arc<Api>>, Json(request): Json<Generation>) -> Result<Json<Prepared>, Refusal> {
+async fn prepare(
+    State(api): State<Arc<Api>>,
+    Json(request): Json<Generation>,
+) -> Result<Json<Prepared>, Refusal> {
     let (_, prompt) = read_prompt(api, request).await?;
     Ok(Json(Prepared { prompt_tokens: prompt.len() }))
 }
@@ -85,7 +88,9 @@ async fn generate(
     let cancel = Arc::default();
     *running = (headers.get(REQUEST_ID_HEADER).cloned(), Arc::downgrade(&cancel));
     let (output, mut chunks) = tokio::sync::mpsc::unbounded_channel();
-    api.jobs.send(Job { request, prompt, cancel, output }).expect("the generator lives as long as the process");
+    api.jobs
+        .send(Job { request, prompt, cancel, output })
+        .expect("the generator lives as long as the process");
 
     let events = stream::poll_fn(move |context| chunks.poll_recv(context))
         .map(|chunk| serde_json::to_string(&chunk).expect("a chunk is plain data"))

@@ -32,7 +32,9 @@ impl Job {
 
     fn chunk(&self, text: String, finish_reason: Option<FinishReason>) -> Chunk {
         let choice = match self.request.prompt {
-            Prompt::Chat(_) => ChunkChoice { delta: Some(Delta { content: Some(text) }), text: None, finish_reason },
+            Prompt::Chat(_) => {
+                ChunkChoice { delta: Some(Delta { content: Some(text) }), text: None, finish_reason }
+            }
             Prompt::Raw(_) => ChunkChoice { delta: None, text: Some(text), finish_reason },
         };
         Chunk { choices: vec![choice], ..Chunk::default() }
@@ -48,7 +50,11 @@ pub(crate) struct Generator<'model> {
 
 impl<'model> Generator<'model> {
     /// Computes one token, so that a model that loads but cannot run fails now and not on a client's request.
-    pub(crate) fn new(model: &'model Model, mut sequence: Sequence<'model>, context: usize) -> Result<Self, DecodeError> {
+    pub(crate) fn new(
+        model: &'model Model,
+        mut sequence: Sequence<'model>,
+        context: usize,
+    ) -> Result<Self, DecodeError> {
         sequence.prefill(&[0], &AtomicBool::new(false))?;
         sequence.clear();
         Ok(Self { model, sequence, defaults: SamplerDefaults::of(model), context })

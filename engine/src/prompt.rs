@@ -18,10 +18,13 @@ pub(crate) struct PromptReader {
 impl PromptReader {
     pub(crate) fn new(model: Arc<Model>, context: usize) -> Self {
         let tokens = || (0..).take(model.vocabulary_size());
-        let controls = tokens().filter(|&token| model.is_control(token)).map(|token| model.piece(token, true));
+        let controls =
+            tokens().filter(|&token| model.is_control(token)).map(|token| model.piece(token, true));
         let control_spellings = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
-            .build(controls.filter_map(|piece| String::from_utf8(piece).ok()).filter(|piece| !piece.is_empty()))
+            .build(
+                controls.filter_map(|piece| String::from_utf8(piece).ok()).filter(|piece| !piece.is_empty()),
+            )
             .expect("a vocabulary is far below the automaton's limits");
         let longest_token = tokens().map(|token| model.piece(token, true).len()).fold(1, usize::max);
         Self { template: ChatTemplate::of(&model), model, control_spellings, longest_token, context }
@@ -78,7 +81,9 @@ impl PromptReader {
         }
 
         let (mut tokens, mut done) = (Vec::new(), 0);
-        for span in self.spans_between_controls(&rendered).filter(|span| rendered[span.clone()].contains(&mark)) {
+        for span in
+            self.spans_between_controls(&rendered).filter(|span| rendered[span.clone()].contains(&mark))
+        {
             let parts = rendered[span.clone()].split(&mark).enumerate();
             let text: String = parts
                 .map(|(place, part)| match part.parse::<usize>().ok().and_then(|index| hidden.get(index)) {
@@ -96,18 +101,20 @@ impl PromptReader {
 
     fn spans_between_controls(&self, text: &str) -> impl Iterator<Item = std::ops::Range<usize>> {
         let controls = self.control_spellings.find_iter(text).map(|found| found.range());
-        controls.chain(std::iter::once(text.len()..text.len())).scan(0, |start, control| {
-            Some(std::mem::replace(start, control.end)..control.start)
-        })
+        controls
+            .chain(std::iter::once(text.len()..text.len()))
+            .scan(0, |start, control| Some(std::mem::replace(start, control.end)..control.start))
     }
 
     fn render(&self, messages: &[Message]) -> Result<String, ErrorDetail> {
         let template = self.template.as_ref().map_err(|error| {
-            ErrorDetail::invalid(format!("the model's chat template cannot be read ({error}); use /v1/completions"))
+            ErrorDetail::invalid(format!(
+                "the model's chat template cannot be read ({error}); use /v1/completions"
+            ))
         })?;
-        template
-            .render(&serde_json::json!(messages).to_string())
-            .map_err(|error| ErrorDetail::invalid(format!("the model's chat template refused the messages: {error}")))
+        template.render(&serde_json::json!(messages).to_string()).map_err(|error| {
+            ErrorDetail::invalid(format!("the model's chat template refused the messages: {error}"))
+        })
     }
 
     fn tokenize(&self, text: &str, add_start: bool, parse_control: bool) -> Result<Vec<Token>, ErrorDetail> {
@@ -139,7 +146,9 @@ impl PromptReader {
 
     fn unknown_token(&self, id: &str) -> ErrorDetail {
         let last = self.model.vocabulary_size() - 1;
-        ErrorDetail::invalid(format!("`{id}` is not a token id of this model, whose ids run from 0 to {last}"))
+        ErrorDetail::invalid(format!(
+            "`{id}` is not a token id of this model, whose ids run from 0 to {last}"
+        ))
     }
 }
 
@@ -155,7 +164,9 @@ mod tests {
         let path = "HuggingFaceTB/SmolLM2-135M-Instruct".parse::<ModelSource>().unwrap().resolve().unwrap();
         let model = Arc::new(Model::load_vocabulary(&path).unwrap());
         let reader = PromptReader::new(Arc::clone(&model), 512);
-        let read = |content: &str| reader.read_chat(&[Message { role: Role::User, content: content.into(), name: None }]).unwrap();
+        let read = |content: &str| {
+            reader.read_chat(&[Message { role: Role::User, content: content.into(), name: None }]).unwrap()
+        };
         let controls = |tokens: &[Token]| tokens.iter().filter(|&&token| model.is_control(token)).count();
         let spelled = |tokens: &[Token]| {
             String::from_utf8(tokens.iter().flat_map(|&token| model.piece(token, true)).collect()).unwrap()

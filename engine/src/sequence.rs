@@ -21,11 +21,22 @@ pub struct Sequence<'model> {
 impl<'model> Sequence<'model> {
     pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
         let context = Context::new(model, settings)?;
-        Ok(Self { model, context, tokens: Vec::new(), intact: true, checkpoint: Vec::new(), checkpoint_length: 0 })
+        Ok(Self {
+            model,
+            context,
+            tokens: Vec::new(),
+            intact: true,
+            checkpoint: Vec::new(),
+            checkpoint_length: 0,
+        })
     }
 
     /// Makes the sequence equal to `prompt`. Gives how many tokens were reused, and the next token's logits.
-    pub fn prefill(&mut self, prompt: &[Token], cancel: &AtomicBool) -> Result<(usize, &mut [f32]), DecodeError> {
+    pub fn prefill(
+        &mut self,
+        prompt: &[Token],
+        cancel: &AtomicBool,
+    ) -> Result<(usize, &mut [f32]), DecodeError> {
         let common = self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
         // The last token is always computed, for its logits.
         self.rewind(common.min(prompt.len() - 1));
@@ -60,7 +71,12 @@ impl<'model> Sequence<'model> {
         tokens.chunks(BATCH_TOKENS).try_for_each(|batch| self.append(batch, 0, cancel).map(drop))
     }
 
-    fn append(&mut self, batch: &[Token], outputs: usize, cancel: &AtomicBool) -> Result<&mut [f32], DecodeError> {
+    fn append(
+        &mut self,
+        batch: &[Token],
+        outputs: usize,
+        cancel: &AtomicBool,
+    ) -> Result<&mut [f32], DecodeError> {
         self.intact = false;
         let logits = self.context.decode(batch, outputs, cancel)?;
         self.intact = true;
@@ -79,7 +95,8 @@ impl<'model> Sequence<'model> {
         let reached = if self.can_truncate(length) {
             Some(length)
         } else {
-            Some(self.checkpoint_length).filter(|&at| at > 0 && self.context.restore_partial_state(&self.checkpoint))
+            Some(self.checkpoint_length)
+                .filter(|&at| at > 0 && self.context.restore_partial_state(&self.checkpoint))
         };
         match reached.filter(|&length| self.context.truncate(length)) {
             Some(length) => {

@@ -25,12 +25,15 @@ impl<'a> TextStream<'a> {
         let _all_read = self.decoder.decode_to_string(bytes, &mut self.held, last);
 
         // The stop that is complete first wins, so the result does not depend on where tokens end.
-        let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at))).min();
+        let found =
+            self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at))).min();
         let could_begin_stop = |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
         let end = match found {
             Some((_, at)) => at,
             None if last => self.held.len(),
-            None => self.held.char_indices().map(|(at, _)| at).find(could_begin_stop).unwrap_or(self.held.len()),
+            None => {
+                self.held.char_indices().map(|(at, _)| at).find(could_begin_stop).unwrap_or(self.held.len())
+            }
         };
         Released { text: self.held.drain(..end).collect(), stopped: found.is_some() }
     }
@@ -65,7 +68,11 @@ mod tests {
         ];
         for (bytes, stops, text, stopped) in cases {
             for piece_length in 1..=bytes.len() {
-                assert_eq!(streamed(bytes, stops, piece_length), (text.to_owned(), stopped), "by {piece_length}");
+                assert_eq!(
+                    streamed(bytes, stops, piece_length),
+                    (text.to_owned(), stopped),
+                    "by {piece_length}"
+                );
             }
         }
     }

@@ -50,9 +50,11 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
 
     // Before the context pins this thread, or the new one would inherit its single CPU.
     let (jobs, next_job) = mpsc::channel();
-    api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), jobs).map_err(StartError::Socket)?;
+    api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), jobs)
+        .map_err(StartError::Socket)?;
 
-    let settings = ContextSettings { tokens: context, cpus: spec.compute_cpus.clone(), most_outputs: NonZeroUsize::MIN };
+    let settings =
+        ContextSettings { tokens: context, cpus: spec.compute_cpus.clone(), most_outputs: NonZeroUsize::MIN };
     let sequence = Sequence::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
     let mut generator = Generator::new(&model, sequence, context).map_err(StartError::FirstToken)?;
     report(&Ok(Loaded { kernels: kernels.map_or("off", Kernels::name).into(), context }));

@@ -119,7 +119,9 @@ fn prefetch_share<I: Isa, W: Weights>(strip: &Strip<W>, block: usize, group: usi
     let lines = W::BLOCK_BYTES.div_ceil(CACHE_LINE);
     for tile in &strip.tiles[..strip_tiles::<I>()] {
         for line in lines * group / W::GROUPS..lines * (group + 1) / W::GROUPS {
-            prefetch(tile.as_ptr().wrapping_add(block * W::BLOCK_BYTES + PREFETCH_DISTANCE + line * CACHE_LINE));
+            prefetch(
+                tile.as_ptr().wrapping_add(block * W::BLOCK_BYTES + PREFETCH_DISTANCE + line * CACHE_LINE),
+            );
         }
     }
 }

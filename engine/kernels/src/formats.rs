@@ -53,7 +53,8 @@ impl<I: Isa> Block<I> {
     #[inline(always)]
     fn bits(self, word: I::Int, from: usize, to: usize, mask: i32) -> I::Int {
         let (isa, distance) = (self.isa, small(from) - small(to));
-        let moved = if distance >= 0 { isa.shift_right(word, distance) } else { isa.shift_left(word, -distance) };
+        let moved =
+            if distance >= 0 { isa.shift_right(word, distance) } else { isa.shift_left(word, -distance) };
         isa.and(moved, isa.splat(mask))
     }
 }
@@ -166,7 +167,10 @@ impl Weights for Q6K {
         let (side, quarter) = (group / 4, group % 4);
         let low = block.word(1, 16 * side + 8 * (quarter % 2) + step);
         let high = block.word(1, 32 + 8 * side + step);
-        block.isa.or(block.bits(low, 4 * (quarter / 2), 0, LOW_NIBBLES), block.bits(high, 2 * quarter, 4, 0x3030_3030))
+        block.isa.or(
+            block.bits(low, 4 * (quarter / 2), 0, LOW_NIBBLES),
+            block.bits(high, 2 * quarter, 4, 0x3030_3030),
+        )
     }
 
     #[inline(always)]

@@ -37,8 +37,10 @@ pub(crate) fn quantize<I: Isa>(values: &[f32], blocks: &mut [InputBlock]) {
         ));
         let inverse = _mm256_set1_ps(if peak > SMALLEST_PEAK { 127.0 / peak } else { 0.0 });
         let round = |vector| _mm256_cvtps_epi32(_mm256_mul_ps(vector, inverse));
-        let shuffled =
-            _mm256_packs_epi16(_mm256_packs_epi32(round(a), round(b)), _mm256_packs_epi32(round(c), round(d)));
+        let shuffled = _mm256_packs_epi16(
+            _mm256_packs_epi32(round(a), round(b)),
+            _mm256_packs_epi32(round(c), round(d)),
+        );
         let bytes = _mm256_permutevar8x32_epi32(shuffled, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 
         // For each half of the block: the sum of its words' first two bytes, and of their last two.

@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::accumulate::{Accumulate, CACHE_LINE, Strip, Sums, Unpack, VECTORS, first_row, prefetch, strip_tiles};
+use crate::accumulate::{
+    Accumulate, CACHE_LINE, Strip, Sums, Unpack, VECTORS, first_row, prefetch, strip_tiles,
+};
 use crate::formats::{self, UNPACKED_WORDS, Unpacked, Weights};
 use crate::input::{INPUT_BLOCK, InputBlock};
 use crate::isa::Isa;
@@ -73,7 +75,8 @@ impl Product<'_> {
         for index in tiles.start / per_matrix..tiles.end.div_ceil(per_matrix) {
             let (group, first) = (&self.routing.groups[index], index * per_matrix);
             let own = tiles.start.max(first) - first..tiles.end.min(first + per_matrix) - first;
-            let matrix = &self.weights[group.matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
+            let matrix =
+                &self.weights[group.matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
             let routes = &self.routing.routes[group.routes.clone()];
             if routes.len() <= MOST_DIRECT_INPUTS {
                 with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, N>(isa, matrix, own, routes));
@@ -89,7 +92,13 @@ impl Product<'_> {
     }
 
     /// Reads each weight once, straight from memory.
-    fn direct<I: Isa, W: Weights, const N: usize>(&self, isa: I, matrix: &[u8], tiles: Range<usize>, routes: &[Route]) {
+    fn direct<I: Isa, W: Weights, const N: usize>(
+        &self,
+        isa: I,
+        matrix: &[u8],
+        tiles: Range<usize>,
+        routes: &[Route],
+    ) {
         let inputs = std::array::from_fn(|n| self.input(routes[n]));
         for pair in strips::<I>(tiles) {
             let strip = &Strip::<W>::new(pair.map(|tile| self.tile(matrix, tile)));
@@ -110,7 +119,8 @@ impl Product<'_> {
     ) {
         sums.clear();
         sums.resize(routes.len(), Sums::default());
-        let (all_groups, panel_groups) = (self.shape.columns / INPUT_BLOCK, PANEL_GROUPS / strip_tiles::<I>());
+        let (all_groups, panel_groups) =
+            (self.shape.columns / INPUT_BLOCK, PANEL_GROUPS / strip_tiles::<I>());
         for first in (0..all_groups).step_by(panel_groups) {
             let groups = first..all_groups.min(first + panel_groups);
             let bytes = groups.start / W::GROUPS * W::BLOCK_BYTES..groups.end / W::GROUPS * W::BLOCK_BYTES;
@@ -118,7 +128,8 @@ impl Product<'_> {
             let tile_bytes = groups.len() * Unpacked::<W>::BLOCK_BYTES;
             let panel = &mut panel.0[..strip_tiles::<I>() * tile_bytes];
             isa.run(Unpack { strip: &Strip::<W>::new(packed), panel });
-            let strip = &Strip::<Unpacked<W>>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
+            let strip =
+                &Strip::<Unpacked<W>>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
 
             // The next panel's weights follow these in memory: fetch a share of them before each batch.
             let share = bytes.len().div_ceil(CACHE_LINE).div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
@@ -153,7 +164,8 @@ impl Product<'_> {
             let output = &self.outputs[route.output * rows..][..rows];
             for (vector, (tile, values)) in pair.iter().zip(&sums.0).enumerate() {
                 let rest = output.get(tile * TILE_ROWS + first_row::<I>(vector)..).unwrap_or_default();
-                let copy = |cells: &[Cell<f32>]| cells.iter().zip(*values).for_each(|(cell, value)| cell.set(value));
+                let copy =
+                    |cells: &[Cell<f32>]| cells.iter().zip(*values).for_each(|(cell, value)| cell.set(value));
                 // A whole vector has a constant length, which makes the copy one store.
                 match rest.get(..I::LANES) {
                     Some(whole) => copy(whole),
@@ -168,5 +180,6 @@ impl Product<'_> {
 /// neighbours do; an odd one out is paired with itself.
 fn strips<I: Isa>(tiles: Range<usize>) -> impl Iterator<Item = [usize; VECTORS]> {
     let count = tiles.len().div_ceil(strip_tiles::<I>());
-    (tiles.start..tiles.start + count).map(move |tile| [tile, if tile + count < tiles.end { tile + count } else { tile }])
+    (tiles.start..tiles.start + count)
+        .map(move |tile| [tile, if tile + count < tiles.end { tile + count } else { tile }])
 }

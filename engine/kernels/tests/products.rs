@@ -20,7 +20,14 @@ struct Case {
 }
 
 impl Case {
-    fn random(rng: &mut Rng, format: Format, rows: usize, blocks: usize, matrices: usize, inputs: usize) -> Self {
+    fn random(
+        rng: &mut Rng,
+        format: Format,
+        rows: usize,
+        blocks: usize,
+        matrices: usize,
+        inputs: usize,
+    ) -> Self {
         let shape = Shape::new(format, rows, blocks * format.block_weights()).unwrap();
         let mut weights = vec![0; matrices * rows * shape.row_bytes()];
         rng.fill(&mut weights);
@@ -114,7 +121,9 @@ fn bits(values: &[f32]) -> Vec<u32> {
 fn dense_products_match_below_at_and_above_every_tile_edge() {
     let (all, rng) = (kernels_under_test(), &mut Rng::with_seed(1));
     for format in Format::ALL {
-        for (rows, inputs) in [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 49].into_iter().flat_map(|r| [(r, 1), (r, 7)]) {
+        for (rows, inputs) in
+            [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 49].into_iter().flat_map(|r| [(r, 1), (r, 7)])
+        {
             Case::random(rng, format, rows, 1, 1, inputs).assert_matches_reference(&all);
         }
         for inputs in 1..=13 {
@@ -138,7 +147,8 @@ fn rows_longer_than_a_panel_and_batches_larger_than_the_cache_match() {
 fn the_extremes_of_each_format_do_not_saturate() {
     let (all, rng) = (kernels_under_test(), &mut Rng::with_seed(3));
     // Between them, these bytes give the largest and the smallest weight and scale of every format.
-    for (format, byte) in Format::ALL.into_iter().flat_map(|f| [0x00, 0x7f, 0x80, 0xff].map(|byte| (f, byte))) {
+    for (format, byte) in Format::ALL.into_iter().flat_map(|f| [0x00, 0x7f, 0x80, 0xff].map(|byte| (f, byte)))
+    {
         for (inputs, factor) in [(4, 1.0), (6, -65504.0), (1, 6e-8)] {
             let mut case = Case::random(rng, format, 2, 1, 1, inputs);
             case.weights.fill(byte);
@@ -146,7 +156,8 @@ fn the_extremes_of_each_format_do_not_saturate() {
                 case.weights.chunks_mut(210).for_each(|block| block[192..208].fill(0x80));
             }
             case.set_factors(|| factor);
-            let patterns = [[3.0, 3.0], [-3.0, -3.0], [1e20, -1e20], [0.0, 0.0], [1e-38, 1e-40], [1e-12, 0.0]];
+            let patterns =
+                [[3.0, 3.0], [-3.0, -3.0], [1e20, -1e20], [0.0, 0.0], [1e-38, 1e-40], [1e-12, 0.0]];
             for (input, pattern) in case.inputs.chunks_mut(case.shape.columns()).zip(patterns) {
                 input.chunks_mut(2).for_each(|pair| pair.copy_from_slice(&pattern));
             }

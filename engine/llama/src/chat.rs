@@ -16,7 +16,8 @@ impl<'a> TextSink<'a> {
     fn new(target: &'a mut String) -> Self {
         unsafe extern "C" fn write(target: &mut String, text: *const c_char, length: usize) {
             // SAFETY: the shim passes the data and the size of a live `std::string`.
-            *target = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(text.cast(), length) }).into_owned();
+            *target = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(text.cast(), length) })
+                .into_owned();
         }
         Self { write, target }
     }
@@ -25,7 +26,12 @@ impl<'a> TextSink<'a> {
 unsafe extern "C" {
     fn numaserve_templates_new(model: *const sys::llama_model, sink: TextSink) -> *mut c_void;
     fn numaserve_templates_free(templates: *mut c_void);
-    fn numaserve_templates_render(templates: *const c_void, messages: *const u8, length: usize, sink: TextSink) -> bool;
+    fn numaserve_templates_render(
+        templates: *const c_void,
+        messages: *const u8,
+        length: usize,
+        sink: TextSink,
+    ) -> bool;
 }
 
 /// The template in the model's file, or ChatML if it has none.
@@ -50,7 +56,12 @@ impl ChatTemplate {
         let mut text = String::new();
         // SAFETY: the templates are live, and `messages` is valid for its length.
         let rendered = unsafe {
-            numaserve_templates_render(self.raw.as_ptr(), messages.as_ptr(), messages.len(), TextSink::new(&mut text))
+            numaserve_templates_render(
+                self.raw.as_ptr(),
+                messages.as_ptr(),
+                messages.len(),
+                TextSink::new(&mut text),
+            )
         };
         if rendered { Ok(text) } else { Err(LlamaError(text)) }
     }

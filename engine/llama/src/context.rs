@@ -39,7 +39,9 @@ pub struct Context<'model> {
 
 impl<'model> Context<'model> {
     pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
-        let size = |value: usize| u32::try_from(value).map_err(|_| LlamaError(format!("{value} tokens are too many")));
+        let size = |value: usize| {
+            u32::try_from(value).map_err(|_| LlamaError(format!("{value} tokens are too many")))
+        };
         let (n_ctx, n_batch) = (size(settings.tokens.max(BATCH_TOKENS))?, size(BATCH_TOKENS)?);
         let (n_outputs_max, n_threads) = (size(settings.most_outputs.get())?, c_int(settings.cpus.len()));
         let mut executor = Executor::new(&settings.cpus, model.kernels())?;
@@ -58,7 +60,8 @@ impl<'model> Context<'model> {
             };
             NonNull::new(sys::llama_init_from_model(model.as_ptr(), params))
         };
-        let raw = executor.lend(&AtomicBool::new(false), || explained("llama.cpp could not make a context", create))?;
+        let raw = executor
+            .lend(&AtomicBool::new(false), || explained("llama.cpp could not make a context", create))?;
         // Told of no pool, llama.cpp would put ours to sleep before every graph.
         // SAFETY: the context is live, and is dropped before the pool.
         unsafe { sys::llama_attach_threadpool(raw.as_ptr(), executor.pool(), executor.pool()) };
@@ -67,10 +70,16 @@ impl<'model> Context<'model> {
 
     /// Appends `tokens`, and returns the logits of the last `outputs` of them, row after row.
     /// Setting `cancel` ends the call early.
-    pub fn decode(&mut self, tokens: &[Token], outputs: usize, cancel: &AtomicBool) -> Result<&mut [f32], DecodeError> {
+    pub fn decode(
+        &mut self,
+        tokens: &[Token],
+        outputs: usize,
+        cancel: &AtomicBool,
+    ) -> Result<&mut [f32], DecodeError> {
         assert!(!tokens.is_empty() && tokens.len() <= BATCH_TOKENS && outputs <= tokens.len());
         let mut tokens = tokens.to_vec();
-        let mut wanted: Vec<i8> = (0..tokens.len()).map(|index| (index + outputs >= tokens.len()).into()).collect();
+        let mut wanted: Vec<i8> =
+            (0..tokens.len()).map(|index| (index + outputs >= tokens.len()).into()).collect();
         let raw = self.raw.as_ptr();
         // SAFETY: both arrays have an entry for each token and outlive the call; llama.cpp checks the ids.
         let decode = || unsafe {
@@ -86,7 +95,9 @@ impl<'model> Context<'model> {
             return Ok(&mut []);
         }
         // SAFETY: the batch asked for that many rows. They stay until the next call, which `&mut self` holds off.
-        Ok(unsafe { std::slice::from_raw_parts_mut(sys::llama_get_logits(raw), outputs * self.model.vocabulary_size()) })
+        Ok(unsafe {
+            std::slice::from_raw_parts_mut(sys::llama_get_logits(raw), outputs * self.model.vocabulary_size())
+        })
     }
 
     pub fn clear(&mut self) {
@@ -114,7 +125,13 @@ impl<'model> Context<'model> {
         // SAFETY: the context is live, and llama.cpp writes no more than the length passed with the buffer.
         unsafe {
             state.resize(sys::llama_state_seq_get_size_ext(raw, SEQUENCE, PARTIAL_ONLY), 0);
-            let written = sys::llama_state_seq_get_data_ext(raw, state.as_mut_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY);
+            let written = sys::llama_state_seq_get_data_ext(
+                raw,
+                state.as_mut_ptr(),
+                state.len(),
+                SEQUENCE,
+                PARTIAL_ONLY,
+            );
             state.truncate(written);
         }
     }
@@ -123,7 +140,9 @@ impl<'model> Context<'model> {
     pub fn restore_partial_state(&mut self, state: &[u8]) -> bool {
         let raw = self.raw.as_ptr();
         // SAFETY: the context is live, and llama.cpp reads no more than the length passed with the buffer.
-        unsafe { sys::llama_state_seq_set_data_ext(raw, state.as_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY) != 0 }
+        unsafe {
+            sys::llama_state_seq_set_data_ext(raw, state.as_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY) != 0
+        }
     }
 
     /// How many nodes of the last batch's graph ran on our kernels.

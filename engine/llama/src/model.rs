@@ -80,7 +80,9 @@ impl Model {
     pub fn metadata_number<T: std::str::FromStr>(&self, key: &CStr) -> Option<T> {
         let mut text = [0u8; 64];
         // SAFETY: the model is live, and llama.cpp writes a terminated string within the given length.
-        unsafe { sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), text.as_mut_ptr().cast(), text.len()) };
+        unsafe {
+            sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), text.as_mut_ptr().cast(), text.len())
+        };
         CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
     }
 
@@ -134,7 +136,14 @@ impl Model {
         // SAFETY: the vocabulary holds `token`, and the buffer is valid for the length passed with it.
         filled(32, |bytes: &mut [u8]| unsafe {
             let room = c_int(bytes.len());
-            sys::llama_token_to_piece(self.vocabulary, token, bytes.as_mut_ptr().cast(), room, 0, spell_control)
+            sys::llama_token_to_piece(
+                self.vocabulary,
+                token,
+                bytes.as_mut_ptr().cast(),
+                room,
+                0,
+                spell_control,
+            )
         })
     }
 }

@@ -80,7 +80,11 @@ mod tests {
     fn a_generation_is_an_openai_request_on_the_wire() {
         let generation = Generation {
             prompt: Prompt::Chat(vec![Message { role: Role::User, content: "hi".into(), name: None }]),
-            sampling: Sampling { temperature: Some(0.5), logit_bias: [("7".into(), 2.0)].into(), ..Sampling::default() },
+            sampling: Sampling {
+                temperature: Some(0.5),
+                logit_bias: [("7".into(), 2.0)].into(),
+                ..Sampling::default()
+            },
             max_tokens: None,
             stop: vec!["\n".into()],
         };

@@ -50,12 +50,18 @@ impl Drawer {
         loop {
             let weight = |logit: f32| if logit >= floor { exp((logit - top) / temperature) } else { 0.0 };
             let stretches = logits.chunks(STRETCH).zip(&peaks);
-            let sums: Vec<f32> =
-                stretches.map(|(stretch, &peak)| if peak >= floor { sum(stretch, stretch, |l, _| weight(l)) } else { 0.0 }).collect();
+            let sums: Vec<f32> = stretches
+                .map(
+                    |(stretch, &peak)| {
+                        if peak >= floor { sum(stretch, stretch, |l, _| weight(l)) } else { 0.0 }
+                    },
+                )
+                .collect();
             let Some(stretch) = pick(&sums, &mut self.rng) else {
                 return logits.iter().position(|&logit| logit == top).unwrap_or(0);
             };
-            let weights: Vec<f32> = logits[stretch * STRETCH..].iter().take(STRETCH).map(|&l| weight(l)).collect();
+            let weights: Vec<f32> =
+                logits[stretch * STRETCH..].iter().take(STRETCH).map(|&l| weight(l)).collect();
             let index = stretch * STRETCH + pick(&weights, &mut self.rng).expect("the stretch has weight");
             let drawn = logits[index];
             if top_p >= 1.0 || drawn == top {
@@ -109,7 +115,9 @@ fn pick(weights: &[f32], rng: &mut Rng) -> Option<usize> {
 fn peak(values: &[f32]) -> f32 {
     let larger = |a: f32, b: f32| if b > a { b } else { a };
     let (whole, rest) = values.as_chunks::<LANES>();
-    let lanes = whole.iter().fold([f32::NEG_INFINITY; LANES], |lanes, next| std::array::from_fn(|i| larger(lanes[i], next[i])));
+    let lanes = whole
+        .iter()
+        .fold([f32::NEG_INFINITY; LANES], |lanes, next| std::array::from_fn(|i| larger(lanes[i], next[i])));
     lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger)
 }
 
@@ -157,7 +165,9 @@ mod tests {
         });
         let weight = |index: usize| ((logit(index) - logit(top)) / f64::from(rules.temperature)).exp();
         let total: f64 = order.iter().map(|&index| weight(index)).sum();
-        (0..logits.len()).map(|index| if order.contains(&index) { weight(index) / total } else { 0.0 }).collect()
+        (0..logits.len())
+            .map(|index| if order.contains(&index) { weight(index) / total } else { 0.0 })
+            .collect()
     }
 
     #[test]
@@ -181,7 +191,10 @@ mod tests {
             for (index, (count, chance)) in counts.iter().zip(probabilities(&logits, rules)).enumerate() {
                 let expected = chance * f64::from(DRAWS);
                 let allowed = if chance == 0.0 { 0.0 } else { 5.0 * expected.sqrt() + 2.0 };
-                assert!((f64::from(*count) - expected).abs() <= allowed, "{rules:?}: {index} came {count}, not {expected}");
+                assert!(
+                    (f64::from(*count) - expected).abs() <= allowed,
+                    "{rules:?}: {index} came {count}, not {expected}"
+                );
             }
         }
     }

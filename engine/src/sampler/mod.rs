@@ -26,13 +26,20 @@ impl SamplerDefaults {
         Self {
             rules: Rules {
                 temperature: model.metadata_number(c"general.sampling.temp").unwrap_or(0.8),
-                top_k: model.metadata_number::<i64>(c"general.sampling.top_k").unwrap_or(40).try_into().unwrap_or(0),
+                top_k: model
+                    .metadata_number::<i64>(c"general.sampling.top_k")
+                    .unwrap_or(40)
+                    .try_into()
+                    .unwrap_or(0),
                 top_p: model.metadata_number(c"general.sampling.top_p").unwrap_or(0.95),
                 min_p: model.metadata_number(c"general.sampling.min_p").unwrap_or(0.05),
             },
             repeat_penalty: model.metadata_number(c"general.sampling.penalty_repeat").unwrap_or(1.0),
             suppressed: model.suppressed_tokens().to_vec(),
-            endings: (0..).take(model.vocabulary_size()).filter(|&token| model.ends_generation(token)).collect(),
+            endings: (0..)
+                .take(model.vocabulary_size())
+                .filter(|&token| model.ends_generation(token))
+                .collect(),
         }
     }
 }
@@ -58,7 +65,8 @@ impl<'a> Sampler<'a> {
         let banned = defaults.suppressed.iter().chain(defaults.endings.iter().filter(|_| request.ignore_eos));
         let asked = request.logit_bias.iter().filter_map(|(id, &bias)| Some((id.parse().ok()?, bias)));
         // llama.cpp's clients ask for a random seed with -1.
-        let seed = request.seed.filter(|&seed| seed != -1).map_or_else(|| fastrand::u64(..), i64::cast_unsigned);
+        let seed =
+            request.seed.filter(|&seed| seed != -1).map_or_else(|| fastrand::u64(..), i64::cast_unsigned);
         Self {
             request,
             drawer: Drawer::new(rules, seed),
@@ -93,7 +101,9 @@ impl<'a> Sampler<'a> {
         recent.sort_unstable();
         recent.dedup();
         let penalty = self.repeat_penalty;
-        recent.into_iter().for_each(|token| change(token, &|l| if l > 0.0 { l / penalty } else { l * penalty }));
+        recent
+            .into_iter()
+            .for_each(|token| change(token, &|l| if l > 0.0 { l / penalty } else { l * penalty }));
         let Sampling { frequency_penalty, presence_penalty, .. } = self.request;
         for (&token, count) in &self.counts {
             change(token, &|logit| logit - count * frequency_penalty - presence_penalty);
@@ -117,9 +127,15 @@ mod tests {
         let plain = Sampling::default;
         assert_eq!(greedy_answer(plain(), &[]), [0; 5]);
         assert_eq!(greedy_answer(Sampling { ignore_eos: true, ..plain() }, &[]), [1; 5]);
-        assert_eq!(greedy_answer(Sampling { logit_bias: [("3".into(), 5.0)].into(), ..plain() }, &[]), [3; 5]);
+        assert_eq!(
+            greedy_answer(Sampling { logit_bias: [("3".into(), 5.0)].into(), ..plain() }, &[]),
+            [3; 5]
+        );
         assert_eq!(greedy_answer(Sampling { presence_penalty: 1.0, ..plain() }, &[0]), [0, 1, 0, 0, 0]);
         assert_eq!(greedy_answer(Sampling { frequency_penalty: 1.0, ..plain() }, &[0]), [0, 1, 0, 1, 2]);
-        assert_eq!(greedy_answer(Sampling { repeat_penalty: Some(2.0), ..plain() }, &[0, 0]), [1, 0, 0, 0, 0]);
+        assert_eq!(
+            greedy_answer(Sampling { repeat_penalty: Some(2.0), ..plain() }, &[0, 0]),
+            [1, 0, 0, 0, 0]
+        );
     }
 }

@@ -26,11 +26,17 @@ pub(crate) struct Matcher {
 
 impl Matcher {
     /// What to run for `node`, in order, or `None` to leave it to llama.cpp.
-    pub(crate) fn operators_for(&mut self, node: Tensor, workspace: &mut Workspace) -> Option<Vec<Box<dyn Operator>>> {
+    pub(crate) fn operators_for(
+        &mut self,
+        node: Tensor,
+        workspace: &mut Workspace,
+    ) -> Option<Vec<Box<dyn Operator>>> {
         // An operator that works in place outdates the 8-bit copy.
         self.quantized.take_if(|quantized| quantized.root() == node.root());
         match node.op() {
-            sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID => product::operators(node, &mut self.quantized, workspace),
+            sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID => {
+                product::operators(node, &mut self.quantized, workspace)
+            }
             sys::GGML_OP_GET_ROWS => Some(vec![Box::new(lookup::Lookup::of(node)?)]),
             _ => None,
         }

@@ -88,7 +88,9 @@ impl Operator for Multiply {
             unsafe { team.inputs(0..blocks) }
         } else {
             private.inputs.resize(blocks.max(private.inputs.len()), InputBlock::default());
-            for (row, target) in private.inputs[..blocks].chunks_mut(shape.columns() / INPUT_BLOCK).enumerate() {
+            for (row, target) in
+                private.inputs[..blocks].chunks_mut(shape.columns() / INPUT_BLOCK).enumerate()
+            {
                 // SAFETY: the input is computed floats, and ggml keeps a product's result apart from it.
                 kernels.quantize(unsafe { self.input.row(row) }, target);
             }
@@ -99,7 +101,8 @@ impl Operator for Multiply {
             self.route(&mut private.routing);
             self.result.cells()
         };
-        let product = Product { shape, weights: self.matrices.packed(), inputs, routing: &private.routing, outputs };
+        let product =
+            Product { shape, weights: self.matrices.packed(), inputs, routing: &private.routing, outputs };
         let mut multiply = |tiles| kernels.multiply(&product, tiles, &mut private.scratch);
         if self.shared_input {
             team.deal(product.tiles(), LONGEST_RUN_OF_TILES, multiply);

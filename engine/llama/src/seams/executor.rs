@@ -72,7 +72,10 @@ unsafe extern "C" fn is_cancelled(flag: *mut c_void) -> bool {
     unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed)
 }
 
-pub(super) unsafe extern "C" fn compute(backend: sys::ggml_backend_t, graph: *mut sys::ggml_cgraph) -> sys::ggml_status {
+pub(super) unsafe extern "C" fn compute(
+    backend: sys::ggml_backend_t,
+    graph: *mut sys::ggml_cgraph,
+) -> sys::ggml_status {
     // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of.
     let executor = unsafe { LENT.get().expect("graphs are computed inside `lend`").as_mut() };
     // SAFETY: ggml passes a live graph, which owns that many nodes.
@@ -97,7 +100,11 @@ pub(super) unsafe extern "C" fn compute(backend: sys::ggml_backend_t, graph: *mu
     // SAFETY: the backend is the CPU's. The pool, the flag and the nodes all outlive the computation.
     unsafe {
         sys::ggml_backend_cpu_set_threadpool(backend, executor.pool.as_ptr());
-        sys::ggml_backend_cpu_set_abort_callback(backend, Some(is_cancelled), executor.cancel.cast_mut().cast());
+        sys::ggml_backend_cpu_set_abort_callback(
+            backend,
+            Some(is_cancelled),
+            executor.cancel.cast_mut().cast(),
+        );
         numaserve_compute_nodes(backend, graph, nodes.as_mut_ptr(), c_int(nodes.len()))
     }
 }

@@ -56,7 +56,9 @@ impl Plan {
         let (mut plan, mut matcher) = (Self::default(), Matcher::default());
         for &node in graph.iter().filter(|node| node.does_work()) {
             match matcher.operators_for(node, workspace) {
-                Some(operators) => operators.into_iter().for_each(|operator| plan.add_own(node, operator, workspace)),
+                Some(operators) => {
+                    operators.into_iter().for_each(|operator| plan.add_own(node, operator, workspace))
+                }
                 None => plan.add_stock(node, plain_copies),
             }
         }

@@ -15,7 +15,8 @@ impl Pool {
         params.strict_cpu = true;
         let limit = params.cpumask.len();
         for &cpu in cpus {
-            let too_high = || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
+            let too_high =
+                || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
             *params.cpumask.get_mut(cpu).ok_or_else(too_high)? = true;
         }
         // SAFETY: the pool copies its parameters.

@@ -105,8 +105,10 @@ impl Tensor {
     /// False for views, empty results and branches that this batch does not take.
     pub(crate) fn does_work(self) -> bool {
         use sys::{GGML_OP_NONE, GGML_OP_PERMUTE, GGML_OP_RESHAPE, GGML_OP_TRANSPOSE, GGML_OP_VIEW};
-        !matches!(self.op(), GGML_OP_NONE | GGML_OP_RESHAPE | GGML_OP_VIEW | GGML_OP_PERMUTE | GGML_OP_TRANSPOSE)
-            && self.raw().flags.cast_unsigned() & sys::GGML_TENSOR_FLAG_COMPUTE != 0
+        !matches!(
+            self.op(),
+            GGML_OP_NONE | GGML_OP_RESHAPE | GGML_OP_VIEW | GGML_OP_PERMUTE | GGML_OP_TRANSPOSE
+        ) && self.raw().flags.cast_unsigned() & sys::GGML_TENSOR_FLAG_COMPUTE != 0
             && self.elements() > 0
     }
 
@@ -119,7 +121,9 @@ impl Tensor {
         }
         let outer = row / first;
         assert!(outer / second < third);
-        self.data().wrapping_add(row % first * strides[1] + outer % second * strides[2] + outer / second * strides[3])
+        self.data().wrapping_add(
+            row % first * strides[1] + outer % second * strides[2] + outer / second * strides[3],
+        )
     }
 
     /// # Safety

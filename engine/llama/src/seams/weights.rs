@@ -79,7 +79,9 @@ pub(super) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
         // SAFETY: ggml passes a live operator.
         let op = unsafe { Tensor::new(op) };
         // A loaded weight can be in any operator: the plan gives those that are not ours a plain copy.
-        return (0..4).filter_map(|i| op.optional_source(i)).any(|s| s.is_packed() && !s.root().data().is_null());
+        return (0..4)
+            .filter_map(|i| op.optional_source(i))
+            .any(|s| s.is_packed() && !s.root().data().is_null());
     }
     // SAFETY: as above.
     let op = unsafe { Tensor::new(op) };
@@ -95,7 +97,12 @@ pub(super) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> 
     unsafe { claimed(tensor) }.packed_bytes()
 }
 
-pub(super) unsafe extern "C" fn pack(tensor: *const sys::ggml_tensor, data: *const u8, offset: usize, size: usize) {
+pub(super) unsafe extern "C" fn pack(
+    tensor: *const sys::ggml_tensor,
+    data: *const u8,
+    offset: usize,
+    size: usize,
+) {
     // SAFETY: ggml passes a live tensor of our buffer.
     let matrices = unsafe { claimed(tensor) };
     assert!(offset == 0 && size == matrices.tensor.bytes(), "weights arrive whole");
@@ -110,7 +117,12 @@ pub(super) unsafe extern "C" fn pack(tensor: *const sys::ggml_tensor, data: *con
     }
 }
 
-pub(super) unsafe extern "C" fn unpack(tensor: *const sys::ggml_tensor, data: *mut u8, offset: usize, size: usize) {
+pub(super) unsafe extern "C" fn unpack(
+    tensor: *const sys::ggml_tensor,
+    data: *mut u8,
+    offset: usize,
+    size: usize,
+) {
     // SAFETY: ggml passes a live tensor of our buffer, and room for `size` bytes.
     let (matrices, plain) = unsafe { (claimed(tensor), std::slice::from_raw_parts_mut(data, size)) };
     let row = matrices.shape.row_bytes();
@@ -121,7 +133,8 @@ pub(super) unsafe extern "C" fn unpack(tensor: *const sys::ggml_tensor, data: *m
 /// Called for every buffer of ggml's before its pages are touched: weights, KV cache and activations.
 pub(super) unsafe extern "C" fn ask_for_huge_pages(base: *mut c_void, size: usize) {
     let skipped = base.align_offset(HUGE_PAGE);
-    if let Some(start) = NonNull::new(base.wrapping_byte_add(skipped)).filter(|_| size >= skipped + HUGE_PAGE) {
+    if let Some(start) = NonNull::new(base.wrapping_byte_add(skipped)).filter(|_| size >= skipped + HUGE_PAGE)
+    {
         let length = (size - skipped) / HUGE_PAGE * HUGE_PAGE;
         // SAFETY: the range is inside the buffer, and this advice changes no contents.
         // It fails on a kernel built without huge pages, where small ones must do.

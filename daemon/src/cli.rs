@@ -1,0 +1,58 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use numaserve_protocol::WorkerSpec;
+
+use crate::config::Kernels;
+
+const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve a model over the OpenAI API
+    Serve(ServeArguments),
+    /// Fetch or import a model, and print the path of its GGUF file
+    Pull {
+        #[arg(help = MODEL_HELP)]
+        model: String,
+    },
+    #[command(hide = true)]
+    Worker {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<WorkerSpec>(json))]
+        spec: WorkerSpec,
+    },
+}
+
+#[derive(Args, Default)]
+pub struct ServeArguments {
+    #[arg(env = "NUMASERVE_MODEL", help = MODEL_HELP)]
+    pub model: Option<String>,
+    /// A TOML file of settings; flags and variables override it
+    #[arg(long, env = "NUMASERVE_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The host and port to listen on [default: 127.0.0.1:8080]
+    #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// How many replicas to run; more than the NUMA nodes divides their cores [default: one for each node]
+    #[arg(long, env = "NUMASERVE_REPLICAS", value_name = "N")]
+    pub replicas: Option<NonZeroUsize>,
+    /// The most tokens of prompt and answer together [default: the model's own, up to 8192]
+    #[arg(long, env = "NUMASERVE_CONTEXT", value_name = "N")]
+    pub context: Option<NonZeroUsize>,
+    /// How many requests may wait for a replica; the rest get 429 [default: 64]
+    #[arg(long, env = "NUMASERVE_QUEUE", value_name = "N")]
+    pub queue: Option<usize>,
+    /// Whose arithmetic to use [default: auto]
+    #[arg(long, env = "NUMASERVE_KERNELS", ignore_case = true)]
+    pub kernels: Option<Kernels>,
+}

@@ -1,0 +1,64 @@
+//! Errors as clients see them.
+
+use std::time::Duration;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::http::header::RETRY_AFTER;
+use axum::response::{IntoResponse, Response};
+use numaserve_protocol::{ErrorBody, ErrorDetail};
+
+use crate::metrics::Outcome;
+
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    pub status: StatusCode,
+    pub detail: Box<ErrorDetail>,
+    retry_after_seconds: Option<u64>,
+}
+
+impl ApiError {
+    pub(crate) fn new(status: StatusCode, detail: ErrorDetail) -> Self {
+        Self { status, detail: Box::new(detail), retry_after_seconds: None }
+    }
+
+    pub(crate) fn invalid(param: &str, message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_param(param))
+    }
+
+    pub(crate) fn overloaded(code: &str, message: &str, retry_after: Duration) -> Self {
+        let detail = ErrorDetail { kind: "rate_limit_error".into(), ..ErrorDetail::server(message) };
+        Self::new(StatusCode::TOO_MANY_REQUESTS, detail.with_code(code)).retry_after(retry_after)
+    }
+
+    pub(crate) fn not_ready() -> Self {
+        let detail = ErrorDetail::server("no replica is ready: the model is loading; see /status");
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail.with_code("not_ready"))
+            .retry_after(Duration::from_secs(2))
+    }
+
+    pub(crate) fn worker_failed() -> Self {
+        let detail = ErrorDetail::server("the replica stopped while it had this request; send it again");
+        Self::new(StatusCode::BAD_GATEWAY, detail.with_code("replica_failed"))
+    }
+
+    /// The SDKs ignore, or give up on, a wait of more than a minute.
+    fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after_seconds: Some((wait.as_secs() + 1).min(60)), ..self }
+    }
+
+    pub(crate) fn outcome(&self) -> Outcome {
+        match self.status {
+            _ if self.retry_after_seconds.is_some() => Outcome::Refused,
+            status if status.is_client_error() => Outcome::Invalid,
+            _ => Outcome::Failed,
+        }
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let retry_after = self.retry_after_seconds.map(|seconds| [(RETRY_AFTER, seconds)]);
+        (self.status, retry_after, Json(ErrorBody { error: *self.detail })).into_response()
+    }
+}

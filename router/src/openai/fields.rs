@@ -1,0 +1,112 @@
+//! Reads a JSON object a field at a time, so that each error names its field and none is ignored.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use axum::http::StatusCode;
+use numaserve_protocol::ErrorDetail;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use crate::error::ApiError;
+
+/// `null` counts as absent.
+pub(super) struct Fields<'a> {
+    /// What comes before a field's name in an error, such as `messages[2].`
+    prefix: String,
+    values: BTreeMap<String, &'a RawValue>,
+}
+
+impl<'a> Fields<'a> {
+    pub(super) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
+        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let values = serde_json::from_slice(body).map_err(|error| {
+            let message = format!("the body is not a valid JSON object: {}", shortened(&error.to_string()));
+            ApiError::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_code("invalid_json"))
+        })?;
+        Ok(Self { prefix: String::new(), values })
+    }
+
+    pub(super) fn of_value(path: &str, value: &'a RawValue) -> Result<Self, ApiError> {
+        let values = serde_json::from_str(value.get())
+            .map_err(|_| ApiError::invalid(path, format!("`{path}` must be an object")))?;
+        Ok(Self { prefix: format!("{path}."), values })
+    }
+
+    pub(super) fn path(&self, name: &str) -> String {
+        format!("{}{}", self.prefix, shortened(name))
+    }
+
+    /// An error whose message is the field's path and then `complaint`.
+    pub(super) fn invalid(&self, name: &str, complaint: impl Display) -> ApiError {
+        ApiError::invalid(&self.path(name), format!("`{}` {complaint}", self.path(name)))
+    }
+
+    /// `expected` completes the sentence "it must be".
+    pub(super) fn take<T: Deserialize<'a>>(
+        &mut self,
+        name: &str,
+        expected: &str,
+    ) -> Result<Option<T>, ApiError> {
+        let Some(value) = self.values.remove(name) else { return Ok(None) };
+        serde_json::from_str(value.get()).map_err(|_| {
+            self.invalid(name, format_args!("must be {expected}, not {}", shortened(value.get())))
+        })
+    }
+
+    pub(super) fn require<T: Deserialize<'a>>(&mut self, name: &str, expected: &str) -> Result<T, ApiError> {
+        self.take(name, expected)?
+            .ok_or_else(|| self.invalid(name, format_args!("is missing: give {expected}")))
+    }
+
+    pub(super) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
+        Ok(self.take(name, "true or false")?.unwrap_or(false))
+    }
+
+    pub(super) fn number(&mut self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>, ApiError> {
+        let expected = format!("a number from {} to {}", range.start(), range.end());
+        match self.take(name, &expected)? {
+            Some(value) if !range.contains(&value) => {
+                Err(self.invalid(name, format_args!("must be {expected}, not {value}")))
+            }
+            value => Ok(value),
+        }
+    }
+
+    /// Accepts fields that cannot change the answer.
+    pub(super) fn ignore(&mut self, names: &[&str]) {
+        self.values.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    /// Accepts a field that we cannot honour, if it has a value that asks for nothing.
+    pub(super) fn ignore_if(&mut self, name: &str, neutral: &str) {
+        let compact = |value: &RawValue| {
+            value.get().bytes().filter(|byte| !byte.is_ascii_whitespace()).eq(neutral.bytes())
+        };
+        if self.values.get(name).is_some_and(|value| compact(value)) {
+            self.values.remove(name);
+        }
+    }
+
+    /// Refuses whatever is left: an answer that ignored it would look right and not be.
+    pub(super) fn finish(&self) -> Result<(), ApiError> {
+        match self.values.iter().find(|(_, value)| value.get() != "null") {
+            Some((name, _)) => {
+                let mut error = self.invalid(name, "is not supported by this server; leave it out");
+                error.detail.code = Some("unsupported_parameter".into());
+                Err(error)
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+/// A client's text, cut to a length that suits a message.
+pub(super) fn shortened(text: &str) -> Cow<'_, str> {
+    match text.char_indices().nth(120) {
+        Some((end, _)) => format!("{}...", &text[..end]).into(),
+        None => text.into(),
+    }
+}

@@ -1,0 +1,142 @@
+//! Who runs where. A state machine with no clock, I/O or await: events go in and decisions come out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+/// Rises with arrival.
+pub(crate) type TicketId = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReplicaState {
+    Loading,
+    Idle,
+    Busy(TicketId),
+    /// Its client has left, but the worker has not yet confirmed that it stopped.
+    Stopping(TicketId),
+    Down,
+}
+
+impl ReplicaState {
+    pub(crate) const NAMES: [&str; 5] = ["loading", "idle", "busy", "stopping", "down"];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Loading => "loading",
+            Self::Idle => "idle",
+            Self::Busy(_) => "busy",
+            Self::Stopping(_) => "stopping",
+            Self::Down => "down",
+        }
+    }
+
+    pub(crate) fn ticket(self) -> Option<TicketId> {
+        match self {
+            Self::Busy(ticket) | Self::Stopping(ticket) => Some(ticket),
+            Self::Loading | Self::Idle | Self::Down => None,
+        }
+    }
+
+    pub(crate) fn can_serve(self) -> bool {
+        !matches!(self, Self::Loading | Self::Down)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Event {
+    Arrived(TicketId),
+    /// The client left while the worker was generating.
+    Abandoned(TicketId),
+    /// The request left the queue, or its worker confirmed that it stopped.
+    Ended(TicketId),
+    /// The request is over with no such confirmation.
+    Broke(TicketId),
+    WorkerStarted(usize),
+    WorkerReady(usize),
+    WorkerExited(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Decision {
+    Start { ticket: TicketId, replica: usize },
+    Kill { replica: usize },
+}
+
+pub(crate) struct Scheduler {
+    replicas: Vec<ReplicaState>,
+    queue: BTreeSet<TicketId>,
+    queue_places: usize,
+    started: BTreeMap<usize, Instant>,
+    /// A running average of how long a request holds its replica.
+    usual_duration: Option<Duration>,
+}
+
+impl Scheduler {
+    pub(crate) fn new(replicas: usize, queue_places: usize) -> Self {
+        let replicas = vec![ReplicaState::Loading; replicas];
+        Self {
+            replicas,
+            queue: BTreeSet::new(),
+            queue_places,
+            started: BTreeMap::new(),
+            usual_duration: None,
+        }
+    }
+
+    pub(crate) fn replicas(&self) -> &[ReplicaState] {
+        &self.replicas
+    }
+
+    pub(crate) fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Whether a request may arrive.
+    pub(crate) fn has_room(&self) -> bool {
+        self.queue.len() < self.queue_places || self.replicas.contains(&ReplicaState::Idle)
+    }
+
+    /// About how long it takes for a place in the queue to open.
+    pub(crate) fn time_to_next_place(&self) -> Duration {
+        let serving = self.replicas.iter().filter(|replica| replica.can_serve()).count();
+        self.usual_duration.unwrap_or_default() / u32::try_from(serving.max(1)).unwrap_or(u32::MAX)
+    }
+
+    /// No event frees more than one replica or adds more than one request, so one decision is enough.
+    pub(crate) fn handle(&mut self, event: Event, now: Instant) -> Option<Decision> {
+        // A ticket that holds no replica is waiting, or its worker has already gone.
+        let holder = |ticket| self.replicas.iter().position(|replica| replica.ticket() == Some(ticket));
+        match event {
+            Event::Arrived(ticket) => drop(self.queue.insert(ticket)),
+            Event::Abandoned(ticket) => {
+                let replica = holder(ticket)?;
+                self.replicas[replica] = ReplicaState::Stopping(ticket);
+            }
+            Event::Ended(ticket) => match holder(ticket) {
+                Some(replica) => self.free(replica, now),
+                None => drop(self.queue.remove(&ticket)),
+            },
+            Event::Broke(ticket) => {
+                let replica = holder(ticket)?;
+                self.replicas[replica] = ReplicaState::Down;
+                return Some(Decision::Kill { replica });
+            }
+            Event::WorkerStarted(replica) => self.replicas[replica] = ReplicaState::Loading,
+            Event::WorkerReady(replica) => self.replicas[replica] = ReplicaState::Idle,
+            Event::WorkerExited(replica) => self.replicas[replica] = ReplicaState::Down,
+        }
+        let replica = self.replicas.iter().position(|&replica| replica == ReplicaState::Idle)?;
+        let ticket = self.queue.pop_first()?;
+        self.replicas[replica] = ReplicaState::Busy(ticket);
+        self.started.insert(replica, now);
+        Some(Decision::Start { ticket, replica })
+    }
+
+    fn free(&mut self, replica: usize, now: Instant) {
+        self.replicas[replica] = ReplicaState::Idle;
+        let took = now - self.started[&replica];
+        self.usual_duration = Some(self.usual_duration.map_or(took, |usual| (usual * 3 + took) / 4));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,93 @@
+//! The router's side of a worker's socket.
+
+use std::path::PathBuf;
+
+use axum::body::Body;
+use axum::http::header::{CONTENT_TYPE, HOST};
+use axum::http::{Request, StatusCode};
+use eventsource_stream::Eventsource;
+use futures_util::{Stream, StreamExt};
+use hyper_util::rt::TokioIo;
+use numaserve_protocol::{
+    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, Chunk, END_OF_STREAM, ErrorBody, ErrorDetail, Generation,
+    PREPARE_PATH, Prepared, Prompt, REQUEST_ID_HEADER,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::UnixStream;
+
+const MOST_REPLY_BYTES: usize = 32 << 20;
+
+#[derive(Debug)]
+pub(crate) enum WorkerError {
+    /// The worker is well, and the request is at fault.
+    Refused(ErrorDetail),
+    /// The worker is gone or makes no sense. Says how, in words that hold nothing of the request.
+    Broken(String),
+}
+
+fn broken(error: impl std::fmt::Display) -> WorkerError {
+    WorkerError::Broken(error.to_string())
+}
+
+/// A parse error can quote the text, so only its kind is kept.
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T, WorkerError> {
+    serde_json::from_slice(json).map_err(|error| broken(format!("unreadable reply ({:?})", error.classify())))
+}
+
+async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, WorkerError> {
+    parse(&axum::body::to_bytes(body, MOST_REPLY_BYTES).await.map_err(broken)?)
+}
+
+pub(crate) struct Worker {
+    socket: PathBuf,
+}
+
+impl Worker {
+    pub(crate) fn at(socket: PathBuf) -> Self {
+        Self { socket }
+    }
+
+    pub(crate) async fn prepare(&self, id: &str, request: &Generation) -> Result<Prepared, WorkerError> {
+        read_json(self.post(PREPARE_PATH, id, request).await?).await
+    }
+
+    /// Returns once the worker has taken the request. In the stream, `None` confirms that it has stopped.
+    pub(crate) async fn generate(
+        &self,
+        id: &str,
+        request: &Generation,
+    ) -> Result<impl Stream<Item = Result<Option<Chunk>, WorkerError>> + use<>, WorkerError> {
+        let path = if matches!(request.prompt, Prompt::Chat(_)) { CHAT_PATH } else { COMPLETION_PATH };
+        let events = self.post(path, id, request).await?.into_data_stream().eventsource();
+        Ok(events.map(|event| {
+            let data = event.map_err(|_| broken("its stream broke off"))?.data;
+            (data != END_OF_STREAM).then(|| parse(data.as_bytes())).transpose()
+        }))
+    }
+
+    pub(crate) async fn cancel(&self, id: &str) -> Result<(), WorkerError> {
+        self.post(CANCEL_PATH, id, &()).await.map(drop)
+    }
+
+    async fn post(&self, path: &str, id: &str, body: &impl Serialize) -> Result<Body, WorkerError> {
+        let request = Request::post(path)
+            .header(HOST, "worker")
+            .header(CONTENT_TYPE, "application/json")
+            .header(REQUEST_ID_HEADER, id)
+            .body(Body::from(serde_json::to_vec(body).map_err(broken)?))
+            .map_err(broken)?;
+        let socket = UnixStream::connect(&self.socket).await.map_err(broken)?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.map_err(broken)?;
+        tokio::spawn(connection);
+        let response = sender.send_request(request).await.map_err(broken)?.map(Body::new);
+        match response.status() {
+            status if status.is_success() => Ok(response.into_body()),
+            StatusCode::BAD_REQUEST => {
+                Err(WorkerError::Refused(read_json::<ErrorBody>(response.into_body()).await?.error))
+            }
+            status => Err(broken(format!("it answered {status}"))),
+        }
+    }
+}
