@@ -24,6 +24,6 @@ fn main() {
         // As system headers, so that only our own warnings show.
         build.flag("-isystem").flag(sources.join(folder));
     }
-    build.cpp(true).std("c++17").files(["shim/chat.cpp", "shim/seams.cpp"]).compile("numaserve_shim");
+    build.cpp(true).std("c++17").files(["shim/calls.cpp", "shim/seams.cpp"]).compile("numaserve_shim");
     println!("cargo::rerun-if-changed=shim");
 }

@@ -118,7 +118,9 @@ impl PromptReader {
     }
 
     fn tokenize(&self, text: &str, add_start: bool, parse_control: bool) -> Result<Vec<Token>, ErrorDetail> {
-        Ok(self.model.tokenize(text, add_start, parse_control))
+        self.model.tokenize(text, add_start, parse_control).map_err(|error| {
+            ErrorDetail::invalid(format!("the model's tokenizer cannot read the text ({error})"))
+        })
     }
 
     /// Refuses, without tokenizing it, text that cannot fit however it is cut.

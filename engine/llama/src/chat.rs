@@ -1,27 +1,10 @@
 //! A model's chat template.
 
-use std::ffi::{c_char, c_void};
-use std::marker::PhantomData;
+use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use crate::log::TextSink;
 use crate::{LlamaError, Model, sys};
-
-#[repr(C)]
-struct TextSink<'a> {
-    write: unsafe extern "C" fn(&mut String, *const c_char, usize),
-    target: &'a mut String,
-}
-
-impl<'a> TextSink<'a> {
-    fn new(target: &'a mut String) -> Self {
-        unsafe extern "C" fn write(target: &mut String, text: *const c_char, length: usize) {
-            // SAFETY: the shim passes the data and the size of a live `std::string`.
-            *target = String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(text.cast(), length) })
-                .into_owned();
-        }
-        Self { write, target }
-    }
-}
 
 unsafe extern "C" {
     fn numaserve_templates_new(model: *const sys::llama_model, sink: TextSink) -> *mut c_void;
@@ -37,7 +20,6 @@ unsafe extern "C" {
 /// The template in the model's file, or ChatML if it has none.
 pub struct ChatTemplate {
     raw: NonNull<c_void>,
-    not_sync: PhantomData<std::cell::Cell<()>>,
 }
 
 // SAFETY: the templates own their data and are tied to no thread.
@@ -48,7 +30,7 @@ impl ChatTemplate {
         let mut error = String::new();
         // SAFETY: the model is live, and the templates copy what they need from it.
         let raw = unsafe { numaserve_templates_new(model.as_ptr(), TextSink::new(&mut error)) };
-        NonNull::new(raw).map(|raw| Self { raw, not_sync: PhantomData }).ok_or(LlamaError(error))
+        NonNull::new(raw).map(|raw| Self { raw }).ok_or(LlamaError(error))
     }
 
     /// Renders a JSON array of OpenAI messages, up to where the assistant's answer begins.

@@ -4,9 +4,18 @@ use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 
-use crate::log::explained;
+use crate::log::{TextSink, explained};
 use crate::seams::Executor;
 use crate::{LlamaError, Model, Token, c_int, count, sys};
+
+unsafe extern "C" {
+    fn numaserve_decode(
+        context: *mut sys::llama_context,
+        batch: sys::llama_batch,
+        status: &mut i32,
+        error: TextSink,
+    ) -> bool;
+}
 
 /// The most tokens that one [`Context::decode`] takes.
 pub const BATCH_TOKENS: usize = 512;
@@ -84,7 +93,12 @@ impl<'model> Context<'model> {
         // SAFETY: both arrays have an entry for each token and outlive the call; llama.cpp checks the ids.
         let decode = || unsafe {
             let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
-            match sys::llama_decode(raw, sys::llama_batch { logits: wanted.as_mut_ptr(), ..batch }) {
+            let batch = sys::llama_batch { logits: wanted.as_mut_ptr(), ..batch };
+            let (mut status, mut thrown) = (0, String::new());
+            if !numaserve_decode(raw, batch, &mut status, TextSink::new(&mut thrown)) {
+                return Some(Err(LlamaError(thrown).into()));
+            }
+            match status {
                 0 => Some(Ok(())),
                 2 => Some(Err(DecodeError::Cancelled)),
                 _ => None,

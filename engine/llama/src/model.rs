@@ -6,9 +6,22 @@ use std::ptr::NonNull;
 
 use numaserve_kernels::Kernels;
 
-use crate::log::explained;
+use crate::log::{TextSink, explained};
 use crate::seams::weights::claiming;
 use crate::{LlamaError, c_int, c_path, count, sys};
+
+unsafe extern "C" {
+    fn numaserve_tokenize(
+        vocabulary: *const sys::llama_vocab,
+        text: *const u8,
+        length: i32,
+        tokens: *mut Token,
+        count: &mut i32,
+        add_start: bool,
+        parse_control: bool,
+        error: TextSink,
+    ) -> bool;
+}
 
 pub type Token = sys::llama_token;
 
@@ -121,13 +134,34 @@ impl Model {
 
     /// `add_start` adds what the model expects at the edges of a text, such as its BOS token.
     /// `parse_control` reads the spelling of a control token as that token, and not as text.
-    pub fn tokenize(&self, text: &str, add_start: bool, parse_control: bool) -> Vec<Token> {
-        // SAFETY: `text` and the buffer are valid for the lengths passed with them.
-        filled(text.len() / 2 + 8, |tokens: &mut [Token]| unsafe {
-            let (length, room) = (c_int(text.len()), c_int(tokens.len()));
-            let (text, tokens) = (text.as_ptr().cast(), tokens.as_mut_ptr());
-            sys::llama_tokenize(self.vocabulary, text, length, tokens, room, add_start, parse_control)
-        })
+    pub fn tokenize(
+        &self,
+        text: &str,
+        add_start: bool,
+        parse_control: bool,
+    ) -> Result<Vec<Token>, LlamaError> {
+        let mut error = None;
+        let tokens = filled(text.len() / 2 + 8, |tokens: &mut [Token]| {
+            let (mut length, mut message) = (c_int(tokens.len()), String::new());
+            let (bytes, tokens, sink) = (c_int(text.len()), tokens.as_mut_ptr(), TextSink::new(&mut message));
+            // SAFETY: `text` and the buffer are valid for the lengths passed with them.
+            if !unsafe {
+                numaserve_tokenize(
+                    self.vocabulary,
+                    text.as_ptr(),
+                    bytes,
+                    tokens,
+                    &mut length,
+                    add_start,
+                    parse_control,
+                    sink,
+                )
+            } {
+                error = Some(LlamaError(message));
+            }
+            length
+        });
+        error.map_or(Ok(tokens), Err)
     }
 
     /// The bytes of a token, which may end inside a character. A control token has none unless `spell_control`.
@@ -156,7 +190,7 @@ impl Drop for Model {
 }
 
 /// Calls a llama.cpp function that returns the length it wrote, or minus the length it needs.
-fn filled<T: Copy + Default>(guess: usize, fill: impl Fn(&mut [T]) -> i32) -> Vec<T> {
+fn filled<T: Copy + Default>(guess: usize, mut fill: impl FnMut(&mut [T]) -> i32) -> Vec<T> {
     let mut buffer = vec![T::default(); guess];
     let mut written = fill(&mut buffer);
     if written < 0 {

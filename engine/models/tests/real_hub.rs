@@ -9,7 +9,7 @@ fn a_real_checkpoint_is_downloaded_and_imported() {
     let path = source.resolve().unwrap();
     let model = Model::load(&path, None).unwrap();
     assert_eq!(model.trained_context(), 8192);
-    assert_eq!(model.tokenize("<|im_start|>Hello world", true, true), [1, 19556, 905]);
+    assert_eq!(model.tokenize("<|im_start|>Hello world", true, true).unwrap(), [1, 19556, 905]);
     assert!(model.ends_generation(2));
     assert_eq!(source.resolve().unwrap(), path);
 }

@@ -215,5 +215,5 @@ fn a_cache_of_version_1_is_found_and_opened() {
     assert!(path.starts_with(cache));
     let model = Model::load(&path, None).unwrap();
     assert_eq!(model.metadata_number(c"numaserve.import.version"), Some(1));
-    assert_eq!(model.tokenize("<s>Hell12", true, true), [1, 261, 262]);
+    assert_eq!(model.tokenize("<s>Hell12", true, true).unwrap(), [1, 261, 262]);
 }

@@ -70,11 +70,9 @@ impl Expectations {
             metadata.set(key, value);
             let model = load(&metadata, scratch)?;
             let differs = |(text, expected): &(String, Vec<u32>)| {
-                !model
-                    .tokenize(text, true, true)
-                    .into_iter()
-                    .map(i32::cast_unsigned)
-                    .eq(expected.iter().copied())
+                let same =
+                    |ids: Vec<i32>| ids.into_iter().map(i32::cast_unsigned).eq(expected.iter().copied());
+                !model.tokenize(text, true, true).is_ok_and(same)
             };
             match self.0.iter().position(differs) {
                 Some(met) => most_met = most_met.max(met),

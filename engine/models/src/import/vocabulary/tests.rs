@@ -61,13 +61,16 @@ fn a_byte_fallback_tokenizer_merges_in_the_same_order() {
     ] });
     checkpoint.settings["tokenizer_class"] = json!("LlamaTokenizer");
     checkpoint.settings["add_bos_token"] = json!(true);
-    assert_eq!(imported(&checkpoint).tokenize("Hel!", true, true), [1, 265, 263, 3 + i32::from(b'!')]);
+    assert_eq!(
+        imported(&checkpoint).tokenize("Hel!", true, true).unwrap(),
+        [1, 265, 263, 3 + i32::from(b'!')]
+    );
 }
 
 #[test]
 fn the_start_token_is_added_only_if_the_tokenizer_adds_it() {
     let mut checkpoint = Checkpoint::llama();
-    assert_eq!(imported(&checkpoint).tokenize("He", true, true), [259]);
+    assert_eq!(imported(&checkpoint).tokenize("He", true, true).unwrap(), [259]);
     let sequence = json!({ "Sequence": { "id": "A", "type_id": 0 } });
     checkpoint.tokenizer["post_processor"] = json!({
         "type": "TemplateProcessing",
@@ -75,7 +78,7 @@ fn the_start_token_is_added_only_if_the_tokenizer_adds_it() {
         "pair": [sequence],
         "special_tokens": { "<s>": { "id": "<s>", "ids": [1], "tokens": ["<s>"] } },
     });
-    assert_eq!(imported(&checkpoint).tokenize("He", true, true), [1, 259]);
+    assert_eq!(imported(&checkpoint).tokenize("He", true, true).unwrap(), [1, 259]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-// C entry points to llama.cpp's chat templates. No exception leaves this file.
+// C entry points to the parts of llama.cpp that can throw. No exception leaves this file.
 
 #include "chat.h"
 #include "log.h"
@@ -27,6 +27,17 @@ template <typename Work> static bool caught(const text_sink & sink, Work work) n
 }
 
 extern "C" {
+
+bool numaserve_tokenize(const llama_vocab * vocabulary, const char * text, int32_t length, llama_token * tokens,
+                        int32_t * count, bool add_start, bool parse_control, text_sink sink) noexcept {
+    return caught(sink, [&] {
+        *count = llama_tokenize(vocabulary, text, length, tokens, *count, add_start, parse_control);
+    });
+}
+
+bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * status, text_sink sink) noexcept {
+    return caught(sink, [&] { *status = llama_decode(context, batch); });
+}
 
 common_chat_templates * numaserve_templates_new(const llama_model * model, text_sink sink) noexcept {
     // Its log lines can quote a prompt.

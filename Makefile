@@ -1,0 +1,45 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+
+# Where rustup puts cargo, in case it was installed a moment ago.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+# With this set, llama.cpp builds without AVX2.
+unexport SOURCE_DATE_EPOCH
+
+# Everything uses the release profile, because llama.cpp takes minutes to build for each.
+CARGO_FLAGS := --release --locked --workspace
+VENV := target/venv
+STAND_INS := $(addprefix target/stand-ins/,qwen3.5-35b-a3b.gguf gpt-oss-20b.gguf)
+
+.PHONY: run build test lint build-prerequisites test-prerequisites
+.DELETE_ON_ERROR:
+
+run: build
+	@exec target/release/numaserve serve "$(MODEL)"
+
+build: build-prerequisites
+	@env cargo build $(CARGO_FLAGS)
+
+test: $(VENV)/installed $(STAND_INS)
+	env cargo test $(CARGO_FLAGS)
+	scripts/test-avx512
+	$(VENV)/bin/pytest
+
+lint: $(VENV)/installed
+	env cargo fmt --check
+	env cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	shellcheck .ci/run scripts/* tests/tools/*-vm
+
+build-prerequisites test-prerequisites: %-prerequisites:
+	@scripts/install-prerequisites $*
+
+$(VENV)/installed: tests/requirements.txt | test-prerequisites
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+target/stand-ins/%.gguf: tests/tools/stand_in_model.py | $(VENV)/installed
+	mkdir -p $(@D)
+	$(VENV)/bin/python $< $* $@ --layers $(if $(filter gpt-oss%,$*),2,4)

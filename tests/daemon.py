@@ -1,0 +1,119 @@
+"""Runs the real binary, and reads its state from outside."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = ROOT / "target/release/numaserve"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def run(*arguments, **options):
+    return subprocess.run([BINARY, *arguments], capture_output=True, text=True, timeout=900, **options)
+
+
+def pulled(model):
+    result = run("pull", model)
+    assert result.returncode == 0, result.stderr
+    return Path(result.stdout.strip())
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def cpu_ticks(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+    return int(fields[11]) + int(fields[12])
+
+
+class Daemon:
+    def __init__(self, *arguments, environment=None, **options):
+        self.folder = tempfile.TemporaryDirectory()
+        self.log_path = Path(self.folder.name) / "log"
+        with self.log_path.open("w") as log:
+            self.process = subprocess.Popen(
+                [BINARY, "serve", "--listen", "127.0.0.1:0", *arguments],
+                stderr=log,
+                env={**os.environ, "TMPDIR": self.folder.name, **(environment or {})},
+                **options,
+            )
+
+    def __enter__(self):
+        try:
+            self.url = wait_until(lambda: self.alive() and re.search(r"(http://\S+)/v1", self.log()), 900)[1]
+            self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+            self.wait_until_idle()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.model = self.replicas()[0]["model"]
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        print(self.log())
+        self.folder.cleanup()
+
+    def alive(self):
+        assert self.process.poll() is None, self.log()
+        return True
+
+    def log(self):
+        return self.log_path.read_text()
+
+    def status(self):
+        return self.http.get("/status").json()
+
+    def replicas(self):
+        return self.status()["replicas"]
+
+    def states(self):
+        return [replica["state"] for replica in self.replicas()]
+
+    def wait_until_idle(self):
+        wait_until(
+            lambda: self.alive() and set(self.states()) == {"idle"} and not self.status()["waiting"], 600
+        )
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        [value] = [s.value for s in samples if s.name == f"numaserve_{name}" and s.labels == labels]
+        return value
+
+    def complete(self, prompt="Once upon a time", **fields):
+        return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0, **fields})
+
+    def endless_stream(self, **fields):
+        """A streamed answer that runs to the end of the context unless `max_tokens` is given."""
+        extra = {"ignore_eos": True}
+        return self.client.completions.create(
+            model=self.model, prompt="1 2 3", stream=True, extra_body=extra, **fields
+        )
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
