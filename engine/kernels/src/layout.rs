@@ -67,6 +67,10 @@ impl Shape {
         fits.then_some(Self { format, rows, columns })
     }
 
+    pub fn format(self) -> Format {
+        self.format
+    }
+
     pub fn rows(self) -> usize {
         self.rows
     }

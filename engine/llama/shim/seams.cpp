@@ -5,6 +5,9 @@
 #include "ggml-impl.h"
 #include "traits.h"
 
+#include <atomic>
+#include <pthread.h>
+
 struct hooks {
     void (*allocated)(void * base, size_t size);
     bool (*supports)(const ggml_tensor * op);
@@ -55,6 +58,16 @@ static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
     return backend;
 }
 
+// How ggml-cpu.c's private struct begins. A test fails if this stops being so.
+struct pool_head {
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+    void *graph, *plan;
+    std::atomic<uint32_t> graphs;
+    alignas(64) std::atomic<uint32_t> threads_at_barrier;
+    alignas(64) std::atomic<uint32_t> barriers_passed;
+};
+
 extern "C" {
 
 void numaserve_install(hooks given) noexcept {
@@ -82,6 +95,10 @@ void numaserve_install(hooks given) noexcept {
 
 bool numaserve_is_packed(const ggml_tensor * tensor) noexcept {
     return tensor->buffer && tensor->buffer->buft == &packed_type;
+}
+
+uint32_t numaserve_barriers_passed(const pool_head * pool) noexcept {
+    return pool->barriers_passed;
 }
 
 uint64_t numaserve_graph_id(const ggml_cgraph * graph) noexcept {

@@ -1,12 +1,14 @@
 //! One sequence's state in a model, and the calls that advance or rewind it.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use crate::log::{TextSink, explained};
 use crate::seams::Executor;
-use crate::{LlamaError, Model, Token, c_int, count, sys};
+use crate::{LlamaError, Model, Token, Work, c_int, count, sys};
 
 unsafe extern "C" {
     fn numaserve_decode(
@@ -157,6 +159,24 @@ impl<'model> Context<'model> {
         unsafe {
             sys::llama_state_seq_set_data_ext(raw, state.as_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY) != 0
         }
+    }
+
+    /// How many barriers the threads have passed, those inside operators too, by ggml's own count.
+    /// It wraps around, and one thread passes none.
+    pub fn barriers(&self) -> u32 {
+        self.executor.barriers()
+    }
+
+    /// Runs `batches` with a barrier after every operator, to time each. Gives the time by operator (none with
+    /// our kernels off), and the work of the last batch.
+    pub fn profile<E>(
+        &mut self,
+        batches: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<(BTreeMap<String, Duration>, Work), E> {
+        self.executor.start_profile();
+        let result = batches(self);
+        let profile = self.executor.finish_profile().unwrap_or_default();
+        result.map(|()| profile)
     }
 
     /// How many nodes of the last batch's graph ran on our kernels.

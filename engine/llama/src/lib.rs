@@ -18,6 +18,7 @@ pub use chat::ChatTemplate;
 pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError};
 pub use model::{Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};
+pub use seams::Work;
 
 /// What llama.cpp said when it failed.
 #[derive(Debug, thiserror::Error)]

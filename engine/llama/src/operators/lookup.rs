@@ -24,6 +24,10 @@ impl Lookup {
 }
 
 impl Operator for Lookup {
+    fn name(&self) -> String {
+        "embedding lookup".into()
+    }
+
     unsafe fn run(&self, Thread { private, team, .. }: Thread) {
         // SAFETY: the ids are a computed run of `i32`, and each thread writes its own rows.
         let (ids, result) = unsafe { (self.ids.row::<i32>(0), self.result.cells()) };

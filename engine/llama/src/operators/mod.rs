@@ -10,6 +10,9 @@ use crate::seams::tensor::Tensor;
 use crate::sys;
 
 pub(crate) trait Operator: Sync {
+    /// What a profile calls it.
+    fn name(&self) -> String;
+
     /// Does this thread's share.
     ///
     /// # Safety

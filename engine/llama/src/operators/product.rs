@@ -42,6 +42,10 @@ pub(super) fn operators(
 struct Quantize(Tensor);
 
 impl Operator for Quantize {
+    fn name(&self) -> String {
+        "input quantization".into()
+    }
+
     unsafe fn run(&self, Thread { kernels, team, .. }: Thread) {
         let blocks = self.0.size()[0] / INPUT_BLOCK;
         for row in team.share(self.0.rows()) {
@@ -80,6 +84,14 @@ impl Multiply {
 }
 
 impl Operator for Multiply {
+    fn name(&self) -> String {
+        format!(
+            "{} product, {:?}",
+            if self.experts.is_some() { "expert" } else { "dense" },
+            self.matrices.shape.format()
+        )
+    }
+
     unsafe fn run(&self, Thread { kernels, private, team }: Thread) {
         let shape = self.matrices.shape;
         let blocks = self.input.elements() / INPUT_BLOCK;

@@ -70,6 +70,10 @@ pub(crate) struct Team<'a> {
 }
 
 impl<'a> Team<'a> {
+    pub(crate) fn is_first(self) -> bool {
+        self.index == 0
+    }
+
     /// This thread's even share of `total` items.
     pub(crate) fn share(self, total: usize) -> Range<usize> {
         total * self.index / self.count..total * (self.index + 1) / self.count
@@ -82,7 +86,10 @@ impl<'a> Team<'a> {
         let length = (total / (self.count * RUNS_PER_THREAD)).next_multiple_of(2).max(1).min(longest);
         let (runs, tickets) = (total.div_ceil(length), &self.workspace.next_ticket);
         loop {
-            let ticket = tickets.fetch_add(1, Ordering::Relaxed);
+            // Read first: then whoever skips a run did so before the last ticket went, and ggml's own check
+            // after this operator sees the cancel too. Nothing ever computes on what was skipped.
+            let cancelled = self.cancel.load(Ordering::Relaxed);
+            let ticket = tickets.fetch_add(1, Ordering::AcqRel);
             if ticket >= runs {
                 // Each thread draws one blank. The last to do so leaves the counter ready for the next operator.
                 if ticket == runs + self.count - 1 {
@@ -90,7 +97,7 @@ impl<'a> Team<'a> {
                 }
                 return;
             }
-            if !self.cancel.load(Ordering::Relaxed) {
+            if !cancelled {
                 work(ticket * length..total.min((ticket + 1) * length));
             }
         }

@@ -1,12 +1,15 @@
 //! Runs each graph that llama.cpp computes: on our threads, with our operators, until cancelled.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use numaserve_kernels::Kernels;
 
+use super::measure::{Stopwatch, Work};
 use super::plan::{PlainCopies, Plan};
 use super::pool::Pool;
 use super::tensor::Tensor;
@@ -36,6 +39,8 @@ pub(crate) struct Executor {
     /// The last graph's plan and id. Decoding reuses one graph for many tokens.
     plan: Option<(u64, Plan)>,
     plain_copies: PlainCopies,
+    /// While profiling: the clock, and the last graph's work.
+    profile: Option<(Stopwatch, Work)>,
 }
 
 impl Executor {
@@ -46,6 +51,7 @@ impl Executor {
             cancel: std::ptr::null(),
             plan: None,
             plain_copies: PlainCopies::default(),
+            profile: None,
         })
     }
 
@@ -60,6 +66,19 @@ impl Executor {
 
     pub(crate) fn pool(&self) -> *mut sys::ggml_threadpool {
         self.pool.as_ptr()
+    }
+
+    pub(crate) fn barriers(&self) -> u32 {
+        self.pool.barriers()
+    }
+
+    pub(crate) fn start_profile(&mut self) {
+        (self.plan, self.profile) = (None, Some(Default::default()));
+    }
+
+    pub(crate) fn finish_profile(&mut self) -> Option<(BTreeMap<String, Duration>, Work)> {
+        self.plan = None;
+        self.profile.take().map(|(stopwatch, work)| (stopwatch.totals(), work))
     }
 
     pub(crate) fn own_nodes(&self) -> usize {
@@ -83,20 +102,24 @@ pub(super) unsafe extern "C" fn compute(
         let length = count(sys::ggml_graph_n_nodes(graph));
         (numaserve_graph_id(graph), std::slice::from_raw_parts_mut(sys::ggml_graph_nodes(graph), length))
     };
+    // SAFETY: the nodes live as long as the graph keeps its id, and a plan is used only until then.
+    let tensors = || nodes.iter().map(|&node| unsafe { Tensor::new(node) }).collect::<Vec<_>>();
+    let stopwatch = executor.profile.as_mut().map(|(stopwatch, work)| {
+        // SAFETY: llama.cpp sets a graph's inputs before it asks for the computation.
+        *work = unsafe { Work::of(&tensors()) };
+        &*stopwatch
+    });
     let nodes = match &mut executor.workspace {
         None => nodes,
         Some(workspace) => {
             workspace.watch(executor.cancel);
             // An id of zero names no graph.
             executor.plan.take_if(|(planned, _)| *planned != id || id == 0);
-            let (_, plan) = executor.plan.get_or_insert_with(|| {
-                // SAFETY: the nodes live as long as the graph keeps its id, and the plan is used only until then.
-                let nodes: Vec<_> = nodes.iter().map(|&node| unsafe { Tensor::new(node) }).collect();
-                (id, Plan::new(&nodes, workspace, &mut executor.plain_copies))
-            });
-            plan.nodes()
+            let plan = || (id, Plan::new(&tensors(), workspace, &mut executor.plain_copies, stopwatch));
+            executor.plan.get_or_insert_with(plan).1.nodes()
         }
     };
+    stopwatch.inspect(|stopwatch| stopwatch.start());
     // SAFETY: the backend is the CPU's. The pool, the flag and the nodes all outlive the computation.
     unsafe {
         sys::ggml_backend_cpu_set_threadpool(backend, executor.pool.as_ptr());

@@ -1,6 +1,7 @@
 //! The two places where we enter llama.cpp: it hands us weights to repack, and graphs to run.
 
 mod executor;
+mod measure;
 mod plan;
 mod pool;
 pub(crate) mod tensor;
@@ -9,6 +10,7 @@ pub(crate) mod weights;
 use std::ffi::c_void;
 
 pub(crate) use executor::Executor;
+pub use measure::Work;
 
 use crate::sys;
 

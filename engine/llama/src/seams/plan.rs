@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 
+use super::measure::Stopwatch;
 use super::tensor::Tensor;
 use super::weights::Matrices;
 use crate::operators::{Matcher, Operator, Thread, Workspace};
@@ -52,14 +53,29 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(graph: &[Tensor], workspace: &mut Workspace, plain_copies: &mut PlainCopies) -> Self {
+    pub(super) fn new(
+        graph: &[Tensor],
+        workspace: &mut Workspace,
+        plain_copies: &mut PlainCopies,
+        stopwatch: Option<&Stopwatch>,
+    ) -> Self {
         let (mut plan, mut matcher) = (Self::default(), Matcher::default());
         for &node in graph.iter().filter(|node| node.does_work()) {
-            match matcher.operators_for(node, workspace) {
-                Some(operators) => {
-                    operators.into_iter().for_each(|operator| plan.add_own(node, operator, workspace))
+            let Some(operators) = matcher.operators_for(node, workspace) else {
+                plan.add_stock(node, plain_copies);
+                if let Some(stopwatch) = stopwatch {
+                    plan.add_own(
+                        node,
+                        Box::new(stopwatch.lap(format!("llama.cpp's {}", node.op_name()))),
+                        workspace,
+                    );
                 }
-                None => plan.add_stock(node, plain_copies),
+                continue;
+            };
+            for operator in operators {
+                let lap = stopwatch.map(|stopwatch| stopwatch.lap(operator.name()));
+                plan.add_own(node, operator, workspace);
+                lap.into_iter().for_each(|lap| plan.add_own(node, Box::new(lap), workspace));
             }
         }
         plan

@@ -4,6 +4,10 @@ use std::ptr::NonNull;
 
 use crate::{LlamaError, c_int, sys};
 
+unsafe extern "C" {
+    fn numaserve_barriers_passed(pool: *const sys::ggml_threadpool) -> u32;
+}
+
 pub(super) struct Pool(NonNull<sys::ggml_threadpool>);
 
 impl Pool {
@@ -22,6 +26,11 @@ impl Pool {
         // SAFETY: the pool copies its parameters.
         let raw = unsafe { sys::ggml_threadpool_new(&mut params) };
         NonNull::new(raw).map(Self).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))
+    }
+
+    pub(super) fn barriers(&self) -> u32 {
+        // SAFETY: the pool is live.
+        unsafe { numaserve_barriers_passed(self.as_ptr()) }
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::ggml_threadpool {

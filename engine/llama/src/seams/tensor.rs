@@ -69,6 +69,29 @@ impl Tensor {
         unsafe { sys::ggml_nbytes(self.as_ptr()) }
     }
 
+    pub(crate) fn row_bytes(self) -> usize {
+        // SAFETY: the type is a real one, and a row is whole blocks of it.
+        unsafe { sys::ggml_row_size(self.kind(), self.raw().ne[0]) }
+    }
+
+    pub(crate) fn is_quantized(self) -> bool {
+        // SAFETY: the type is a real one.
+        unsafe { sys::ggml_is_quantized(self.kind()) }
+    }
+
+    /// Whether this is, or views, a part of the model.
+    pub(crate) fn is_weight(self) -> bool {
+        let buffer = self.root().raw().buffer;
+        // SAFETY: a tensor's buffer lives as long as the tensor.
+        !buffer.is_null()
+            && unsafe { sys::ggml_backend_buffer_get_usage(buffer) } == sys::GGML_BACKEND_BUFFER_USAGE_WEIGHTS
+    }
+
+    pub(crate) fn op_name(self) -> String {
+        // SAFETY: the tensor is live, and the name is a static string.
+        unsafe { CStr::from_ptr(sys::ggml_op_desc(self.as_ptr())) }.to_string_lossy().into_owned()
+    }
+
     pub(crate) fn data(self) -> *mut u8 {
         self.raw().data.cast()
     }

@@ -1,0 +1,102 @@
+//! What a graph costs: the work that it cannot avoid, and where its time goes.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::tensor::Tensor;
+use crate::operators::{Operator, Thread};
+use crate::sys;
+
+/// The least that any engine must do for one batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Work {
+    /// The weights that products read. Exact for one token; for more, as if no two shared an expert.
+    pub weight_bytes: usize,
+    /// The keys and values that the last token attends to, and the recurrent state.
+    pub cache_bytes: usize,
+    /// Multiply-adds in products with quantized weights.
+    pub integer_multiply_adds: usize,
+}
+
+impl Work {
+    /// # Safety
+    /// The graph's inputs must be set.
+    pub(super) unsafe fn of(graph: &[Tensor]) -> Self {
+        let mut work = Self::default();
+        for node in graph.iter().filter(|node| node.does_work()) {
+            let first = node.optional_source(0);
+            match (node.op(), first) {
+                (sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID, Some(weights)) if weights.is_weight() => {
+                    let [columns, _, matrices, _] = weights.size();
+                    work.weight_bytes += weights.bytes() / matrices * matrices.min(node.rows());
+                    work.integer_multiply_adds +=
+                        usize::from(weights.is_quantized()) * columns * node.elements();
+                }
+                (sys::GGML_OP_FLASH_ATTN_EXT, _) => {
+                    const HIDDEN: u16 = 0xfc00;
+                    let (keys, values) = (node.source(1), node.source(2));
+                    let visible = node.optional_source(3).map_or(keys.size()[1], |mask| {
+                        // SAFETY: a mask is an input, with a row of f16 for each token.
+                        unsafe { mask.row::<u16>(node.size()[2] - 1) }
+                            .iter()
+                            .filter(|&&entry| entry != HIDDEN)
+                            .count()
+                    });
+                    work.cache_bytes += visible * keys.size()[2] * (keys.row_bytes() + values.row_bytes());
+                }
+                (sys::GGML_OP_GATED_DELTA_NET, _) => work.cache_bytes += node.source(5).bytes(),
+                _ => {}
+            }
+        }
+        work
+    }
+}
+
+#[derive(Default)]
+struct Laps {
+    last: Option<Instant>,
+    totals: BTreeMap<String, Duration>,
+}
+
+/// Adds up the time between the [`Lap`]s of a plan.
+#[derive(Clone, Default)]
+pub(super) struct Stopwatch(Arc<Mutex<Laps>>);
+
+impl Stopwatch {
+    fn laps(&self) -> std::sync::MutexGuard<'_, Laps> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn start(&self) {
+        self.laps().last = Some(Instant::now());
+    }
+
+    pub(super) fn lap(&self, name: String) -> Lap {
+        Lap { stopwatch: self.clone(), name }
+    }
+
+    pub(super) fn totals(&self) -> BTreeMap<String, Duration> {
+        self.laps().totals.clone()
+    }
+}
+
+/// Runs after an operator's barrier, and so books the time of its slowest thread.
+pub(super) struct Lap {
+    stopwatch: Stopwatch,
+    name: String,
+}
+
+impl Operator for Lap {
+    fn name(&self) -> String {
+        "stopwatch".into()
+    }
+
+    unsafe fn run(&self, thread: Thread) {
+        if thread.team.is_first() {
+            let (now, mut laps) = (Instant::now(), self.stopwatch.laps());
+            let took = laps.last.replace(now).map(|last| now - last).unwrap_or_default();
+            *laps.totals.entry(self.name.clone()).or_default() += took;
+        }
+    }
+}
