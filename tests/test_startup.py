@@ -56,8 +56,8 @@ def test_more_replicas_than_cores():
     assert_refused(serve(SMALL, "--replicas", "5000"), BAD_INPUT, "lower --replicas")
 
 
-def test_a_context_that_cannot_be_had():
-    assert_refused(serve(SMALL, "--context", "2000000000"), BAD_INPUT, "smaller --context")
+def test_a_context_longer_than_the_models_own():
+    assert_refused(serve(SMALL, "--context", "8193"), BAD_INPUT, "8192 tokens", "smaller --context")
 
 
 def test_a_simulated_topology_on_which_binding_would_do_nothing():

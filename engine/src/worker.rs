@@ -21,6 +21,8 @@ enum StartError {
     OldCpu,
     #[error("{0}")]
     Load(LlamaError),
+    #[error("it was trained for a context of {0} tokens, and cannot use more; choose a smaller --context")]
+    BeyondTraining(usize),
     #[error("cannot set up a context of {0} tokens ({1}); try a smaller --context")]
     Context(usize, LlamaError),
     #[error("the model cannot generate text: {0}")]
@@ -47,6 +49,9 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let kernels = choose_kernels(spec.kernels)?;
     let model = Arc::new(Model::load(&spec.model, kernels).map_err(StartError::Load)?);
     let context = spec.context.unwrap_or(model.trained_context().min(DEFAULT_CONTEXT));
+    if context > model.trained_context() {
+        return Err(StartError::BeyondTraining(model.trained_context()));
+    }
 
     // Before the context pins this thread, or the new one would inherit its single CPU.
     let (jobs, next_job) = mpsc::channel();
