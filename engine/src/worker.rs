@@ -1,6 +1,5 @@
 //! A worker process from start to end.
 
-use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
 
@@ -58,8 +57,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), jobs)
         .map_err(StartError::Socket)?;
 
-    let settings =
-        ContextSettings { tokens: context, cpus: spec.compute_cpus.clone(), most_outputs: NonZeroUsize::MIN };
+    let settings = ContextSettings::new(context, spec.compute_cpus.clone());
     let sequence = Sequence::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
     let mut generator = Generator::new(&model, sequence, context).map_err(StartError::FirstToken)?;
     report(&Ok(Loaded { kernels: kernels.map_or("off", Kernels::name).into(), context }));

@@ -3,7 +3,7 @@
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
 
-use crate::formats::{Block, Unpacked, Weights};
+use crate::formats::{Block, Bytes, Unpacked, Weights};
 use crate::input::InputBlock;
 use crate::isa::{Isa, Kernel};
 use crate::layout::TILE_ROWS;
@@ -135,12 +135,12 @@ fn add_group<I: Isa, W: Weights, const N: usize>(
     totals: &mut [[I::Float; VECTORS]; N],
 ) {
     add_run::<I, W, N>(isa, blocks, group, 0, inputs, totals);
-    if I::dot_steps(W::BYTES) < 8 {
+    if W::BYTES == Bytes::Above32 {
         add_run::<I, W, N>(isa, blocks, group, 1, inputs, totals);
     }
 }
 
-/// One run of integer products, as long as the accumulator allows, then its scaling into `totals`.
+/// The integer products that share a scale, and then its scaling into `totals`.
 #[inline(always)]
 fn add_run<I: Isa, W: Weights, const N: usize>(
     isa: I,
@@ -150,10 +150,10 @@ fn add_run<I: Isa, W: Weights, const N: usize>(
     inputs: [&InputBlock; N],
     totals: &mut [[I::Float; VECTORS]; N],
 ) {
-    let steps = I::dot_steps(W::BYTES);
+    let steps = if W::BYTES == Bytes::Above32 { 4 } else { 8 };
     let mut dots = [[isa.splat(0); VECTORS]; N];
     for n in 0..N {
-        dots[n] = [isa.dot_start(W::BYTES, inputs[n], run); VECTORS];
+        dots[n] = [isa.splat(inputs[n].start(W::BYTES, run)); VECTORS];
     }
     unrolled!(offset in 8 => {
         if offset < steps {
@@ -171,7 +171,7 @@ fn add_run<I: Isa, W: Weights, const N: usize>(
         let scale = W::scale(blocks[v], group, run);
         for n in 0..N {
             let mut value = isa.mul(isa.to_float(isa.dot_finish(W::BYTES, dots[n][v])), scale);
-            if W::HAS_MINIMUM && run == 0 {
+            if W::HAS_MINIMUM {
                 value = isa.neg_mul_add(W::minimum(blocks[v], group), isa.splat_float(inputs[n].sum), value);
             }
             totals[n][v] = isa.mul_add(value, isa.splat_float(inputs[n].scale), totals[n][v]);

@@ -3,7 +3,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::isa::Isa;
+use crate::formats::Bytes;
+use crate::isa::{Isa, Kernels, with_isa};
 
 /// How many inputs share a scale.
 pub const INPUT_BLOCK: usize = 32;
@@ -17,15 +18,40 @@ pub struct InputBlock {
     pub(crate) scale: f32,
     /// The sum of the values, which a format's minimum multiplies.
     pub(crate) sum: f32,
-    /// What an accumulator starts from to cancel the offset of unsigned weights: see [`Isa::dot_start`].
-    pub(crate) starts: [i32; 3],
+    /// What an accumulator starts from to cancel the offset of unsigned weights: for each half of
+    /// [`Bytes::Above32`], for [`Bytes::Above16`], and for [`Bytes::Signed`].
+    pub(crate) starts: [i32; 4],
+}
+
+impl InputBlock {
+    #[inline(always)]
+    pub(crate) fn start(&self, bytes: Bytes, half: usize) -> i32 {
+        match bytes {
+            Bytes::Below16 => 0,
+            Bytes::Above32 => self.starts[half],
+            Bytes::Above16 => self.starts[2],
+            Bytes::Signed => self.starts[3],
+        }
+    }
+}
+
+impl Kernels {
+    /// Quantizes whole blocks of inputs.
+    pub fn quantize(self, values: &[f32], blocks: &mut [InputBlock]) {
+        with_isa!(self, isa => quantize(isa, values, blocks));
+    }
+}
+
+pub(crate) fn quantize<I: Isa>(_: I, values: &[f32], blocks: &mut [InputBlock]) {
+    // SAFETY: every instruction set's `detect` requires AVX2.
+    unsafe { quantize_in_avx2::<I>(values, blocks) }
 }
 
 /// Below this, 127 divided by the largest value could overflow.
 const SMALLEST_PEAK: f32 = 1e-30;
 
 #[target_feature(enable = "avx2")]
-pub(crate) fn quantize<I: Isa>(values: &[f32], blocks: &mut [InputBlock]) {
+fn quantize_in_avx2<I: Isa>(values: &[f32], blocks: &mut [InputBlock]) {
     assert_eq!(values.len(), blocks.len() * INPUT_BLOCK);
     for (values, block) in values.as_chunks::<INPUT_BLOCK>().0.iter().zip(blocks) {
         // SAFETY: both types are 32 floats, and any bits are valid in either.

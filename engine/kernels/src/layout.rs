@@ -1,6 +1,6 @@
 //! The one packed layout that serves every format.
 //!
-//! A tile is 16 rows. Each of its blocks holds the 16 rows' f16 factors, and then their other bytes
+//! A tile is 16 rows. Each of its blocks holds the 16 rows' short fields, such as f16 factors, and then their other bytes
 //! transposed four at a time, so that one vector load gives the same four bytes of many rows.
 
 use std::ops::Range;
@@ -15,39 +15,66 @@ pub(crate) const HALF: usize = 2 * TILE_ROWS;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(non_camel_case_types, reason = "these are the names that model files use")]
 pub enum Format {
+    Q4_0,
+    Q5_0,
+    Q8_0,
     Q4_K,
     Q5_K,
     Q6_K,
-    Q8_0,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
 }
 
 /// Where the parts of a block are in a model file.
 struct Fields {
-    halves: &'static [usize],
+    /// Fields of one or two bytes.
+    short: &'static [Range<usize>],
     words: Range<usize>,
 }
 
 impl Format {
-    pub const ALL: [Self; 4] = [Self::Q4_K, Self::Q5_K, Self::Q6_K, Self::Q8_0];
+    pub const ALL: [Self; 9] = [
+        Self::Q4_0,
+        Self::Q5_0,
+        Self::Q8_0,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
+    ];
 
     pub const fn block_weights(self) -> usize {
         match self {
-            Self::Q4_K | Self::Q5_K | Self::Q6_K => 256,
-            Self::Q8_0 => 32,
+            Self::Q4_K | Self::Q5_K | Self::Q6_K | Self::IQ4_XS => 256,
+            Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::IQ4_NL | Self::MXFP4 => 32,
         }
     }
 
     pub const fn block_bytes(self) -> usize {
-        let Fields { halves, words } = self.fields();
-        2 * halves.len() + words.end - words.start
+        let words = self.fields().words;
+        self.short_bytes() + words.end - words.start
     }
 
+    /// The bytes of a block's short fields, which come first in the packed layout.
+    pub(crate) const fn short_bytes(self) -> usize {
+        let short = self.fields().short;
+        short.len() * (short[0].end - short[0].start)
+    }
+
+    #[expect(clippy::single_range_in_vec_init, reason = "these are lists of ranges")]
     const fn fields(self) -> Fields {
         match self {
-            Self::Q4_K => Fields { halves: &[0, 2], words: 4..144 },
-            Self::Q5_K => Fields { halves: &[0, 2], words: 4..176 },
-            Self::Q6_K => Fields { halves: &[208], words: 0..208 },
-            Self::Q8_0 => Fields { halves: &[0], words: 2..34 },
+            Self::Q4_0 | Self::IQ4_NL => Fields { short: &[0..2], words: 2..18 },
+            Self::Q5_0 => Fields { short: &[0..2], words: 2..22 },
+            Self::Q8_0 => Fields { short: &[0..2], words: 2..34 },
+            Self::Q4_K => Fields { short: &[0..2, 2..4], words: 4..144 },
+            Self::Q5_K => Fields { short: &[0..2, 2..4], words: 4..176 },
+            Self::Q6_K => Fields { short: &[208..210], words: 0..208 },
+            Self::IQ4_XS => Fields { short: &[0..2, 2..4], words: 4..136 },
+            Self::MXFP4 => Fields { short: &[0..1], words: 1..17 },
         }
     }
 }
@@ -119,12 +146,13 @@ impl Shape {
     /// Visits every field of the row in `lane`, with its place in the row and its place in the tile.
     #[inline(always)]
     fn for_each_field(self, lane: usize, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
-        let Fields { halves, words } = self.format.fields();
+        let Fields { short, words } = self.format.fields();
         for block in (0..self.row_bytes()).step_by(self.format.block_bytes()) {
             let mut in_tile = block * TILE_ROWS;
-            for half in halves {
-                visit(block + half..block + half + 2, in_tile + 2 * lane..in_tile + 2 * lane + 2);
-                in_tile += HALF;
+            for field in short {
+                let start = in_tile + field.len() * lane;
+                visit(block + field.start..block + field.end, start..start + field.len());
+                in_tile += field.len() * TILE_ROWS;
             }
             for word in words.clone().step_by(4) {
                 visit(block + word..block + word + 4, in_tile + 4 * lane..in_tile + 4 * lane + 4);

@@ -8,14 +8,16 @@ use crate::accumulate::{
 };
 use crate::formats::{self, UNPACKED_WORDS, Unpacked, Weights};
 use crate::input::{INPUT_BLOCK, InputBlock};
-use crate::isa::Isa;
+use crate::isa::{Isa, Kernels, with_constant, with_isa};
 use crate::layout::{Format, Shape, TILE_ROWS, WORD};
 use crate::routing::{Route, Routing};
+use crate::scratch::Scratch;
 
 /// Up to this many inputs, unpacking in registers costs less than writing a panel.
 const MOST_DIRECT_INPUTS: usize = 4;
 /// The groups of all the tiles in a panel: 20 KiB, to stay in the first-level cache.
 const PANEL_GROUPS: usize = 32;
+pub(crate) const PANEL_BYTES: usize = PANEL_GROUPS * UNPACKED_WORDS * WORD;
 /// The inputs that meet one panel after another should stay in the second-level cache.
 const INPUT_CACHE_BYTES: usize = 320 << 10;
 
@@ -30,39 +32,26 @@ pub struct Product<'a> {
     pub outputs: &'a [Cell<f32>],
 }
 
-#[repr(C, align(64))]
-struct Panel([u8; PANEL_GROUPS * UNPACKED_WORDS * WORD]);
-
-/// One thread's working memory.
-pub struct Scratch {
-    panel: Box<Panel>,
-    sums: Vec<Sums>,
-}
-
-impl Default for Scratch {
-    fn default() -> Self {
-        Self { panel: Box::new(Panel([0; _])), sums: Vec::new() }
+impl Kernels {
+    /// Computes the outputs of some of a product's [tiles](Product::tiles).
+    pub fn multiply(self, product: &Product, tiles: Range<usize>, scratch: &mut Scratch) {
+        with_isa!(self, isa => product.multiply(isa, tiles, scratch));
     }
-}
-
-/// Calls `$call` with `$n` as a constant equal to `$count`.
-macro_rules! with_constant {
-    ($n:ident = $count:expr, [$($value:literal),*] => $call:expr) => {
-        match $count {
-            $($value => { const $n: usize = $value; $call })*
-            _ => unreachable!("no kernel takes that many inputs"),
-        }
-    };
 }
 
 impl Product<'_> {
     /// The units of work: every tile of every matrix that has an input. No two write the same output.
     pub fn tiles(&self) -> usize {
-        self.routing.groups.len() * self.shape.tiles()
+        self.routing.matrices_in_use() * self.shape.tiles()
     }
 
-    pub(crate) fn multiply<I: Isa>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
+    fn multiply<I: Isa>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
         match self.shape.format {
+            Format::Q4_0 => self.multiply_as::<I, formats::Q40>(isa, tiles, scratch),
+            Format::Q5_0 => self.multiply_as::<I, formats::Q50>(isa, tiles, scratch),
+            Format::IQ4_NL => self.multiply_as::<I, formats::Iq4Nl>(isa, tiles, scratch),
+            Format::IQ4_XS => self.multiply_as::<I, formats::Iq4Xs>(isa, tiles, scratch),
+            Format::MXFP4 => self.multiply_as::<I, formats::Mxfp4>(isa, tiles, scratch),
             Format::Q4_K => self.multiply_as::<I, formats::Q4K>(isa, tiles, scratch),
             Format::Q5_K => self.multiply_as::<I, formats::Q5K>(isa, tiles, scratch),
             Format::Q6_K => self.multiply_as::<I, formats::Q6K>(isa, tiles, scratch),
@@ -71,13 +60,8 @@ impl Product<'_> {
     }
 
     fn multiply_as<I: Isa, W: Weights>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
-        let per_matrix = self.shape.tiles();
-        for index in tiles.start / per_matrix..tiles.end.div_ceil(per_matrix) {
-            let (group, first) = (&self.routing.groups[index], index * per_matrix);
-            let own = tiles.start.max(first) - first..tiles.end.min(first + per_matrix) - first;
-            let matrix =
-                &self.weights[group.matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
-            let routes = &self.routing.routes[group.routes.clone()];
+        for (matrix, own, routes) in self.routing.matrices(self.shape.tiles(), tiles) {
+            let matrix = &self.weights[matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
             if routes.len() <= MOST_DIRECT_INPUTS {
                 with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, N>(isa, matrix, own, routes));
             } else {
@@ -115,7 +99,7 @@ impl Product<'_> {
         matrix: &[u8],
         pair: [usize; VECTORS],
         routes: &[Route],
-        Scratch { panel, sums }: &mut Scratch,
+        Scratch { panel, sums, .. }: &mut Scratch,
     ) {
         sums.clear();
         sums.resize(routes.len(), Sums::default());

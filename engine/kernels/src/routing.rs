@@ -9,16 +9,16 @@ pub(crate) struct Route {
 }
 
 /// The routes that share one matrix.
-pub(crate) struct Group {
-    pub matrix: usize,
-    pub routes: Range<usize>,
+struct Group {
+    matrix: usize,
+    routes: Range<usize>,
 }
 
 /// Kept between products, so that routing allocates only while it grows.
 #[derive(Default)]
 pub struct Routing {
-    pub(crate) routes: Vec<Route>,
-    pub(crate) groups: Vec<Group>,
+    routes: Vec<Route>,
+    groups: Vec<Group>,
     next_place: Vec<usize>,
 }
 
@@ -51,5 +51,21 @@ impl Routing {
             self.routes[*place] = Route { input: input_of(output), output };
             *place += 1;
         }
+    }
+
+    pub(crate) fn matrices_in_use(&self) -> usize {
+        self.groups.len()
+    }
+
+    /// Cuts a run of tiles, counted through the matrices in use, into each one's index, own tiles and routes.
+    pub(crate) fn matrices(
+        &self,
+        tiles_each: usize,
+        tiles: Range<usize>,
+    ) -> impl Iterator<Item = (usize, Range<usize>, &[Route])> {
+        crate::runs_within(tiles, tiles_each).map(|(index, own)| {
+            let group = &self.groups[index];
+            (group.matrix, own, &self.routes[group.routes.clone()])
+        })
     }
 }

@@ -2,13 +2,11 @@
 
 mod support;
 
-use std::cell::Cell;
-
 use fastrand::Rng;
 use half::f16;
 use numaserve_kernels::{Format, INPUT_BLOCK, InputBlock, Kernels, Product, Routing, Scratch, Shape};
 use support::formats::{dequantize, factor_offsets};
-use support::kernels_under_test;
+use support::{bits, cells, kernels_under_test, rounded_to_eight_bits, shares};
 
 struct Case {
     format: Format,
@@ -40,6 +38,9 @@ impl Case {
 
     fn set_factors(&mut self, mut next: impl FnMut() -> f32) {
         for block in self.weights.chunks_mut(self.format.block_bytes()) {
+            if self.format == Format::MXFP4 {
+                block[0] = (next().abs().max(1e-8).to_bits() >> 23).to_le_bytes()[0];
+            }
             for &at in factor_offsets(self.format) {
                 block[at..at + 2].copy_from_slice(&f16::from_f32(next()).to_le_bytes());
             }
@@ -64,13 +65,10 @@ impl Case {
         let matrices = weights.len() / self.shape.packed_bytes();
         routing.set(self.routes.len(), matrices, |n| self.routes[n].0, |n| self.routes[n].1);
         let mut result = vec![f32::NAN; self.routes.len() * self.shape.rows()];
-        let outputs = Cell::from_mut(result.as_mut_slice()).as_slice_of_cells();
+        let outputs = cells(&mut result);
         let product = Product { shape: self.shape, weights, inputs: &inputs, routing: &routing, outputs };
         let mut scratch = Scratch::default();
-        for part in 0..parts {
-            let tiles = product.tiles() * part / parts..product.tiles() * (part + 1) / parts;
-            kernels.multiply(&product, tiles, &mut scratch);
-        }
+        shares(product.tiles(), parts).for_each(|tiles| kernels.multiply(&product, tiles, &mut scratch));
         result
     }
 
@@ -107,16 +105,6 @@ impl Case {
     }
 }
 
-fn rounded_to_eight_bits(block: &[f32]) -> impl Iterator<Item = f64> {
-    let peak = block.iter().fold(0.0f32, |peak, value| peak.max(value.abs()));
-    let inverse = if peak > 1e-30 { 127.0 / peak } else { 0.0 };
-    block.iter().map(move |value| f64::from((value * inverse).round_ties_even()) * f64::from(peak / 127.0))
-}
-
-fn bits(values: &[f32]) -> Vec<u32> {
-    values.iter().map(|value| value.to_bits()).collect()
-}
-
 #[test]
 fn dense_products_match_below_at_and_above_every_tile_edge() {
     let (all, rng) = (kernels_under_test(), &mut Rng::with_seed(1));
@@ -147,7 +135,8 @@ fn rows_longer_than_a_panel_and_batches_larger_than_the_cache_match() {
 fn the_extremes_of_each_format_do_not_saturate() {
     let (all, rng) = (kernels_under_test(), &mut Rng::with_seed(3));
     // Between them, these bytes give the largest and the smallest weight and scale of every format.
-    for (format, byte) in Format::ALL.into_iter().flat_map(|f| [0x00, 0x7f, 0x80, 0xff].map(|byte| (f, byte)))
+    for (format, byte) in
+        Format::ALL.into_iter().flat_map(|f| [0x00, 0x77, 0x7f, 0x80, 0xff].map(|byte| (f, byte)))
     {
         for (inputs, factor) in [(4, 1.0), (6, -65504.0), (1, 6e-8)] {
             let mut case = Case::random(rng, format, 2, 1, 1, inputs);

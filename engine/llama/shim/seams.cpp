@@ -14,6 +14,7 @@ struct hooks {
     size_t (*packed_size)(const ggml_tensor * weights);
     void (*pack)(ggml_tensor * weights, const void * data, size_t offset, size_t size);
     void (*unpack)(const ggml_tensor * weights, void * data, size_t offset, size_t size);
+    void (*optimize)(ggml_cgraph * graph, void (*keep_until)(void *, ggml_tensor *, ggml_tensor *), void * data);
     ggml_status (*compute)(ggml_backend_t backend, ggml_cgraph * graph);
 };
 
@@ -54,6 +55,9 @@ static ggml_backend_buffer_type packed_type;
 
 static ggml_backend_t new_backend(ggml_backend_dev_t, const char *) {
     ggml_backend_t backend = ggml_backend_cpu_init();
+    backend->iface.graph_optimize = [](auto, auto graph, auto params) {
+        rust.optimize(graph, params->add_alloc_dep, params->user_data);
+    };
     backend->iface.graph_compute = rust.compute;
     return backend;
 }

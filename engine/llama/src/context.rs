@@ -31,6 +31,16 @@ pub struct ContextSettings {
     pub cpus: Vec<usize>,
     /// How many of a batch's last tokens can have logits. Each costs a row of the vocabulary's size.
     pub most_outputs: NonZeroUsize,
+    /// Divides our operators as for this many threads, if it is more than there are.
+    pub parts: usize,
+    /// Keeps keys and values in q8_0, not f16.
+    pub quantized_cache: bool,
+}
+
+impl ContextSettings {
+    pub fn new(tokens: usize, cpus: Vec<usize>) -> Self {
+        Self { tokens, cpus, most_outputs: NonZeroUsize::MIN, parts: 1, quantized_cache: false }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,7 +65,9 @@ impl<'model> Context<'model> {
         };
         let (n_ctx, n_batch) = (size(settings.tokens.max(BATCH_TOKENS))?, size(BATCH_TOKENS)?);
         let (n_outputs_max, n_threads) = (size(settings.most_outputs.get())?, c_int(settings.cpus.len()));
-        let mut executor = Executor::new(&settings.cpus, model.kernels())?;
+        let cache_type = if settings.quantized_cache { sys::GGML_TYPE_Q8_0 } else { sys::GGML_TYPE_F16 };
+        let mut executor =
+            Executor::new(&settings.cpus, settings.parts.max(settings.cpus.len()), model.kernels())?;
         // SAFETY: the model outlives the context, and the constructor catches its own exceptions.
         let create = || unsafe {
             let params = sys::llama_context_params {
@@ -66,6 +78,8 @@ impl<'model> Context<'model> {
                 n_outputs_max,
                 n_threads,
                 n_threads_batch: n_threads,
+                type_k: cache_type,
+                type_v: cache_type,
                 swa_full: false,
                 ..sys::llama_context_default_params()
             };

@@ -1,10 +1,10 @@
 //! AVX2. `vpmaddubsw` sums into 16 bits, so each range of weights has its own way to stay within them.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use super::{Isa, Kernel, register_operations};
 use crate::formats::Bytes;
-use crate::input::InputBlock;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -23,6 +23,7 @@ impl Isa for Avx2 {
     type Float = __m256;
     const LANES: usize = 8;
     const PANEL_INPUTS: usize = 4;
+    const FLOAT_INPUTS: usize = 3;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
@@ -46,18 +47,24 @@ impl Isa for Avx2 {
         unsafe { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
     }
 
-    /// Centred 6-bit weights wrap on the way, but four words of them end within 16 bits.
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 3] {
-        let start = |[low, high]: [i16; 2]| (i32::from(-32 * low) & 0xffff) | (i32::from(-32 * high) << 16);
-        [start(sums[0]), start(sums[1]), 0]
+    #[inline(always)]
+    unsafe fn load_u16(self, from: *const u8) -> __m256i {
+        // SAFETY: `self` proves AVX2, and the caller vouches for 16 bytes.
+        unsafe { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }
     }
 
     #[inline(always)]
-    fn dot_steps(bytes: Bytes) -> usize {
-        match bytes {
-            Bytes::Below16 | Bytes::Signed => 8,
-            Bytes::Below32 | Bytes::Above32 => 4,
-        }
+    unsafe fn load_i8(self, from: *const u8) -> __m256i {
+        // SAFETY: `self` proves AVX2, and the caller vouches for 8 bytes.
+        unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())) }
+    }
+
+    /// The sums wrap on the way, but four words of centred 6-bit weights, or eight of 5-bit ones, end within 16 bits.
+    fn starts([first, second]: [[i16; 2]; 2]) -> [i32; 4] {
+        let start = |offset: i16, [low, high]: [i16; 2]| {
+            (i32::from(-offset * low) & 0xffff) | (i32::from(-offset * high) << 16)
+        };
+        [start(32, first), start(32, second), start(16, [first[0] + second[0], first[1] + second[1]]), 0]
     }
 
     #[inline(always)]
@@ -65,12 +72,11 @@ impl Isa for Avx2 {
         weights
     }
 
-    #[inline(always)]
-    fn dot_start(self, bytes: Bytes, input: &InputBlock, run: usize) -> __m256i {
-        self.splat(if bytes == Bytes::Above32 { input.starts[run] } else { 0 })
-    }
-
     register_operations! {
+        fn table(bytes: [i8; 16]) -> __m256i { _mm256_broadcastsi128_si256(transmute::<[i8; 16], __m128i>(bytes)) }
+        fn look_up(table: __m256i, nibbles: __m256i) -> __m256i { _mm256_shuffle_epi8(table, nibbles) }
+        fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn mul_int(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
         fn splat(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
@@ -79,10 +85,28 @@ impl Isa for Avx2 {
         fn shift_right_signed(a: __m256i, bits: i32) -> __m256i { _mm256_sra_epi32(a, _mm_cvtsi32_si128(bits)) }
         fn to_float(a: __m256i) -> __m256 { _mm256_cvtepi32_ps(a) }
         fn bits_as_float(a: __m256i) -> __m256 { _mm256_castsi256_ps(a) }
+        fn float_bits(a: __m256) -> __m256i { _mm256_castps_si256(a) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
         fn splat_float(value: f32) -> __m256 { _mm256_set1_ps(value) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn neg_mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fnmadd_ps(a, b, c) }
+
+        fn where_greater(a: __m256, b: __m256, value: __m256) -> __m256 {
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_GT_OQ>(a, b), value)
+        }
+
+        fn sum_each(vectors: [__m256; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let all = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            transmute::<__m128, [f32; 4]>(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
+        }
 
         fn dot_step(bytes: Bytes, sum: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
             if bytes == Bytes::Signed {

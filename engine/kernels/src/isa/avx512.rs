@@ -1,11 +1,11 @@
 //! AVX-512 with VNNI, as Cascade Lake has it: no VBMI and no BF16.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use super::avx2::Avx2;
 use super::{Isa, Kernel, register_operations};
 use crate::formats::Bytes;
-use crate::input::InputBlock;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512Vnni(());
@@ -25,6 +25,7 @@ impl Isa for Avx512Vnni {
     type Float = __m512;
     const LANES: usize = 16;
     const PANEL_INPUTS: usize = 6;
+    const FLOAT_INPUTS: usize = 4;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
@@ -48,23 +49,21 @@ impl Isa for Avx512Vnni {
         unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
     }
 
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 3] {
+    #[inline(always)]
+    unsafe fn load_u16(self, from: *const u8) -> __m512i {
+        // SAFETY: `self` proves AVX-512, and the caller vouches for 32 bytes.
+        unsafe { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> __m512i {
+        // SAFETY: `self` proves AVX-512, and the caller vouches for 16 bytes.
+        unsafe { _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())) }
+    }
+
+    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4] {
         let [first, second] = sums.map(|[low, high]| i32::from(low + high));
-        [-32 * first, -32 * second, -128 * (first + second)]
-    }
-
-    #[inline(always)]
-    fn dot_steps(bytes: Bytes) -> usize {
-        if bytes == Bytes::Above32 { 4 } else { 8 }
-    }
-
-    #[inline(always)]
-    fn dot_start(self, bytes: Bytes, input: &InputBlock, run: usize) -> __m512i {
-        self.splat(match bytes {
-            Bytes::Below16 | Bytes::Below32 => 0,
-            Bytes::Above32 => input.starts[run],
-            Bytes::Signed => input.starts[2],
-        })
+        [-32 * first, -32 * second, -16 * (first + second), -128 * (first + second)]
     }
 
     #[inline(always)]
@@ -73,6 +72,10 @@ impl Isa for Avx512Vnni {
     }
 
     register_operations! {
+        fn table(bytes: [i8; 16]) -> __m512i { _mm512_broadcast_i32x4(transmute::<[i8; 16], __m128i>(bytes)) }
+        fn look_up(table: __m512i, nibbles: __m512i) -> __m512i { _mm512_shuffle_epi8(table, nibbles) }
+        fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn mul_int(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
         fn splat(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
@@ -81,11 +84,31 @@ impl Isa for Avx512Vnni {
         fn shift_right_signed(a: __m512i, bits: i32) -> __m512i { _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits)) }
         fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn bits_as_float(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+        fn float_bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn splat_float(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn neg_mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fnmadd_ps(a, b, c) }
         fn prepare_signed(weights: __m512i) -> __m512i { _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)) }
+
+        fn where_greater(a: __m512, b: __m512, value: __m512) -> __m512 {
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b), value)
+        }
+
+        fn sum_each(vectors: [__m512; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let all = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let [low, high] = transmute::<__m512, [__m256; 2]>(all);
+            let [low, high] = transmute::<__m256, [__m128; 2]>(_mm256_add_ps(low, high));
+            transmute::<__m128, [f32; 4]>(_mm_add_ps(low, high))
+        }
 
         fn dot_step(_bytes: Bytes, sum: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sum, weights, inputs)

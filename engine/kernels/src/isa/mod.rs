@@ -3,20 +3,16 @@
 mod avx2;
 mod avx512;
 
-use std::ops::Range;
-
 use crate::formats::Bytes;
-use crate::input::{self, InputBlock};
-use crate::product::{Product, Scratch};
 use avx2::Avx2;
 use avx512::Avx512Vnni;
 
 /// One set of kernels. Holding a value proves that this CPU can run it.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernels(Chosen);
+pub struct Kernels(pub(crate) Chosen);
 
 #[derive(Clone, Copy, Debug)]
-enum Chosen {
+pub(crate) enum Chosen {
     Avx512Vnni(Avx512Vnni),
     Avx2(Avx2),
 }
@@ -25,11 +21,23 @@ enum Chosen {
 macro_rules! with_isa {
     ($kernels:expr, $isa:ident => $body:expr) => {
         match $kernels.0 {
-            Chosen::Avx512Vnni($isa) => $body,
-            Chosen::Avx2($isa) => $body,
+            $crate::isa::Chosen::Avx512Vnni($isa) => $body,
+            $crate::isa::Chosen::Avx2($isa) => $body,
         }
     };
 }
+pub(crate) use with_isa;
+
+/// Evaluates `$call` with `$n` as a constant equal to `$count`.
+macro_rules! with_constant {
+    ($n:ident = $count:expr, [$($value:literal),*] => $call:expr) => {
+        match $count {
+            $($value => { const $n: usize = $value; $call })*
+            _ => unreachable!("no kernel takes that many"),
+        }
+    };
+}
+pub(crate) use with_constant;
 
 impl Kernels {
     /// What this CPU can run, fastest first.
@@ -43,20 +51,6 @@ impl Kernels {
             Chosen::Avx512Vnni(_) => "avx512-vnni",
             Chosen::Avx2(_) => "avx2",
         }
-    }
-
-    /// Quantizes whole blocks of inputs.
-    pub fn quantize(self, values: &[f32], blocks: &mut [InputBlock]) {
-        fn quantize<I: Isa>(_: I, values: &[f32], blocks: &mut [InputBlock]) {
-            // SAFETY: every instruction set's `detect` requires AVX2.
-            unsafe { input::quantize::<I>(values, blocks) }
-        }
-        with_isa!(self, isa => quantize(isa, values, blocks));
-    }
-
-    /// Computes the outputs of some of a product's [tiles](Product::tiles).
-    pub fn multiply(self, product: &Product, tiles: Range<usize>, scratch: &mut Scratch) {
-        with_isa!(self, isa => product.multiply(isa, tiles, scratch));
     }
 }
 
@@ -73,6 +67,8 @@ pub(crate) trait Isa: Copy {
     const LANES: usize;
     /// How many inputs fit in registers beside two vectors of rows.
     const PANEL_INPUTS: usize;
+    /// How many float inputs fit in registers beside four rows.
+    const FLOAT_INPUTS: usize;
 
     /// Runs `kernel` with this instruction set enabled.
     fn run(self, kernel: impl Kernel<Self>);
@@ -83,7 +79,18 @@ pub(crate) trait Isa: Copy {
     /// # Safety
     /// `from` must be readable for `2 * LANES` bytes.
     unsafe fn load_f16(self, from: *const u8) -> Self::Float;
+    /// # Safety
+    /// `from` must be readable for `2 * LANES` bytes.
+    unsafe fn load_u16(self, from: *const u8) -> Self::Int;
+    /// # Safety
+    /// `from` must be readable for `LANES` bytes.
+    unsafe fn load_i8(self, from: *const u8) -> Self::Int;
 
+    /// The 16 bytes in every 128 bits, for [`Self::look_up`].
+    fn table(self, bytes: [i8; 16]) -> Self::Int;
+    fn look_up(self, table: Self::Int, nibbles: Self::Int) -> Self::Int;
+    fn add_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn mul_int(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn splat(self, value: i32) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
@@ -92,7 +99,17 @@ pub(crate) trait Isa: Copy {
     fn shift_right_signed(self, a: Self::Int, bits: i32) -> Self::Int;
     fn to_float(self, a: Self::Int) -> Self::Float;
     fn bits_as_float(self, a: Self::Int) -> Self::Float;
+    fn float_bits(self, a: Self::Float) -> Self::Int;
 
+    fn add(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn sub(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn div(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn min(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    fn max(self, a: Self::Float, b: Self::Float) -> Self::Float;
+    /// `value` where `a > b`, and zero elsewhere.
+    fn where_greater(self, a: Self::Float, b: Self::Float, value: Self::Float) -> Self::Float;
+    /// The sum of each vector's lanes.
+    fn sum_each(self, vectors: [Self::Float; 4]) -> [f32; 4];
     fn splat_float(self, value: f32) -> Self::Float;
     fn mul(self, a: Self::Float, b: Self::Float) -> Self::Float;
     /// `a * b + c`
@@ -100,14 +117,10 @@ pub(crate) trait Isa: Copy {
     /// `c - a * b`
     fn neg_mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
 
-    /// An [`InputBlock`]'s `starts`, from each half's sums of the first and the last two bytes of its words.
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 3];
-    /// How many words of such weights one accumulator can take: 8, or 4.
-    fn dot_steps(bytes: Bytes) -> usize;
+    /// An input block's `starts`, from each half's sums of the first and the last two bytes of its words.
+    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4];
     /// Turns a signed weight into what [`Self::dot_step`] takes for [`Bytes::Signed`].
     fn prepare_signed(self, weights: Self::Int) -> Self::Int;
-    /// The accumulator before the first word of a run of [`Self::dot_steps`].
-    fn dot_start(self, bytes: Bytes, input: &InputBlock, run: usize) -> Self::Int;
     /// Adds each row's four weights times the same four inputs.
     fn dot_step(self, bytes: Bytes, sum: Self::Int, weights: Self::Int, inputs: Self::Int) -> Self::Int;
     /// The accumulator as one 32-bit sum for each row.

@@ -1,26 +1,28 @@
 //! `GET_ROWS` on packed weights: the token embeddings.
 
-use super::{Operator, Thread};
+use std::cell::Cell;
+
+use super::{Operator, Task, Thread};
 use crate::seams::tensor::Tensor;
 use crate::seams::weights::Matrices;
 use crate::{count, sys};
 
-pub(super) struct Lookup {
+struct Lookup {
     table: Matrices,
     ids: Tensor,
     result: Tensor,
     to_float: unsafe extern "C" fn(*const std::ffi::c_void, *mut f32, i64),
 }
 
-impl Lookup {
-    pub(super) fn of(node: Tensor) -> Option<Self> {
-        let (weights, ids) = (node.source(0), node.source(1));
-        let table = Matrices::of(weights).filter(|table| weights.is_packed() && table.count == 1)?;
-        // SAFETY: the type is a real one, and its traits are static.
-        let to_float = unsafe { *sys::ggml_get_type_traits(weights.kind()) }.to_float?;
-        let fits = ids.rows() == 1 && ids.is_contiguous() && node.is_contiguous() && node.has_float_rows();
-        fits.then_some(Self { table, ids, result: node, to_float })
-    }
+pub(super) fn task(node: Tensor) -> Option<Task> {
+    let (weights, ids) = (node.source(0), node.source(1));
+    let table = Matrices::of(weights).filter(|table| weights.is_packed() && table.count == 1)?;
+    // SAFETY: the type is a real one, and its traits are static.
+    let to_float = unsafe { *sys::ggml_get_type_traits(weights.kind()) }.to_float?;
+    let fits = ids.rows() == 1 && ids.is_contiguous() && node.is_dense_floats();
+    fits.then(|| {
+        Task::instead_of(node, Lookup { table, ids, result: node, to_float }).serial_if_small(node.elements())
+    })
 }
 
 impl Operator for Lookup {
@@ -30,7 +32,7 @@ impl Operator for Lookup {
 
     unsafe fn run(&self, Thread { private, team, .. }: Thread) {
         // SAFETY: the ids are a computed run of `i32`, and each thread writes its own rows.
-        let (ids, result) = unsafe { (self.ids.row::<i32>(0), self.result.cells()) };
+        let (ids, result) = unsafe { (self.ids.row::<i32>(0), self.result.values::<Cell<f32>>()) };
         let columns = self.table.shape.columns();
         private.bytes.resize(self.table.shape.row_bytes(), 0);
         for row in team.share(ids.len()) {

@@ -1,75 +1,55 @@
-//! `MUL_MAT` and `MUL_MAT_ID` on packed weights.
+//! `MUL_MAT` and `MUL_MAT_ID` on packed weights, and what they share with products on float weights.
+
+use std::ops::Range;
 
 use numaserve_kernels::{INPUT_BLOCK, InputBlock, Product, Routing};
 
-use super::{Operator, Thread, Workspace};
+use super::workspace::{Dealer, Team};
+use super::{Operator, Place, Task, Thread, Workspace, quantize};
 use crate::seams::tensor::Tensor;
 use crate::seams::weights::Matrices;
 use crate::{count, sys};
 
 /// Up to this many values, each thread quantizes all of the input for itself: that costs less than a barrier.
-const MOST_PRIVATE_INPUTS: usize = 16 << 10;
+const MOST_PRIVATE_INPUTS: usize = 8 << 10;
+/// Up to this many tokens a product is bound by memory, which is read fastest in one long run for each thread.
+const MOST_STREAMED_TOKENS: usize = 4;
 /// Short enough to balance the threads and to notice a cancel, long enough to reuse cached inputs.
 const LONGEST_RUN_OF_TILES: usize = 16;
 
-pub(super) fn operators(
-    node: Tensor,
-    quantized: &mut Option<Tensor>,
-    workspace: &mut Workspace,
-) -> Option<Vec<Box<dyn Operator>>> {
-    let (weights, input) = (node.source(0), node.source(1));
-    let matrices = Matrices::of(weights).filter(|_| weights.is_packed())?;
-    let experts = (node.op() == sys::GGML_OP_MUL_MAT_ID).then(|| node.source(2));
-    let fits = input.has_float_rows()
-        && node.has_float_rows()
-        && node.is_contiguous()
-        && experts.is_none_or(|ids| ids.strides()[0] == size_of::<i32>());
-    if !fits {
-        return None;
-    }
-
-    let shared_input = input.elements() > MOST_PRIVATE_INPUTS;
-    let mut operators: Vec<Box<dyn Operator>> = Vec::new();
-    if shared_input && quantized.replace(input) != Some(input) {
-        workspace.reserve_inputs(input.elements() / INPUT_BLOCK);
-        operators.push(Box::new(Quantize(input)));
-    }
-    operators.push(Box::new(Multiply { matrices, input, experts, result: node, shared_input }));
-    Some(operators)
-}
-
-/// Puts a tensor into the workspace's shared inputs.
-struct Quantize(Tensor);
-
-impl Operator for Quantize {
-    fn name(&self) -> String {
-        "input quantization".into()
-    }
-
-    unsafe fn run(&self, Thread { kernels, team, .. }: Thread) {
-        let blocks = self.0.size()[0] / INPUT_BLOCK;
-        for row in team.share(self.0.rows()) {
-            // SAFETY: the input is computed floats, and each thread writes its own rows' blocks.
-            unsafe { kernels.quantize(self.0.row(row), team.inputs_mut(row * blocks..(row + 1) * blocks)) };
-        }
-    }
-}
-
-struct Multiply {
-    matrices: Matrices,
-    input: Tensor,
+/// A product's node, whatever its weights are.
+pub(super) struct ProductNode {
+    pub input: Tensor,
+    pub result: Tensor,
+    matrices: usize,
     /// For each token, the experts that it goes to.
     experts: Option<Tensor>,
-    result: Tensor,
-    shared_input: bool,
+    dealer: Dealer,
 }
 
-impl Multiply {
+impl ProductNode {
+    pub(super) fn of(node: Tensor) -> Option<Self> {
+        let experts = match node.op() {
+            sys::GGML_OP_MUL_MAT => None,
+            sys::GGML_OP_MUL_MAT_ID => Some(node.source(2)),
+            _ => return None,
+        };
+        let ([_, _, matrices, 1], input) = (node.source(0).size(), node.source(1)) else { return None };
+        let fits = input.has_float_rows()
+            && node.is_dense_floats()
+            && experts.is_none_or(|ids| ids.strides()[0] == size_of::<i32>());
+        fits.then(|| Self { input, result: node, matrices, experts, dealer: Dealer::default() })
+    }
+
+    pub(super) fn name(&self, format: impl std::fmt::Debug) -> String {
+        format!("{} product, {format:?}", if self.experts.is_some() { "expert" } else { "dense" })
+    }
+
     /// # Safety
     /// The experts' ids must be computed.
-    unsafe fn route(&self, routing: &mut Routing) {
-        let (outputs, matrices) = (self.result.rows(), self.matrices.count);
-        let [_, inner, outer, _] = self.input.size();
+    pub(super) unsafe fn route(&self, routing: &mut Routing) {
+        let (outputs, matrices, [_, inner, outer, _]) =
+            (self.result.rows(), self.matrices, self.input.size());
         match self.experts {
             None if matrices == 1 => routing.set(outputs, 1, |_| 0, |row| row),
             None => routing.set(outputs, matrices, |row| row / inner % outer / (outer / matrices), |row| row),
@@ -81,22 +61,55 @@ impl Multiply {
             }
         }
     }
+
+    /// Calls `multiply` with this thread's tiles.
+    pub(super) fn divide(&self, team: Team, tiles: usize, mut multiply: impl FnMut(Range<usize>)) {
+        if self.experts.map_or(self.input.size()[1], Tensor::rows) <= MOST_STREAMED_TOKENS {
+            multiply(team.share(tiles));
+        } else {
+            team.deal(&self.dealer, tiles, LONGEST_RUN_OF_TILES, multiply);
+        }
+    }
+}
+
+pub(super) fn packed_weights(node: Tensor) -> Option<(ProductNode, Matrices)> {
+    let product = ProductNode::of(node)?;
+    Some((product, Matrices::of(node.source(0)).filter(|_| node.source(0).is_packed())?))
+}
+
+/// `quantized` is the tensor that the workspace holds in 8 bits, before these tasks and after.
+pub(super) fn tasks(
+    node: Tensor,
+    quantized: &mut Option<Tensor>,
+    workspace: &mut Workspace,
+) -> Option<Vec<Task>> {
+    let (product, matrices) = packed_weights(node)?;
+    let (input, experts) = (product.input, product.experts);
+    if *quantized != Some(input) && input.elements() <= MOST_PRIVATE_INPUTS {
+        return Some(vec![Task::instead_of(node, Multiply { product, matrices, shared_input: false })]);
+    }
+    let quantize = (quantized.replace(input) != Some(input)).then(|| quantize::plain(input, workspace));
+    let multiply =
+        Task::own(Multiply { product, matrices, shared_input: true }, experts, [node]).reading(Place::Inputs);
+    Some(quantize.into_iter().chain([multiply]).collect())
+}
+
+struct Multiply {
+    product: ProductNode,
+    matrices: Matrices,
+    shared_input: bool,
 }
 
 impl Operator for Multiply {
     fn name(&self) -> String {
-        format!(
-            "{} product, {:?}",
-            if self.experts.is_some() { "expert" } else { "dense" },
-            self.matrices.shape.format()
-        )
+        self.product.name(self.matrices.shape.format())
     }
 
     unsafe fn run(&self, Thread { kernels, private, team }: Thread) {
-        let shape = self.matrices.shape;
-        let blocks = self.input.elements() / INPUT_BLOCK;
+        let (ProductNode { input, result, .. }, shape) = (&self.product, self.matrices.shape);
+        let blocks = input.elements() / INPUT_BLOCK;
         let inputs = if self.shared_input {
-            // SAFETY: only `Quantize` writes them, in a step of its own.
+            // SAFETY: the task reads them, so nothing writes them now.
             unsafe { team.inputs(0..blocks) }
         } else {
             private.inputs.resize(blocks.max(private.inputs.len()), InputBlock::default());
@@ -104,23 +117,18 @@ impl Operator for Multiply {
                 private.inputs[..blocks].chunks_mut(shape.columns() / INPUT_BLOCK).enumerate()
             {
                 // SAFETY: the input is computed floats, and ggml keeps a product's result apart from it.
-                kernels.quantize(unsafe { self.input.row(row) }, target);
+                kernels.quantize(unsafe { input.row(row) }, target);
             }
             &private.inputs
         };
-        // SAFETY: earlier nodes have finished. The result is contiguous floats, and no two tiles share one.
+        // SAFETY: the task reads the ids. The result is dense floats, and no two tiles share one.
         let outputs = unsafe {
-            self.route(&mut private.routing);
-            self.result.cells()
+            self.product.route(&mut private.routing);
+            result.values()
         };
         let product =
             Product { shape, weights: self.matrices.packed(), inputs, routing: &private.routing, outputs };
-        let mut multiply = |tiles| kernels.multiply(&product, tiles, &mut private.scratch);
-        if self.shared_input {
-            team.deal(product.tiles(), LONGEST_RUN_OF_TILES, multiply);
-        } else {
-            // A small batch is bound by memory, which is read fastest in one long run.
-            multiply(team.share(product.tiles()));
-        }
+        self.product
+            .divide(team, product.tiles(), |tiles| kernels.multiply(&product, tiles, &mut private.scratch));
     }
 }

@@ -1,6 +1,6 @@
 //! The memory that operators share, and each thread's own.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -19,23 +19,32 @@ pub(crate) struct Workspace {
     kernels: Kernels,
     cancel: *const AtomicBool,
     inputs: Vec<UnsafeCell<InputBlock>>,
+    partials: Vec<Cell<f32>>,
     private: Vec<UnsafeCell<Private>>,
-    next_ticket: AtomicUsize,
 }
 
 impl Workspace {
-    pub(crate) fn new(kernels: Kernels, threads: usize) -> Self {
+    /// Each operator is divided into `parts`, which the threads take in turn if there are fewer of them.
+    pub(crate) fn new(kernels: Kernels, parts: usize) -> Self {
         Self {
             kernels,
             cancel: std::ptr::null(),
             inputs: Vec::new(),
-            private: std::iter::repeat_with(UnsafeCell::default).take(threads).collect(),
-            next_ticket: AtomicUsize::new(0),
+            private: std::iter::repeat_with(UnsafeCell::default).take(parts).collect(),
+            partials: Vec::new(),
         }
     }
 
     pub(crate) fn watch(&mut self, cancel: *const AtomicBool) {
         self.cancel = cancel;
+    }
+
+    pub(crate) fn parts(&self) -> usize {
+        self.private.len()
+    }
+
+    pub(super) fn reserve_partials(&mut self, floats: usize) {
+        self.partials.resize(floats.max(self.partials.len()), Cell::new(0.0));
     }
 
     pub(super) fn reserve_inputs(&mut self, blocks: usize) {
@@ -60,6 +69,11 @@ impl<'a> Thread<'a> {
     }
 }
 
+/// The next ticket of one operator's work.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Dealer(AtomicUsize);
+
 /// A thread's place among the others.
 #[derive(Clone, Copy)]
 pub(crate) struct Team<'a> {
@@ -70,28 +84,30 @@ pub(crate) struct Team<'a> {
 }
 
 impl<'a> Team<'a> {
-    pub(crate) fn is_first(self) -> bool {
-        self.index == 0
-    }
-
     /// This thread's even share of `total` items.
     pub(crate) fn share(self, total: usize) -> Range<usize> {
         total * self.index / self.count..total * (self.index + 1) / self.count
     }
 
     /// Deals out `total` items in runs of at most `longest`, to whichever thread is free, until cancelled.
-    /// Every thread must call this with the same arguments, and at most once in an operator.
-    pub(crate) fn deal(self, total: usize, longest: usize, mut work: impl FnMut(Range<usize>)) {
+    /// Every thread must call this once, with the same arguments.
+    pub(crate) fn deal(
+        self,
+        Dealer(tickets): &Dealer,
+        total: usize,
+        longest: usize,
+        mut work: impl FnMut(Range<usize>),
+    ) {
         const RUNS_PER_THREAD: usize = 8;
         let length = (total / (self.count * RUNS_PER_THREAD)).next_multiple_of(2).max(1).min(longest);
-        let (runs, tickets) = (total.div_ceil(length), &self.workspace.next_ticket);
+        let runs = total.div_ceil(length);
         loop {
             // Read first: then whoever skips a run did so before the last ticket went, and ggml's own check
             // after this operator sees the cancel too. Nothing ever computes on what was skipped.
             let cancelled = self.cancel.load(Ordering::Relaxed);
             let ticket = tickets.fetch_add(1, Ordering::AcqRel);
             if ticket >= runs {
-                // Each thread draws one blank. The last to do so leaves the counter ready for the next operator.
+                // Each thread draws one blank. The last to do so leaves the counter ready for the next run.
                 if ticket == runs + self.count - 1 {
                     tickets.store(0, Ordering::Relaxed);
                 }
@@ -101,6 +117,12 @@ impl<'a> Team<'a> {
                 work(ticket * length..total.min((ticket + 1) * length));
             }
         }
+    }
+
+    /// # Safety
+    /// No thread may touch a cell that another writes.
+    pub(crate) unsafe fn partials(self) -> &'a [Cell<f32>] {
+        &self.workspace.partials
     }
 
     /// # Safety

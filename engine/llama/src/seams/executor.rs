@@ -9,21 +9,16 @@ use std::time::Duration;
 
 use numaserve_kernels::Kernels;
 
+use super::graph::{Graph, all_nodes};
 use super::measure::{Stopwatch, Work};
-use super::plan::{PlainCopies, Plan};
+use super::plan::{PlainCopies, Plan, Setting};
 use super::pool::Pool;
-use super::tensor::Tensor;
-use crate::operators::Workspace;
-use crate::{LlamaError, c_int, count, sys};
+use super::serial::{SerialBackend, numaserve_compute_nodes};
+use crate::operators::{Workspace, fusions};
+use crate::{LlamaError, c_int, sys};
 
 unsafe extern "C" {
     fn numaserve_graph_id(graph: *const sys::ggml_cgraph) -> u64;
-    fn numaserve_compute_nodes(
-        backend: sys::ggml_backend_t,
-        graph: *const sys::ggml_cgraph,
-        nodes: *mut *mut sys::ggml_tensor,
-        count: i32,
-    ) -> sys::ggml_status;
 }
 
 thread_local! {
@@ -33,6 +28,7 @@ thread_local! {
 
 pub(crate) struct Executor {
     pool: Pool,
+    serial: SerialBackend,
     /// `None` leaves every operator to llama.cpp. Boxed, because a plan's steps point at it.
     workspace: Option<Box<Workspace>>,
     cancel: *const AtomicBool,
@@ -44,10 +40,11 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub(crate) fn new(cpus: &[usize], kernels: Option<Kernels>) -> Result<Self, LlamaError> {
+    pub(crate) fn new(cpus: &[usize], parts: usize, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
         Ok(Self {
             pool: Pool::new(cpus)?,
-            workspace: kernels.map(|kernels| Box::new(Workspace::new(kernels, cpus.len()))),
+            serial: SerialBackend::new()?,
+            workspace: kernels.map(|kernels| Box::new(Workspace::new(kernels, parts))),
             cancel: std::ptr::null(),
             plan: None,
             plain_copies: PlainCopies::default(),
@@ -91,32 +88,57 @@ unsafe extern "C" fn is_cancelled(flag: *mut c_void) -> bool {
     unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed)
 }
 
+/// Keeps a tensor's memory from reuse until a node has been computed.
+pub(super) type KeepUntil = unsafe extern "C" fn(*mut c_void, *mut sys::ggml_tensor, *mut sys::ggml_tensor);
+
+/// Runs before a graph's memory is allocated.
+pub(super) unsafe extern "C" fn optimize(
+    graph: *mut sys::ggml_cgraph,
+    keep_until: KeepUntil,
+    data: *mut c_void,
+) {
+    // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of. ggml passes a live
+    // graph, and a function that takes its own data and that graph's tensors.
+    unsafe {
+        if LENT.get().is_some_and(|executor| executor.as_ref().workspace.is_some()) {
+            for fusion in fusions(&Graph::new(graph)) {
+                fusion.keep.iter().for_each(|kept| keep_until(data, kept.as_ptr(), fusion.last().as_ptr()));
+            }
+        }
+    }
+}
+
 pub(super) unsafe extern "C" fn compute(
     backend: sys::ggml_backend_t,
     graph: *mut sys::ggml_cgraph,
 ) -> sys::ggml_status {
-    // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of.
-    let executor = unsafe { LENT.get().expect("graphs are computed inside `lend`").as_mut() };
-    // SAFETY: ggml passes a live graph, which owns that many nodes.
-    let (id, nodes) = unsafe {
-        let length = count(sys::ggml_graph_n_nodes(graph));
-        (numaserve_graph_id(graph), std::slice::from_raw_parts_mut(sys::ggml_graph_nodes(graph), length))
+    // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of. ggml passes a live graph.
+    let (executor, id, all) = unsafe {
+        (
+            LENT.get().expect("graphs are computed inside `lend`").as_mut(),
+            numaserve_graph_id(graph),
+            all_nodes(graph),
+        )
     };
-    // SAFETY: the nodes live as long as the graph keeps its id, and a plan is used only until then.
-    let tensors = || nodes.iter().map(|&node| unsafe { Tensor::new(node) }).collect::<Vec<_>>();
     let stopwatch = executor.profile.as_mut().map(|(stopwatch, work)| {
-        // SAFETY: llama.cpp sets a graph's inputs before it asks for the computation.
-        *work = unsafe { Work::of(&tensors()) };
+        // SAFETY: the graph is live, and llama.cpp sets its inputs before it asks for the computation.
+        *work = unsafe { Work::of(&Graph::new(graph)) };
         &*stopwatch
     });
     let nodes = match &mut executor.workspace {
-        None => nodes,
+        None => all,
         Some(workspace) => {
             workspace.watch(executor.cancel);
             // An id of zero names no graph.
             executor.plan.take_if(|(planned, _)| *planned != id || id == 0);
-            let plan = || (id, Plan::new(&tensors(), workspace, &mut executor.plain_copies, stopwatch));
-            executor.plan.get_or_insert_with(plan).1.nodes()
+            let serial = (executor.serial.raw, graph.cast_const());
+            let setting = Setting { workspace, plain_copies: &mut executor.plain_copies, serial, stopwatch };
+            // SAFETY: a graph and its tensors stay put while it keeps its id, and a plan is used only until then.
+            executor
+                .plan
+                .get_or_insert_with(|| (id, Plan::new(&unsafe { Graph::new(graph) }, setting)))
+                .1
+                .nodes()
         }
     };
     stopwatch.inspect(|stopwatch| stopwatch.start());
@@ -128,6 +150,6 @@ pub(super) unsafe extern "C" fn compute(
             Some(is_cancelled),
             executor.cancel.cast_mut().cast(),
         );
-        numaserve_compute_nodes(backend, graph, nodes.as_mut_ptr(), c_int(nodes.len()))
+        numaserve_compute_nodes(backend, graph, nodes.as_ptr(), c_int(nodes.len()))
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::tensor::Tensor;
+use super::graph::Graph;
 use crate::operators::{Operator, Thread};
 use crate::sys;
 
@@ -22,9 +22,9 @@ pub struct Work {
 impl Work {
     /// # Safety
     /// The graph's inputs must be set.
-    pub(super) unsafe fn of(graph: &[Tensor]) -> Self {
+    pub(super) unsafe fn of(graph: &Graph) -> Self {
         let mut work = Self::default();
-        for node in graph.iter().filter(|node| node.does_work()) {
+        for node in &graph.nodes {
             let first = node.optional_source(0);
             match (node.op(), first) {
                 (sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID, Some(weights)) if weights.is_weight() => {
@@ -92,11 +92,9 @@ impl Operator for Lap {
         "stopwatch".into()
     }
 
-    unsafe fn run(&self, thread: Thread) {
-        if thread.team.is_first() {
-            let (now, mut laps) = (Instant::now(), self.stopwatch.laps());
-            let took = laps.last.replace(now).map(|last| now - last).unwrap_or_default();
-            *laps.totals.entry(self.name.clone()).or_default() += took;
-        }
+    unsafe fn run(&self, _: Thread) {
+        let (now, mut laps) = (Instant::now(), self.stopwatch.laps());
+        let took = laps.last.replace(now).map(|last| now - last).unwrap_or_default();
+        *laps.totals.entry(self.name.clone()).or_default() += took;
     }
 }

@@ -1,9 +1,12 @@
 //! The two places where we enter llama.cpp: it hands us weights to repack, and graphs to run.
 
 mod executor;
+pub(crate) mod graph;
 mod measure;
 mod plan;
 mod pool;
+pub(crate) mod schedule;
+mod serial;
 pub(crate) mod tensor;
 pub(crate) mod weights;
 
@@ -21,6 +24,7 @@ struct Hooks {
     packed_size: unsafe extern "C" fn(*const sys::ggml_tensor) -> usize,
     pack: unsafe extern "C" fn(*const sys::ggml_tensor, *const u8, usize, usize),
     unpack: unsafe extern "C" fn(*const sys::ggml_tensor, *mut u8, usize, usize),
+    optimize: unsafe extern "C" fn(*mut sys::ggml_cgraph, executor::KeepUntil, *mut c_void),
     compute: unsafe extern "C" fn(sys::ggml_backend_t, *mut sys::ggml_cgraph) -> sys::ggml_status,
 }
 
@@ -37,6 +41,7 @@ pub(crate) unsafe fn install() {
         packed_size: weights::packed_size,
         pack: weights::pack,
         unpack: weights::unpack,
+        optimize: executor::optimize,
         compute: executor::compute,
     };
     // SAFETY: the caller rules out a race on ggml's tables, and `Hooks` mirrors the shim's struct.

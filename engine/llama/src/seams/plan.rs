@@ -3,29 +3,41 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 
+use super::graph::Graph;
 use super::measure::Stopwatch;
+use super::schedule::{self, Mode};
+use super::serial::SerialNodes;
 use super::tensor::Tensor;
 use super::weights::Matrices;
-use crate::operators::{Matcher, Operator, Thread, Workspace};
+use crate::operators::{self, Action, Operator, Task, Thread, Workspace};
 use crate::{count, sys};
 
 unsafe extern "C" {
     fn numaserve_make_custom(node: *mut sys::ggml_tensor, run: sys::ggml_custom_op_t, data: *mut c_void);
 }
 
-/// One of our operators, dressed as a node. ggml runs it on every thread, with a barrier after.
+/// Some of our operators, dressed as one node. ggml runs it on every thread, with a barrier after.
 struct Step {
     node: sys::ggml_tensor,
-    operator: Box<dyn Operator>,
+    serial: Vec<Box<dyn Operator>>,
+    parallel: Vec<Box<dyn Operator>>,
     workspace: *const Workspace,
 }
 
 unsafe extern "C" fn run_step(_: *mut sys::ggml_tensor, index: i32, threads: i32, step: *mut c_void) {
     // SAFETY: the node's data is its step, which the running plan owns, as its executor does the workspace.
-    // ggml gives each thread its own index, and runs a node only after those before it.
+    // ggml gives each thread its own index, and the schedule puts nothing beside an operator that it conflicts with.
     unsafe {
         let step = &*step.cast::<Step>();
-        step.operator.run(Thread::new(&*step.workspace, count(index), count(threads)));
+        let (workspace, parts) = (&*step.workspace, (*step.workspace).parts());
+        if index == 0 {
+            step.serial.iter().for_each(|operator| operator.run(Thread::new(workspace, 0, 1)));
+        }
+        for operator in &step.parallel {
+            (count(index)..parts)
+                .step_by(count(threads))
+                .for_each(|part| operator.run(Thread::new(workspace, part, parts)));
+        }
     }
 }
 
@@ -44,6 +56,15 @@ impl PlainCopies {
     }
 }
 
+/// What a plan is made with.
+pub(super) struct Setting<'a> {
+    pub workspace: &'a mut Workspace,
+    pub plain_copies: &'a mut PlainCopies,
+    /// One thread's backend, and the graph that its nodes are from.
+    pub serial: (sys::ggml_backend_t, *const sys::ggml_cgraph),
+    pub stopwatch: Option<&'a Stopwatch>,
+}
+
 #[derive(Default)]
 #[expect(clippy::vec_box, reason = "`nodes` points into the boxes, which stay put as the lists grow")]
 pub(super) struct Plan {
@@ -53,29 +74,19 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(
-        graph: &[Tensor],
-        workspace: &mut Workspace,
-        plain_copies: &mut PlainCopies,
-        stopwatch: Option<&Stopwatch>,
-    ) -> Self {
-        let (mut plan, mut matcher) = (Self::default(), Matcher::default());
-        for &node in graph.iter().filter(|node| node.does_work()) {
-            let Some(operators) = matcher.operators_for(node, workspace) else {
-                plan.add_stock(node, plain_copies);
-                if let Some(stopwatch) = stopwatch {
-                    plan.add_own(
-                        node,
-                        Box::new(stopwatch.lap(format!("llama.cpp's {}", node.op_name()))),
-                        workspace,
-                    );
-                }
-                continue;
-            };
-            for operator in operators {
-                let lap = stopwatch.map(|stopwatch| stopwatch.lap(operator.name()));
-                plan.add_own(node, operator, workspace);
-                lap.into_iter().for_each(|lap| plan.add_own(node, Box::new(lap), workspace));
+    pub(super) fn new(graph: &Graph, mut setting: Setting) -> Self {
+        let (mut plan, tasks) = (Self::default(), operators::tasks(graph, setting.workspace));
+        let steps = match setting.stopwatch {
+            None => schedule::steps(&tasks.iter().map(|task| (task.mode, task.access())).collect::<Vec<_>>()),
+            Some(_) => (0..tasks.len()).map(|task| vec![task]).collect(),
+        };
+        let mut tasks: Vec<_> = tasks.into_iter().map(Some).collect();
+        for step in steps {
+            let tasks: Vec<_> = step.into_iter().filter_map(|task| tasks[task].take()).collect();
+            let lap = setting.stopwatch.map(|stopwatch| stopwatch.lap(tasks[0].name()));
+            plan.add(tasks, graph.nodes[0], &mut setting);
+            if let Some(lap) = lap {
+                plan.add_step(graph.nodes[0], vec![Box::new(lap)], Vec::new(), setting.workspace);
             }
         }
         plan
@@ -89,9 +100,44 @@ impl Plan {
         self.steps.len()
     }
 
-    fn add_own(&mut self, node: Tensor, operator: Box<dyn Operator>, workspace: &Workspace) {
-        let node = sys::ggml_tensor { src: Default::default(), ..*node.raw() };
-        self.steps.push(Box::new(Step { node, operator, workspace }));
+    fn add(&mut self, tasks: Vec<Task>, template: Tensor, setting: &mut Setting) {
+        let (mut serial, mut parallel, mut stock_run) =
+            (Vec::<Box<dyn Operator>>::new(), Vec::new(), Vec::new());
+        let (backend, graph) = setting.serial;
+        let as_operator = |nodes: &mut Vec<_>| {
+            (!nodes.is_empty()).then(|| {
+                Box::new(SerialNodes { backend, graph, nodes: std::mem::take(nodes) }) as Box<dyn Operator>
+            })
+        };
+        for Task { action, mode, .. } in tasks {
+            match (action, mode) {
+                (Action::Stock(node), Mode::Serial) => {
+                    stock_run.push(self.stock_node(node, setting.plain_copies))
+                }
+                (Action::Stock(node), _) => {
+                    let node = self.stock_node(node, setting.plain_copies);
+                    return self.nodes.push(node);
+                }
+                (Action::Own(operator), Mode::Serial) => {
+                    serial.extend(as_operator(&mut stock_run).into_iter().chain([operator]))
+                }
+                (Action::Own(operator), _) => parallel.push(operator),
+            }
+        }
+        serial.extend(as_operator(&mut stock_run));
+        self.add_step(template, serial, parallel, setting.workspace);
+    }
+
+    /// `template` is any node that does work: ggml skips one that is empty or unmarked.
+    fn add_step(
+        &mut self,
+        template: Tensor,
+        serial: Vec<Box<dyn Operator>>,
+        parallel: Vec<Box<dyn Operator>>,
+        workspace: &Workspace,
+    ) {
+        let node = sys::ggml_tensor { src: Default::default(), ..*template.raw() };
+        self.steps.push(Box::new(Step { node, serial, parallel, workspace }));
         let step: *mut Step = &raw mut **self.steps.last_mut().expect("one was just added");
         // SAFETY: the step is live, and lives as long as the node inside it.
         unsafe {
@@ -100,7 +146,8 @@ impl Plan {
         }
     }
 
-    fn add_stock(&mut self, node: Tensor, plain_copies: &mut PlainCopies) {
+    /// The node itself, or a copy of it that reads plain copies of any packed weights.
+    fn stock_node(&mut self, node: Tensor, plain_copies: &mut PlainCopies) -> *mut sys::ggml_tensor {
         let mut copy = *node.raw();
         for (index, slot) in copy.src.iter_mut().enumerate() {
             if let Some(source) = node.optional_source(index).filter(|source| source.is_packed()) {
@@ -109,8 +156,7 @@ impl Plan {
                 *slot = self.keep(sys::ggml_tensor { data, buffer, view_src, ..*source.raw() });
             }
         }
-        let node = if copy.src == node.raw().src { node.as_ptr() } else { self.keep(copy) };
-        self.nodes.push(node);
+        if copy.src == node.raw().src { node.as_ptr() } else { self.keep(copy) }
     }
 
     fn keep(&mut self, tensor: sys::ggml_tensor) -> *mut sys::ggml_tensor {

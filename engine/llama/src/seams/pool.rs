@@ -23,6 +23,16 @@ impl Pool {
                 || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
             *params.cpumask.get_mut(cpu).ok_or_else(too_high)? = true;
         }
+        Self::start(params)
+    }
+
+    /// A pool of just the calling thread, which stays where it is.
+    pub(super) fn of_caller() -> Result<Self, LlamaError> {
+        // SAFETY: this only fills in a struct.
+        Self::start(unsafe { sys::ggml_threadpool_params_default(1) })
+    }
+
+    fn start(mut params: sys::ggml_threadpool_params) -> Result<Self, LlamaError> {
         // SAFETY: the pool copies its parameters.
         let raw = unsafe { sys::ggml_threadpool_new(&mut params) };
         NonNull::new(raw).map(Self).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))

@@ -1,8 +1,10 @@
 //! A readable view of ggml's tensors.
 
-use std::cell::Cell;
 use std::ffi::CStr;
+use std::ops::Range;
 use std::ptr::NonNull;
+
+use numaserve_kernels::{Element, FLOAT_GROUP, Heads, Rows};
 
 use crate::{count, sys};
 
@@ -100,6 +102,44 @@ impl Tensor {
         NonNull::new(self.raw().src[index]).map(Self)
     }
 
+    pub(crate) fn sources(self) -> impl Iterator<Item = Self> {
+        self.raw().src.into_iter().filter_map(NonNull::new).map(Self)
+    }
+
+    pub(crate) fn parameter(self, index: usize) -> i32 {
+        self.raw().op_params[index]
+    }
+
+    pub(crate) fn float_parameter(self, index: usize) -> f32 {
+        f32::from_bits(self.parameter(index).cast_unsigned())
+    }
+
+    /// The addresses from its first byte to its last.
+    pub(crate) fn span(self) -> Range<usize> {
+        self.data().addr()..self.data().addr() + self.bytes()
+    }
+
+    pub(crate) fn is_output(self) -> bool {
+        self.raw().flags.cast_unsigned() & sys::GGML_TENSOR_FLAG_OUTPUT != 0
+    }
+
+    pub(crate) fn is_dense_floats(self) -> bool {
+        self.has_float_rows() && self.is_contiguous()
+    }
+
+    /// What its rows are runs of, if the float kernels can read them as they are.
+    pub(crate) fn element(self) -> Option<Element> {
+        let (element, stride) = match self.kind() {
+            sys::GGML_TYPE_F32 => (Element::F32, 4),
+            sys::GGML_TYPE_F16 => (Element::F16, 2),
+            sys::GGML_TYPE_BF16 => (Element::BF16, 2),
+            sys::GGML_TYPE_Q8_0 => (Element::Q8_0, 34),
+            _ => return None,
+        };
+        (self.strides()[0] == stride && self.size()[0].is_multiple_of(FLOAT_GROUP) && !self.is_packed())
+            .then_some(element)
+    }
+
     pub(crate) fn source(self, index: usize) -> Self {
         self.optional_source(index).expect("the operator has that source")
     }
@@ -150,17 +190,45 @@ impl Tensor {
     }
 
     /// # Safety
-    /// The row must be a run of `T`, computed, and not written while the slice lives.
+    /// The row must be a run of `T`. Unless that is a cell, nothing may write it while the slice lives.
     pub(crate) unsafe fn row<T>(&self, row: usize) -> &[T] {
         debug_assert_eq!(self.strides()[0], size_of::<T>());
         // SAFETY: `row_start` checks the index, and the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts(self.row_start(row).cast(), self.size()[0]) }
     }
 
+    /// All of its [span](Self::span).
+    ///
     /// # Safety
-    /// The tensor must be contiguous floats, and no two threads may touch the same one.
-    pub(crate) unsafe fn cells(&self) -> &[Cell<f32>] {
-        // SAFETY: a cell has its value's layout, and the caller vouches for the rest.
-        unsafe { std::slice::from_raw_parts(self.data().cast(), self.elements()) }
+    /// It must hold `T`. If that is a cell, no thread may touch one that another writes; if not, none may write.
+    pub(crate) unsafe fn values<T>(&self) -> &[T] {
+        // SAFETY: ggml allocated the span, and the caller vouches for the rest.
+        unsafe { std::slice::from_raw_parts(self.data().cast(), self.bytes() / size_of::<T>()) }
+    }
+
+    /// Its rows, if they are evenly spaced.
+    ///
+    /// # Safety
+    /// Nothing may write the tensor while they are read.
+    pub(crate) unsafe fn even_rows(&self) -> Rows<'_> {
+        let stride = if self.is_contiguous() { self.row_bytes() } else { self.strides()[1] };
+        // SAFETY: the caller vouches for it.
+        Rows { stride, ..unsafe { self.heads(1, 2) }.first }
+    }
+
+    /// Its rows by the dimensions that count tokens and heads.
+    ///
+    /// # Safety
+    /// Nothing may write the tensor while they are read.
+    pub(crate) unsafe fn heads(&self, tokens: usize, heads: usize) -> Heads<'_> {
+        let (element, strides) = (self.element().expect("the operator checked the type"), self.strides());
+        // SAFETY: the caller vouches for it.
+        let first = Rows {
+            bytes: unsafe { self.values() },
+            element,
+            length: self.size()[0],
+            stride: strides[tokens],
+        };
+        Heads { first, count: self.size()[heads], stride: strides[heads] }
     }
 }

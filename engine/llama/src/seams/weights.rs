@@ -36,6 +36,11 @@ impl Matrices {
     /// `None` for a view too, whose strides mean nothing in our layout.
     pub(crate) fn of(tensor: Tensor) -> Option<Self> {
         let format = match tensor.kind() {
+            sys::GGML_TYPE_Q4_0 => Format::Q4_0,
+            sys::GGML_TYPE_Q5_0 => Format::Q5_0,
+            sys::GGML_TYPE_IQ4_NL => Format::IQ4_NL,
+            sys::GGML_TYPE_IQ4_XS => Format::IQ4_XS,
+            sys::GGML_TYPE_MXFP4 => Format::MXFP4,
             sys::GGML_TYPE_Q4_K => Format::Q4_K,
             sys::GGML_TYPE_Q5_K => Format::Q5_K,
             sys::GGML_TYPE_Q6_K => Format::Q6_K,
@@ -79,9 +84,7 @@ pub(super) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
         // SAFETY: ggml passes a live operator.
         let op = unsafe { Tensor::new(op) };
         // A loaded weight can be in any operator: the plan gives those that are not ours a plain copy.
-        return (0..4)
-            .filter_map(|i| op.optional_source(i))
-            .any(|s| s.is_packed() && !s.root().data().is_null());
+        return op.sources().any(|s| s.is_packed() && !s.root().data().is_null());
     }
     // SAFETY: as above.
     let op = unsafe { Tensor::new(op) };

@@ -2,7 +2,13 @@
 //!
 //! A weight's value is `scale * byte - minimum`. A group is the 32 weights that meet one input block.
 
+mod large_blocks;
+mod small_blocks;
+
 use std::marker::PhantomData;
+
+pub(crate) use large_blocks::{Iq4Xs, Q4K, Q5K, Q6K};
+pub(crate) use small_blocks::{Iq4Nl, Mxfp4, Q40, Q50, Q80};
 
 use crate::input::INPUT_BLOCK;
 use crate::isa::Isa;
@@ -12,7 +18,8 @@ use crate::layout::{Format, HALF, TILE_ROWS, WORD};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Bytes {
     Below16,
-    Below32,
+    /// Five bits that stand 16 above the weight.
+    Above16,
     /// Six bits that stand 32 above the weight, with a scale for each half of a group.
     Above32,
     /// Any signed byte, after [`Isa::prepare_signed`].
@@ -36,17 +43,37 @@ impl<I: Isa> Block<I> {
         Self { isa, start, first_row }
     }
 
-    /// The word at `index`, in a block that begins with `halves` f16 values.
+    /// The word at `index`, after `short_bytes` of each row's short fields.
     #[inline(always)]
-    fn word(self, halves: usize, index: usize) -> I::Int {
+    fn word(self, short_bytes: usize, index: usize) -> I::Int {
         // SAFETY: `new` vouches for the block, and each format below indexes only its own fields.
-        unsafe { self.isa.load(self.start.add(halves * HALF + index * WORD + 4 * self.first_row)) }
+        unsafe { self.isa.load(self.start.add(short_bytes * TILE_ROWS + index * WORD + 4 * self.first_row)) }
     }
 
     #[inline(always)]
     fn half(self, index: usize) -> I::Float {
         // SAFETY: as in `word`.
         unsafe { self.isa.load_f16(self.start.add(index * HALF + 2 * self.first_row)) }
+    }
+
+    /// The bits of the second 16-bit field.
+    #[inline(always)]
+    fn second_half_bits(self) -> I::Int {
+        // SAFETY: as in `word`.
+        unsafe { self.isa.load_u16(self.start.add(HALF + 2 * self.first_row)) }
+    }
+
+    /// The bits of an 8-bit field that begins the block, sign-extended.
+    #[inline(always)]
+    fn byte_bits(self) -> I::Int {
+        // SAFETY: as in `word`.
+        unsafe { self.isa.load_i8(self.start.add(self.first_row)) }
+    }
+
+    /// The nibbles of `step`, where a group's four words hold its first half low and its second half high.
+    #[inline(always)]
+    fn nibbles(self, short_bytes: usize, first_word: usize, step: usize) -> I::Int {
+        self.bits(self.word(short_bytes, first_word + step % 4), 4 * (step / 4), 0, LOW_NIBBLES)
     }
 
     /// Moves bit `from` of every lane to bit `to`, and keeps the bits of `mask`.
@@ -65,14 +92,16 @@ fn small(bit: usize) -> i32 {
 }
 
 const LOW_NIBBLES: i32 = 0x0f0f_0f0f;
+const FIFTH_BITS: i32 = 0x1010_1010;
 
 pub(crate) trait Weights {
     const BYTES: Bytes;
-    const HAS_MINIMUM: bool;
+    const FORMAT: Format;
+    const HAS_MINIMUM: bool = false;
     /// The groups in a block.
-    const GROUPS: usize;
+    const GROUPS: usize = Self::FORMAT.block_weights() / INPUT_BLOCK;
     /// The size of a packed block.
-    const BLOCK_BYTES: usize;
+    const BLOCK_BYTES: usize = Self::FORMAT.block_bytes() * TILE_ROWS;
 
     /// Four weights of each row: the word at `step`, of a group's eight.
     fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int;
@@ -84,120 +113,12 @@ pub(crate) trait Weights {
     }
 }
 
-const fn groups(format: Format) -> usize {
-    format.block_weights() / INPUT_BLOCK
-}
+/// The weight that each nibble stands for in the IQ4 formats.
+const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-const fn packed_bytes(format: Format) -> usize {
-    format.block_bytes() * TILE_ROWS
-}
-
-/// A 6-bit scale (`which` = 0) or minimum (1) of Q4_K and Q5_K, times the block's factor for it.
 #[inline(always)]
-fn six_bit_factor<I: Isa>(block: Block<I>, which: usize, group: usize) -> I::Float {
-    let (isa, byte) = (block.isa, 8 * (group % 4));
-    let own = block.word(2, which);
-    let value = if group < 4 {
-        block.bits(own, byte, 0, 63)
-    } else {
-        isa.or(block.bits(block.word(2, 2), byte + 4 * which, 0, 15), block.bits(own, byte + 6, 4, 48))
-    };
-    isa.mul(isa.to_float(value), block.half(which))
-}
-
-pub(crate) struct Q4K;
-
-impl Weights for Q4K {
-    const BYTES: Bytes = Bytes::Below16;
-    const HAS_MINIMUM: bool = true;
-    const GROUPS: usize = groups(Format::Q4_K);
-    const BLOCK_BYTES: usize = packed_bytes(Format::Q4_K);
-
-    #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        block.bits(block.word(2, 3 + 8 * (group / 2) + step), 4 * (group % 2), 0, LOW_NIBBLES)
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Float {
-        six_bit_factor(block, 0, group)
-    }
-
-    #[inline(always)]
-    fn minimum<I: Isa>(block: Block<I>, group: usize) -> I::Float {
-        six_bit_factor(block, 1, group)
-    }
-}
-
-pub(crate) struct Q5K;
-
-impl Weights for Q5K {
-    const BYTES: Bytes = Bytes::Below32;
-    const HAS_MINIMUM: bool = true;
-    const GROUPS: usize = groups(Format::Q5_K);
-    const BLOCK_BYTES: usize = packed_bytes(Format::Q5_K);
-
-    #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        let low = block.bits(block.word(2, 11 + 8 * (group / 2) + step), 4 * (group % 2), 0, LOW_NIBBLES);
-        block.isa.or(low, block.bits(block.word(2, 3 + step), group, 4, 0x1010_1010))
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Float {
-        six_bit_factor(block, 0, group)
-    }
-
-    #[inline(always)]
-    fn minimum<I: Isa>(block: Block<I>, group: usize) -> I::Float {
-        six_bit_factor(block, 1, group)
-    }
-}
-
-pub(crate) struct Q6K;
-
-impl Weights for Q6K {
-    const BYTES: Bytes = Bytes::Above32;
-    const HAS_MINIMUM: bool = false;
-    const GROUPS: usize = groups(Format::Q6_K);
-    const BLOCK_BYTES: usize = packed_bytes(Format::Q6_K);
-
-    #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        let (side, quarter) = (group / 4, group % 4);
-        let low = block.word(1, 16 * side + 8 * (quarter % 2) + step);
-        let high = block.word(1, 32 + 8 * side + step);
-        block.isa.or(
-            block.bits(low, 4 * (quarter / 2), 0, LOW_NIBBLES),
-            block.bits(high, 2 * quarter, 4, 0x3030_3030),
-        )
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, half: usize) -> I::Float {
-        let (isa, index) = (block.isa, 2 * group + half);
-        let on_top = isa.shift_left(block.word(1, 48 + index / 4), small(24 - 8 * (index % 4)));
-        isa.mul(isa.to_float(isa.shift_right_signed(on_top, 24)), block.half(0))
-    }
-}
-
-pub(crate) struct Q80;
-
-impl Weights for Q80 {
-    const BYTES: Bytes = Bytes::Signed;
-    const HAS_MINIMUM: bool = false;
-    const GROUPS: usize = groups(Format::Q8_0);
-    const BLOCK_BYTES: usize = packed_bytes(Format::Q8_0);
-
-    #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, _: usize, step: usize) -> I::Int {
-        block.isa.prepare_signed(block.word(1, step))
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, _: usize) -> I::Float {
-        block.half(0)
-    }
+fn non_linear<I: Isa>(isa: I, nibbles: I::Int) -> I::Int {
+    isa.look_up(isa.prepare_signed(isa.table(NON_LINEAR)), nibbles)
 }
 
 /// One group of `W` with its three functions already worked out, for reuse by many inputs: eight words,
@@ -228,6 +149,7 @@ impl<W: Weights> Unpacked<W> {
 
 impl<W: Weights> Weights for Unpacked<W> {
     const BYTES: Bytes = W::BYTES;
+    const FORMAT: Format = W::FORMAT;
     const HAS_MINIMUM: bool = W::HAS_MINIMUM;
     const GROUPS: usize = 1;
     const BLOCK_BYTES: usize = UNPACKED_WORDS * WORD;

@@ -1,0 +1,292 @@
+//! Attention for a few tokens, where reading the cache is the cost. The context is cut into chunks so that
+//! many threads have work however few the heads are, and a second pass merges the chunks' partial results.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::{Attention, AttentionShape, HIDDEN, NO_SCORE, all_are, inverse, mask_vector};
+use crate::floats::{FLOAT_GROUP, Floats};
+use crate::isa::{Isa, Kernel, Kernels, with_constant, with_isa};
+use crate::rows::{F32, Load, Row, Rows, dots, with_element};
+use crate::runs_within;
+use crate::scratch::Scratch;
+
+/// The parts come in multiples of this where the context allows, so that 16 or 20 threads divide them evenly.
+/// It cannot follow the thread count, or the result's bits would.
+const EVEN_PARTS: usize = 80;
+/// A shorter chunk would cost as much to merge as to compute.
+const FEWEST_KEYS: usize = 32;
+const MOST_KEYS: usize = 1024;
+/// How many keys ahead the cache is fetched.
+const PREFETCH_KEYS: usize = 16;
+
+impl AttentionShape {
+    /// Whether [`Kernels::attend_chunks`] suits this shape better than [`Kernels::attend`].
+    pub fn suits_chunks(self) -> bool {
+        self.tokens <= 8 && (self.tokens <= 2 || self.rows() <= 32)
+    }
+
+    /// The most floats that the partial results can take.
+    pub fn partial_floats(self) -> usize {
+        self.chunks(self.keys) * self.tokens * self.heads * self.partial_length()
+    }
+
+    /// A query's mixed values, and then its peak score and its total weight.
+    fn partial_length(self) -> usize {
+        self.value_length + FLOAT_GROUP
+    }
+
+    fn chunks(self, keys: usize) -> usize {
+        let even = (1..=EVEN_PARTS).find(|chunks| (chunks * self.kv_heads).is_multiple_of(EVEN_PARTS));
+        keys.div_ceil(MOST_KEYS).next_multiple_of(even.unwrap_or(EVEN_PARTS)).min(keys.div_ceil(FEWEST_KEYS))
+    }
+}
+
+impl Attention<'_> {
+    /// The units of work for [`Kernels::attend_chunks`]: each KV head in each chunk.
+    pub fn chunk_parts(&self) -> usize {
+        self.shape.chunks(self.seen_groups().len() * FLOAT_GROUP) * self.shape.kv_heads
+    }
+
+    /// From the first group of keys that any token sees, to the last.
+    fn seen_groups(&self) -> Range<usize> {
+        let is_seen = |group: &usize| self.sees_any(group * FLOAT_GROUP..(group + 1) * FLOAT_GROUP);
+        let mut groups = 0..self.shape.keys / FLOAT_GROUP;
+        groups.find(is_seen).map_or(0..0, |first| first..groups.rfind(is_seen).unwrap_or(first) + 1)
+    }
+
+    fn sees_any(&self, keys: Range<usize>) -> bool {
+        (0..self.shape.tokens).any(|token| !all_are(&self.mask_row(token)[keys.clone()], HIDDEN))
+    }
+}
+
+impl Kernels {
+    /// Computes the partial results of some of the [parts](Attention::chunk_parts).
+    pub fn attend_chunks(
+        self,
+        attention: &Attention,
+        parts: Range<usize>,
+        partials: &[Cell<f32>],
+        scratch: &mut Scratch,
+    ) {
+        let (shape, seen) = (attention.shape, attention.seen_groups());
+        let chunks = shape.chunks(seen.len() * FLOAT_GROUP);
+        let start = |chunk: usize| (seen.start + seen.len() * chunk / chunks) * FLOAT_GROUP;
+        for (chunk, kv_heads) in runs_within(parts, shape.kv_heads) {
+            let (keys, floats) = (start(chunk)..start(chunk + 1), shape.rows() * shape.partial_length());
+            let partials =
+                &partials[(chunk * shape.kv_heads + kv_heads.start) * floats..][..kv_heads.len() * floats];
+            let [scores] = scratch.floats([kv_heads.len() * shape.rows() * keys.len()]);
+            let chunk = &Chunk { attention, keys, kv_heads, scores, partials };
+            with_isa!(self, isa => chunk.attend(isa));
+        }
+    }
+
+    /// Once every part is done: computes some of the outputs' rows.
+    pub fn merge_chunks(self, attention: &Attention, rows: Range<usize>, partials: &[Cell<f32>]) {
+        with_isa!(self, isa => isa.run(Merge { attention, rows, partials }));
+    }
+}
+
+/// Neighbouring KV heads over the same keys, which lie together in the cache.
+struct Chunk<'a> {
+    attention: &'a Attention<'a>,
+    keys: Range<usize>,
+    kv_heads: Range<usize>,
+    /// These two have a line for each query of each KV head.
+    scores: &'a [Cell<f32>],
+    partials: &'a [Cell<f32>],
+}
+
+impl Chunk<'_> {
+    fn attend<I: Isa>(&self, isa: I) {
+        let Attention { shape, keys, values, .. } = self.attention;
+        self.partials.iter().for_each(|cell| cell.set(0.0));
+        if !self.attention.sees_any(self.keys.clone()) {
+            self.partials
+                .chunks(shape.partial_length())
+                .for_each(|partial| partial[shape.value_length].set(NO_SCORE));
+            return;
+        }
+        // As many queries at a time as fit in registers and divide the rows.
+        let together = (1..=I::FLOAT_INPUTS).rfind(|&count| shape.rows().is_multiple_of(count)).unwrap_or(1);
+        with_constant!(N = together, [1, 2, 3, 4] => {
+            with_element!(keys.first.element, E => isa.run(Score::<E, N>(self, PhantomData)));
+            isa.run(Softmax(self));
+            with_element!(values.first.element, E => isa.run(Mix::<E, N>(self, PhantomData)));
+        });
+    }
+}
+
+struct Score<'a, E, const N: usize>(&'a Chunk<'a>, PhantomData<E>);
+
+impl<I: Isa, E: Load, const N: usize> Kernel<I> for Score<'_, E, N> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let Chunk { attention, keys, kv_heads, scores, .. } = self.0;
+        let (rows, length) = (attention.shape.rows(), keys.len());
+        let query = |(token, head)| attention.query(token, head);
+        let of_head = |kv_head| (0..rows).map(move |row| query(attention.token_and_head(kv_head, row)));
+        let queries: Vec<Row<F32>> = kv_heads.clone().flat_map(of_head).collect();
+        for first in keys.clone().step_by(4) {
+            let heads =
+                kv_heads.clone().zip(queries.chunks_exact(rows)).zip(scores.chunks_exact(rows * length));
+            for ((kv_head, queries), scores) in heads {
+                let cache = attention.keys.head(kv_head);
+                for key in first..first + 4 {
+                    // Near the end, the values are what comes next.
+                    match (key + PREFETCH_KEYS).checked_sub(keys.end) {
+                        None => cache.prefetch(key + PREFETCH_KEYS),
+                        Some(past) => attention.values.head(kv_head).prefetch(keys.start + past),
+                    }
+                }
+                let four =
+                    [cache.row::<E>(first), cache.row(first + 1), cache.row(first + 2), cache.row(first + 3)];
+                for (batch, queries) in queries.as_chunks::<N>().0.iter().enumerate() {
+                    for (n, dots) in dots(isa, four, *queries).iter().enumerate() {
+                        let cells = &scores[(batch * N + n) * length + first - keys.start..][..4];
+                        cells.iter().zip(dots).for_each(|(cell, &dot)| cell.set(dot));
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Softmax<'a>(&'a Chunk<'a>);
+
+impl<I: Isa> Kernel<I> for Softmax<'_> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let Chunk { attention, keys, scores, partials, .. } = self.0;
+        let shape = attention.shape;
+        let lines = scores.chunks_exact(keys.len()).zip(partials.chunks_exact(shape.partial_length()));
+        for (line, (scores, partial)) in lines.enumerate() {
+            let mask = &attention.mask_row(line % shape.rows() / shape.group())[keys.clone()];
+            let (mut peak, mut total) = (isa.splat_float(NO_SCORE), isa.zero());
+            for (cells, entries) in scores.chunks_exact(I::LANES).zip(mask.chunks_exact(I::LANES)) {
+                let scores = isa.add(attention.scores(isa, isa.read(cells)), mask_vector(isa, entries));
+                isa.write(cells, scores);
+                peak = isa.max(scores, peak);
+            }
+            let peak = isa.lanes(peak)[..I::LANES]
+                .iter()
+                .fold(NO_SCORE, |peak, &lane| if lane > peak { lane } else { peak });
+            for cells in scores.chunks_exact(I::LANES) {
+                let weights = isa.exp2(isa.sub(isa.read(cells), isa.splat_float(peak)));
+                isa.write(cells, weights);
+                total = isa.add(total, weights);
+            }
+            partial[shape.value_length].set(peak);
+            partial[shape.value_length + 1].set(isa.sum(total));
+        }
+    }
+}
+
+struct Mix<'a, E, const N: usize>(&'a Chunk<'a>, PhantomData<E>);
+
+impl<I: Isa, E: Load, const N: usize> Kernel<I> for Mix<'_, E, N> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let Chunk { attention, keys, kv_heads, scores, partials } = self.0;
+        let (rows, partial_length) = (attention.shape.rows(), attention.shape.partial_length());
+        let vectors = attention.shape.value_length / I::LANES;
+        for first in keys.clone().step_by(FLOAT_GROUP) {
+            for (index, kv_head) in kv_heads.clone().enumerate() {
+                let cache = attention.values.head(kv_head);
+                // Near the end, the next chunk's keys are what comes next.
+                let next = if first + FLOAT_GROUP < keys.end { cache } else { attention.keys.head(kv_head) };
+                for line in (index * rows..(index + 1) * rows).step_by(N) {
+                    let share = |row: usize| first + FLOAT_GROUP + FLOAT_GROUP * (row - index * rows) / rows;
+                    (share(line)..share(line + N)).for_each(|key| next.prefetch(key));
+                    let weights: [&[Cell<f32>; FLOAT_GROUP]; N] = std::array::from_fn(|n| {
+                        scores[(line + n) * keys.len() + first - keys.start..]
+                            .first_chunk()
+                            .expect("a group is whole")
+                    });
+                    let mixed = std::array::from_fn(|n| &partials[(line + n) * partial_length..]);
+                    for vector in (0..vectors / 4 * 4).step_by(4) {
+                        add_values::<I, E, N, 4>(isa, cache, first, vector, weights, mixed);
+                    }
+                    for vector in vectors / 4 * 4..vectors {
+                        add_values::<I, E, N, 1>(isa, cache, first, vector, weights, mixed);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adds `V` vectors of a group of values, from `vector` on, to the mixes of `N` queries.
+#[inline(always)]
+fn add_values<I: Isa, E: Load, const N: usize, const V: usize>(
+    isa: I,
+    cache: Rows,
+    first_key: usize,
+    vector: usize,
+    weights: [&[Cell<f32>; FLOAT_GROUP]; N],
+    mixed: [&[Cell<f32>]; N],
+) {
+    let mut sums = [[isa.zero(); V]; N];
+    for (sums, mixed) in sums.iter_mut().zip(mixed) {
+        for (sum, cells) in
+            sums.iter_mut().zip(mixed[vector * I::LANES..][..V * I::LANES].chunks_exact(I::LANES))
+        {
+            *sum = isa.read(cells);
+        }
+    }
+    for (key, row) in cache.run::<E>(first_key, FLOAT_GROUP).enumerate() {
+        let mut splats = [isa.zero(); N];
+        for n in 0..N {
+            splats[n] = isa.splat_float(weights[n][key].get());
+        }
+        for place in 0..V {
+            let values = row.vector(isa, vector + place);
+            for n in 0..N {
+                sums[n][place] = isa.mul_add(values, splats[n], sums[n][place]);
+            }
+        }
+    }
+    for (sums, mixed) in sums.iter().zip(mixed) {
+        for (sum, cells) in sums.iter().zip(mixed[vector * I::LANES..][..V * I::LANES].chunks_exact(I::LANES))
+        {
+            isa.write(cells, *sum);
+        }
+    }
+}
+
+struct Merge<'a> {
+    attention: &'a Attention<'a>,
+    rows: Range<usize>,
+    partials: &'a [Cell<f32>],
+}
+
+impl<I: Isa> Kernel<I> for Merge<'_> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let Self { attention, rows, partials } = self;
+        let (shape, chunks) = (attention.shape, attention.chunk_parts() / attention.shape.kv_heads);
+        let (length, group) = (shape.value_length, shape.group());
+        for (token, head) in rows.map(|row| (row / shape.heads, row % shape.heads)) {
+            let line = head / group * shape.rows() + token * group + head % group;
+            let of_chunk = |chunk| {
+                &partials[(chunk * shape.tokens * shape.heads + line) * shape.partial_length()..]
+                    [..length + 2]
+            };
+            let (sink, sink_weight) = attention.before_any_key(head);
+            let peak = (0..chunks).map(|chunk| of_chunk(chunk)[length].get()).fold(sink, f32::max);
+            let (output, mut total) = (attention.output(token, head), sink_weight * (sink - peak).exp2());
+            output.iter().for_each(|cell| cell.set(0.0));
+            for partial in (0..chunks).map(of_chunk) {
+                let fade = isa.exp2(isa.splat_float(partial[length].get() - peak));
+                total += isa.lanes(fade)[0] * partial[length + 1].get();
+                for (cells, mixed) in output.chunks_exact(I::LANES).zip(partial.chunks_exact(I::LANES)) {
+                    isa.write(cells, isa.mul_add(isa.read(mixed), fade, isa.read(cells)));
+                }
+            }
+            let factor = inverse(total);
+            output.iter().for_each(|cell| cell.set(cell.get() * factor));
+        }
+    }
+}
