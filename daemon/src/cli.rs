@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use numaserve_protocol::WorkerSpec;
+use numaserve_protocol::measure::Measurement;
 
 use crate::config::Kernels;
 
@@ -25,6 +26,13 @@ pub enum Command {
     Pull {
         #[arg(help = MODEL_HELP)]
         model: String,
+    },
+    /// Measure a model's speed and memory on this machine, alone or against other servers
+    Bench(BenchArguments),
+    #[command(hide = true)]
+    Measure {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<Measurement>(json))]
+        measurement: Measurement,
     },
     #[command(hide = true)]
     Worker {
@@ -55,4 +63,28 @@ pub struct ServeArguments {
     /// Whose arithmetic to use [default: auto]
     #[arg(long, env = "NUMASERVE_KERNELS", ignore_case = true)]
     pub kernels: Option<Kernels>,
+}
+
+#[derive(Args)]
+pub struct BenchArguments {
+    #[arg(help = MODEL_HELP)]
+    pub model: String,
+    /// The tokens of prompt to prefill and then decode after; repeat it, or give a list such as 512,4096
+    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "512")]
+    pub depth: Vec<NonZeroUsize>,
+    /// How many turns each server gets at each depth
+    #[arg(long, value_name = "N", default_value = "5")]
+    pub rounds: NonZeroUsize,
+    /// A llama-server binary to race on the same file and cores; repeat it for each
+    #[arg(long, value_name = "PATH")]
+    pub against: Vec<PathBuf>,
+    /// Give our time by operator too
+    #[arg(long)]
+    pub profile: bool,
+    /// Whose arithmetic to use
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    pub kernels: Kernels,
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
 }

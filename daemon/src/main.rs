@@ -1,10 +1,13 @@
 //! The `numaserve` command.
 
+mod bench;
 mod cli;
 mod config;
+mod launcher;
 mod locality;
 mod plan;
 mod serve;
+mod signals;
 mod supervisor;
 mod topology;
 
@@ -31,6 +34,10 @@ enum Error {
     Plan(#[from] plan::PlanError),
     #[error(transparent)]
     Load(#[from] supervisor::LoadError),
+    #[error(transparent)]
+    Bench(#[from] numaserve_bench::BenchError),
+    #[error("stopped by a signal")]
+    Interrupted,
     #[error("cannot listen on {0}: {1}; stop what holds the address, or choose another with --listen")]
     Listen(String, std::io::Error),
     #[error("cannot {0}: {1}")]
@@ -43,7 +50,8 @@ impl Error {
             Self::Config(_) | Self::Plan(_) => true,
             Self::Model(error) => error.is_permanent(),
             Self::Load(error) => error.is_permanent(),
-            Self::Topology(_) | Self::Listen(..) | Self::Host(..) => false,
+            Self::Bench(error) => error.is_permanent(),
+            Self::Topology(_) | Self::Interrupted | Self::Listen(..) | Self::Host(..) => false,
         };
         if bad_input { BAD_INPUT.into() } else { ExitCode::FAILURE }
     }
@@ -55,6 +63,11 @@ fn main() -> ExitCode {
             // Started as /proc/self/exe, it would be "exe" in `top`.
             let _ = nix::sys::prctl::set_name(c"numaserve-work");
             return numaserve_engine::run_worker(&spec);
+        }
+        Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),
+        Command::Bench(arguments) => {
+            start_logging();
+            bench::bench(arguments)
         }
         Command::Pull { model } => pull(&model),
         Command::Serve(arguments) => {

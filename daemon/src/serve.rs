@@ -8,13 +8,13 @@ use std::time::Duration;
 use numaserve_protocol::WorkerSpec;
 use numaserve_router::{Fleet, Placement, Settings};
 use tokio::net::TcpListener;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
 use crate::Error;
 use crate::config::{Config, ModelConfig};
 use crate::plan::{ReplicaPlan, plan};
+use crate::signals::StopSignals;
 use crate::supervisor::{LoadError, Shared, Supervisor};
 use crate::topology::Machine;
 
@@ -101,22 +101,4 @@ fn supervise(
         Supervisor { shared: Arc::clone(shared), replica, plan, spec }.run()
     };
     replicas.into_iter().enumerate().map(supervisor).collect()
-}
-
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    fn listen() -> std::io::Result<Self> {
-        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-    }
 }

@@ -4,11 +4,13 @@
 
 mod api;
 mod generate;
+mod measure;
 mod prompt;
 mod sampler;
 mod sequence;
 mod text;
 mod worker;
 
+pub use measure::{divergence, run_measurement};
 pub use sequence::Sequence;
 pub use worker::run_worker;

@@ -16,7 +16,7 @@ use crate::{Sequence, api};
 const DEFAULT_CONTEXT: usize = 8192;
 
 #[derive(Debug, thiserror::Error)]
-enum StartError {
+pub(crate) enum StartError {
     #[error("this CPU lacks AVX2, FMA or F16C, which numaserve needs")]
     OldCpu,
     #[error("{0}")]
@@ -62,7 +62,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     Ok(())
 }
 
-fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {
+pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {
     let available = Kernels::available();
     let (Some(&fastest), Some(&avx2)) = (available.first(), available.last()) else {
         return Err(StartError::OldCpu);

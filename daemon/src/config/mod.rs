@@ -48,6 +48,16 @@ impl TryFrom<String> for Kernels {
     }
 }
 
+impl From<Kernels> for KernelChoice {
+    fn from(kernels: Kernels) -> Self {
+        match kernels {
+            Kernels::Auto => Self::Auto,
+            Kernels::Avx2 => Self::Avx2,
+            Kernels::Off => Self::Off,
+        }
+    }
+}
+
 pub struct Config {
     pub listen: String,
     pub queue: usize,
@@ -75,11 +85,7 @@ impl Config {
             source,
             replicas: arguments.replicas.or(table.replicas),
             context: arguments.context.or(table.context),
-            kernels: match arguments.kernels.or(table.kernels) {
-                None | Some(Kernels::Auto) => KernelChoice::Auto,
-                Some(Kernels::Avx2) => KernelChoice::Avx2,
-                Some(Kernels::Off) => KernelChoice::Off,
-            },
+            kernels: arguments.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into(),
         };
         Ok(Self {
             listen: arguments.listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),

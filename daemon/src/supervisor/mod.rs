@@ -13,11 +13,12 @@ use numaserve_protocol::{Loaded, WorkerSpec};
 use numaserve_router::{Fleet, Serving, WorkerHandle};
 use tokio::sync::watch;
 
+use crate::launcher::Launcher;
 use crate::locality::local_memory_ratio;
 use crate::plan::ReplicaPlan;
 use crate::topology::Machine;
 use backoff::Backoff;
-use process::{Launcher, WorkerProcess};
+use process::WorkerProcess;
 
 /// A worker failed before any had served, so the model or the settings are at fault and a restart is futile.
 #[derive(Debug, thiserror::Error)]
@@ -88,7 +89,7 @@ impl Supervisor {
         launcher: &Launcher,
         ready_at: &mut Option<Instant>,
     ) -> Result<(), Failure> {
-        let mut worker = launcher.launch(&self.spec).await?;
+        let mut worker = WorkerProcess::launch(launcher, &self.spec).await?;
         let handle = self.shared.fleet.worker_started(self.replica, worker.pid());
         let ended = tokio::select! {
             biased;

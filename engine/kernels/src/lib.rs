@@ -5,6 +5,7 @@
 //! depend on the batch it is in or on how the product is divided.
 
 mod accumulate;
+pub mod ceilings;
 mod formats;
 mod input;
 mod isa;

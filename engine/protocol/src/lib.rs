@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod launch;
+pub mod measure;
 mod reply;
 mod request;
 

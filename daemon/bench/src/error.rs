@@ -1,0 +1,29 @@
+//! Why a benchmark has no report.
+
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum BenchError {
+    #[error("--profile times the operators of our executor, which --kernels off bypasses; leave one out")]
+    NothingToProfile,
+    #[error("a depth of {depth} is beyond this model's context; the most is {most}")]
+    TooDeep { depth: usize, most: usize },
+    #[error("cannot race {}: {problem}; give --against the path of a llama-server binary", path.display())]
+    NotAPeer { path: PathBuf, problem: String },
+    #[error(
+        "our kernels disagree with llama.cpp's own code in {phase} (KL divergence {divergence:.1e}, limit \
+         {limit:.1e}), so no speed was measured; serve this model with --kernels off"
+    )]
+    Incorrect { phase: &'static str, divergence: f64, limit: f64 },
+    #[error("cannot {task}: {problem}")]
+    Measurement { task: &'static str, problem: String },
+    #[error("cannot measure {name}: {problem}")]
+    Server { name: String, problem: String },
+}
+
+impl BenchError {
+    /// Whether the command's arguments are at fault.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self, Self::NothingToProfile | Self::TooDeep { .. } | Self::NotAPeer { .. })
+    }
+}

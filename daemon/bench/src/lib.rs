@@ -1,0 +1,83 @@
+//! `numaserve bench`: checks our kernels, and then races servers from outside, over loopback HTTP.
+
+#![forbid(unsafe_code)]
+
+mod check;
+mod engine;
+mod error;
+mod peer;
+mod process;
+mod race;
+mod report;
+mod server;
+mod spread;
+mod workload;
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use numaserve_protocol::KernelChoice;
+
+use check::Check;
+pub use error::BenchError;
+pub use peer::Peer;
+pub use report::Report;
+use server::Server;
+use workload::{NEW_TOKENS, Workload};
+
+/// Where the benchmark's processes run.
+pub trait Host {
+    /// The `numaserve` binary, with no arguments yet.
+    fn numaserve(&self) -> Command;
+    /// Starts a process on one replica's CPUs and memory. It must not outlive this one.
+    fn spawn(&self, command: Command) -> io::Result<Child>;
+}
+
+pub struct Settings {
+    pub model: PathBuf,
+    pub kernels: KernelChoice,
+    pub nodes: Vec<usize>,
+    /// Every server gets one thread for each.
+    pub compute_cpus: Vec<usize>,
+    /// At least one, and none of them zero.
+    pub depths: Vec<usize>,
+    pub rounds: NonZeroUsize,
+    pub peers: Vec<Peer>,
+    pub profile: bool,
+}
+
+impl Settings {
+    fn deepest(&self) -> usize {
+        *self.depths.iter().max().expect("there is a depth")
+    }
+
+    /// llama.cpp pads a context to a multiple of 256, and some servers stop a token short of its end.
+    fn context(&self) -> usize {
+        (self.deepest() + NEW_TOKENS + 2).next_multiple_of(256)
+    }
+}
+
+/// Tells of its progress on standard error.
+pub fn run(host: &dyn Host, settings: &Settings) -> Result<Report, BenchError> {
+    eprintln!("checking the model's answers");
+    let inspection = engine::inspect(host, settings)?;
+    let check = inspection.divergence.map(Check::pass).transpose()?;
+    let most = inspection.trained_context.saturating_sub(NEW_TOKENS + 2);
+    if settings.deepest() > most {
+        return Err(BenchError::TooDeep { depth: settings.deepest(), most });
+    }
+    eprintln!("counting the work at each depth");
+    let costs = engine::costs(host, settings)?;
+
+    let mut servers = vec![Server::start_ours(host, settings)?];
+    for (number, peer) in (1..).zip(&settings.peers) {
+        for variant in peer.variants() {
+            servers.push(Server::start_peer(host, settings, number, peer, variant)?);
+        }
+    }
+    let heats = race::race(host, settings, &mut servers, Workload::new(&inspection.vocabulary))?;
+    let entrants = servers.into_iter().map(Server::finish).collect::<Result<_, _>>()?;
+    Ok(Report::new(settings, inspection, check, entrants, &costs, &heats))
+}

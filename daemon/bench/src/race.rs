@@ -1,0 +1,60 @@
+//! Lets loaded servers take short turns, so that a host whose speed drifts treats them alike.
+
+use std::time::Duration;
+
+use numaserve_protocol::measure::Ceilings;
+
+use crate::server::Server;
+use crate::workload::{Rates, Workload};
+use crate::{BenchError, Host, Settings, engine};
+
+/// After a turn a thread pool spins for a while, on the cores that the next turn needs.
+const PAUSE: Duration = Duration::from_millis(400);
+/// One whole micro-batch touches the buffers that longer prompts use.
+const WARM_UP_DEPTH: usize = 512;
+
+/// One round at one depth.
+pub(crate) struct Heat {
+    pub ceilings: Ceilings,
+    /// By server.
+    pub rates: Vec<Rates>,
+}
+
+/// Gives each depth's heats.
+pub(crate) fn race(
+    host: &dyn Host,
+    settings: &Settings,
+    servers: &mut [Server],
+    mut workload: Workload,
+) -> Result<Vec<Vec<Heat>>, BenchError> {
+    eprintln!("warming up");
+    take_turns(servers, 0, &mut workload, settings.deepest().min(WARM_UP_DEPTH))?;
+    let mut heats: Vec<Vec<Heat>> = settings.depths.iter().map(|_| Vec::new()).collect();
+    for round in 0..settings.rounds.get() {
+        for (&depth, heats) in settings.depths.iter().zip(&mut heats) {
+            eprintln!("round {} of {}, depth {depth}", round + 1, settings.rounds);
+            std::thread::sleep(PAUSE);
+            let ceilings = engine::ceilings(host, settings)?;
+            heats.push(Heat { ceilings, rates: take_turns(servers, round, &mut workload, depth)? });
+        }
+    }
+    Ok(heats)
+}
+
+/// Sends one request to every server. Who goes first changes with the round.
+fn take_turns(
+    servers: &mut [Server],
+    round: usize,
+    workload: &mut Workload,
+    depth: usize,
+) -> Result<Vec<Rates>, BenchError> {
+    let (request, first) = (workload.next_request(depth), round % servers.len());
+    let order = (first..servers.len()).chain(0..first);
+    let turn = |index: usize| {
+        std::thread::sleep(PAUSE);
+        servers[index].take_turn(&request, depth)
+    };
+    let mut rates = order.map(turn).collect::<Result<Vec<_>, _>>()?;
+    rates.rotate_right(first);
+    Ok(rates)
+}

@@ -1,0 +1,92 @@
+//! What a benchmark found. These types are the JSON format: within a version, fields are only added.
+
+mod figure;
+mod text;
+
+use numaserve_protocol::measure::{Barriers, Ceilings, Costs, Inspection};
+use serde::{Deserialize, Serialize};
+
+use crate::Settings;
+use crate::check::Check;
+use crate::race::Heat;
+use crate::spread::Spread;
+use crate::workload::NEW_TOKENS;
+use figure::{Figure, Phase};
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    version: u32,
+    numaserve: String,
+    model: String,
+    kernels: String,
+    nodes: Vec<usize>,
+    compute_cpus: Vec<usize>,
+    rounds: usize,
+    new_tokens: usize,
+    check: Option<Check>,
+    barriers: Option<Barriers>,
+    read_bytes_per_second: Spread,
+    integer_multiply_adds_per_second: Spread,
+    /// Ours comes first.
+    servers: Vec<Entrant>,
+    figures: Vec<Figure>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Entrant {
+    pub name: String,
+    /// Which `--against` it is a setting of, from 1. `None` for ours.
+    pub peer: Option<usize>,
+    pub command: Vec<String>,
+    pub peak_memory_bytes: u64,
+}
+
+impl Report {
+    /// `costs` and `heats` have an entry for each depth.
+    pub(crate) fn new(
+        settings: &Settings,
+        inspection: Inspection,
+        check: Option<Check>,
+        servers: Vec<Entrant>,
+        costs: &[Costs],
+        heats: &[Vec<Heat>],
+    ) -> Self {
+        let ceiling =
+            |of: fn(&Ceilings) -> f64| Spread::of(heats.iter().flatten().map(|heat| of(&heat.ceilings)));
+        let mut figures = Vec::new();
+        for ((&depth, costs), heats) in settings.depths.iter().zip(costs).zip(heats) {
+            for (phase, cost) in [(Phase::Prefill, &costs.prefill), (Phase::Decode, &costs.decode)] {
+                figures.push(Figure::new(phase, depth, cost, heats, &servers, settings.profile));
+            }
+        }
+        Self {
+            version: FORMAT_VERSION,
+            numaserve: env!("CARGO_PKG_VERSION").into(),
+            model: settings.model.display().to_string(),
+            kernels: inspection.kernels,
+            nodes: settings.nodes.clone(),
+            compute_cpus: settings.compute_cpus.clone(),
+            rounds: settings.rounds.get(),
+            new_tokens: NEW_TOKENS,
+            check,
+            barriers: inspection.barriers,
+            read_bytes_per_second: ceiling(|ceilings| ceilings.read_bytes),
+            integer_multiply_adds_per_second: ceiling(|ceilings| ceilings.integer_multiply_adds),
+            servers,
+            figures,
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        serde_json::to_string_pretty(self).expect("a report's keys are strings")
+    }
+}
+
+/// Whether a server has the lowest `score` among its peer's settings. `None` if there is no other setting.
+fn is_better_setting(servers: &[Entrant], server: usize, score: impl Fn(usize) -> f64) -> Option<bool> {
+    let others =
+        (0..servers.len()).filter(|&other| other != server && servers[other].peer == servers[server].peer);
+    others.map(&score).reduce(f64::min).map(|best_other| score(server) <= best_other)
+}

@@ -1,0 +1,148 @@
+//! One loaded server in a race: ours, or a peer.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::process::Command;
+use std::time::Duration;
+
+use numaserve_protocol::{COMPLETION_PATH, KernelChoice};
+use serde_json::Value;
+use ureq::Agent;
+
+use crate::process::{Process, peak_memory_bytes};
+use crate::report::Entrant;
+use crate::workload::Rates;
+use crate::{BenchError, Host, Peer, Settings};
+
+/// Some servers accept a connection while they load, and say nothing.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(crate) struct Server {
+    entrant: Entrant,
+    process: Process,
+    agent: Agent,
+    url: String,
+}
+
+impl Server {
+    pub(crate) fn start_ours(host: &dyn Host, settings: &Settings) -> Result<Self, BenchError> {
+        let kernels = match settings.kernels {
+            KernelChoice::Auto => "auto",
+            KernelChoice::Avx2 => "avx2",
+            KernelChoice::Off => "off",
+        };
+        Self::start(host, "numaserve".into(), None, |port| {
+            let mut command = host.numaserve();
+            command.args(["serve", "--replicas", "1", "--kernels", kernels]);
+            command.args(["--context", &settings.context().to_string()]);
+            command.args(["--listen", &format!("127.0.0.1:{port}"), "--"]).arg(&settings.model);
+            command
+        })
+    }
+
+    pub(crate) fn start_peer(
+        host: &dyn Host,
+        settings: &Settings,
+        number: usize,
+        peer: &Peer,
+        variant: Option<&str>,
+    ) -> Result<Self, BenchError> {
+        let name = variant.map_or(format!("peer {number}"), |flag| format!("peer {number} {flag}"));
+        Self::start(host, name, Some(number), |port| {
+            let mut command = peer.command(settings, port);
+            command.args(variant);
+            command
+        })
+    }
+
+    fn start(
+        host: &dyn Host,
+        name: String,
+        peer: Option<usize>,
+        command_for_port: impl FnOnce(u16) -> Command,
+    ) -> Result<Self, BenchError> {
+        eprintln!("loading {name}");
+        let failed =
+            |error: std::io::Error| BenchError::Server { name: name.clone(), problem: error.to_string() };
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|free| free.local_addr());
+        let address = address.map_err(failed)?;
+        let command = command_for_port(address.port());
+        let program = if peer.is_some() { command.get_program() } else { "numaserve".as_ref() };
+        let words = std::iter::once(program).chain(command.get_args());
+        let words = words.map(|word| word.to_string_lossy().into_owned()).collect();
+        // A kept connection may be closed by its server between two turns.
+        let config = Agent::config_builder().proxy(None).http_status_as_error(false).max_idle_connections(0);
+        let mut server = Self {
+            process: Process::start(host, command).map_err(failed)?,
+            entrant: Entrant { name, peer, command: words, peak_memory_bytes: 0 },
+            agent: config.build().into(),
+            url: format!("http://{address}"),
+        };
+        server.wait_until_ready()?;
+        Ok(server)
+    }
+
+    fn is_ours(&self) -> bool {
+        self.entrant.peer.is_none()
+    }
+
+    fn wait_until_ready(&mut self) -> Result<(), BenchError> {
+        loop {
+            std::thread::sleep(PROBE_INTERVAL);
+            if let Some(ending) = self.process.ending() {
+                return Err(self.error(ending));
+            }
+            if self.get(if self.is_ours() { "/ready" } else { "/health" }).is_some() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn get(&self, path: &str) -> Option<Value> {
+        let request = self.agent.get(format!("{}{path}", self.url));
+        let response = request.config().timeout_global(Some(PROBE_TIMEOUT)).build().call().ok();
+        let body = response.filter(|response| response.status().is_success())?.into_body();
+        serde_json::from_reader(body.into_reader()).ok()
+    }
+
+    pub(crate) fn take_turn(&mut self, request: &Value, depth: usize) -> Result<Rates, BenchError> {
+        self.complete(request.clone(), depth).map_err(|problem| {
+            // A dying server's socket closes before its exit shows, which says more.
+            std::thread::sleep(PROBE_INTERVAL);
+            let problem = self.process.ending().unwrap_or(problem);
+            self.error(problem)
+        })
+    }
+
+    fn complete(&self, mut request: Value, depth: usize) -> Result<Rates, String> {
+        if !self.is_ours() {
+            // Some match a prompt with their cache by its text, where different tokens can agree.
+            request["cache_prompt"] = false.into();
+        }
+        let post = self.agent.post(format!("{}{COMPLETION_PATH}", self.url)).content_type("application/json");
+        let mut response = post.send(request.to_string()).map_err(|error| error.to_string())?;
+        let body = response.body_mut().read_to_vec().map_err(|error| error.to_string())?;
+        let mut answer: Value = serde_json::from_str(&String::from_utf8_lossy(&body)).unwrap_or_default();
+        if !response.status().is_success() {
+            return Err(format!("it answered {}: {}", response.status(), answer["error"]["message"]));
+        }
+        let timings = answer.get_mut("timings").ok_or("its answer has no timings")?.take();
+        Rates::of(serde_json::from_value(timings).map_err(|error| format!("in its timings, {error}"))?, depth)
+    }
+
+    /// Reads its peak memory, and ends it.
+    pub(crate) fn finish(self) -> Result<Entrant, BenchError> {
+        let worker_peak =
+            || peak_memory_bytes(self.get("/status")?["replicas"][0]["pid"].as_u64()?.try_into().ok()?);
+        let peaks =
+            [peak_memory_bytes(self.process.pid()), if self.is_ours() { worker_peak() } else { Some(0) }];
+        match peaks.into_iter().sum() {
+            Some(peak_memory_bytes) => Ok(Entrant { peak_memory_bytes, ..self.entrant }),
+            None => Err(self.error("its peak memory cannot be read from /proc".into())),
+        }
+    }
+
+    fn error(&self, problem: String) -> BenchError {
+        BenchError::Server { name: self.entrant.name.clone(), problem }
+    }
+}

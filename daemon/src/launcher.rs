@@ -1,0 +1,80 @@
+//! Starts processes that are bound from birth and cannot outlive this one.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, mpsc};
+
+use nix::errno::Errno;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::unistd::{getpid, getppid};
+use tokio::sync::oneshot;
+
+use crate::plan::ReplicaPlan;
+use crate::topology::Machine;
+
+type Order = Box<dyn FnOnce() + Send>;
+
+/// A thread that starts one replica's processes. They inherit its CPUs and its memory policy, and the kernel
+/// kills them when it ends, so it is one that lasts.
+pub struct Launcher {
+    orders: mpsc::Sender<Order>,
+}
+
+impl Launcher {
+    pub fn new(machine: Arc<Machine>, replica: usize, plan: ReplicaPlan) -> Self {
+        let (orders, next_order) = mpsc::channel::<Order>();
+        let runtime = tokio::runtime::Handle::current();
+        std::thread::spawn(move || {
+            let _runtime = runtime.enter();
+            if let Err(error) = machine.bind_this_thread(&plan) {
+                tracing::warn!("replica {replica} runs unbound: {error}");
+            }
+            next_order.into_iter().for_each(|order| order());
+        });
+        Self { orders }
+    }
+
+    pub async fn spawn(&self, mut command: tokio::process::Command) -> io::Result<tokio::process::Child> {
+        die_with_parent(command.as_std_mut());
+        self.order(move || command.spawn()).await.map_err(launcher_ended)?
+    }
+
+    pub fn blocking_spawn(&self, mut command: Command) -> io::Result<Child> {
+        die_with_parent(&mut command);
+        self.order(move || command.spawn()).blocking_recv().map_err(launcher_ended)?
+    }
+
+    fn order<T: Send + 'static>(&self, spawn: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
+        let (reply, spawned) = oneshot::channel();
+        // An order that is not taken drops `reply`, which tells the caller.
+        drop(self.orders.send(Box::new(move || drop(reply.send(spawn())))));
+        spawned
+    }
+}
+
+fn launcher_ended(_: oneshot::error::RecvError) -> io::Error {
+    io::Error::other("its launcher has ended")
+}
+
+/// This binary, with no arguments yet.
+pub fn own_command() -> Command {
+    // Not the binary's path: an upgrade may have put another version there.
+    let mut command = Command::new("/proc/self/exe");
+    // On a failed assertion ggml would run a debugger, whose output could show a prompt.
+    command.arg0("numaserve").env("GGML_NO_BACKTRACE", "1");
+    command
+}
+
+fn die_with_parent(command: &mut Command) {
+    // In a group of its own, it is spared the terminal's Ctrl-C and can finish its request.
+    command.process_group(0);
+    let parent = getpid();
+    let ask_for_signal = move || {
+        set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
+    };
+    // SAFETY: between fork and exec the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(ask_for_signal) };
+}

@@ -1,0 +1,85 @@
+//! What a benchmark cannot see from outside a server, and so asks of a process of the engine.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::KernelChoice;
+
+/// The process's one argument. It prints one line of JSON: a `Result` of the answer or of why there is none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Measurement {
+    /// Answered with an [`Inspection`].
+    Inspect(Subject),
+    /// Answered with the [`Costs`] at each depth.
+    Costs { subject: Subject, depths: Vec<usize>, decoded_tokens: usize },
+    /// Answered with [`Ceilings`].
+    Ceilings { compute_cpus: Vec<usize> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Subject {
+    pub model: PathBuf,
+    pub kernels: KernelChoice,
+    pub compute_cpus: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inspection {
+    pub kernels: String,
+    pub trained_context: usize,
+    pub vocabulary: Vocabulary,
+    /// `None` with our kernels off, when there is nothing to compare.
+    pub divergence: Option<Divergence>,
+    /// `None` on one thread, which passes none.
+    pub barriers: Option<Barriers>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Vocabulary {
+    pub size: usize,
+    pub controls: Vec<i32>,
+    /// The tokens that end an answer.
+    pub endings: Vec<i32>,
+}
+
+/// Mean KL divergences from llama.cpp's own code, in nats.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Divergence {
+    pub prefill: f64,
+    pub decode: f64,
+    /// Of its own prediction at the next position: what a wrong answer scores on this model.
+    pub unrelated: f64,
+}
+
+/// For one token decoded after `depth` others.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Barriers {
+    pub depth: usize,
+    pub ours: u32,
+    pub llama_cpp: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Costs {
+    pub prefill: Cost,
+    pub decode: Cost,
+}
+
+/// The mean for one token.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cost {
+    pub weight_bytes: f64,
+    pub cache_bytes: f64,
+    pub integer_multiply_adds: f64,
+    /// Empty with our kernels off.
+    pub seconds_by_operator: BTreeMap<String, f64>,
+}
+
+/// What all the compute CPUs together do in a second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ceilings {
+    pub read_bytes: f64,
+    pub integer_multiply_adds: f64,
+}

@@ -1,0 +1,48 @@
+//! The measurements that `numaserve bench` takes inside the engine, each in a process of its own.
+
+mod ceilings;
+mod costs;
+mod divergence;
+mod inspect;
+
+use std::process::ExitCode;
+
+use numaserve_llama::{DecodeError, LlamaError};
+use numaserve_protocol::measure::Measurement;
+use serde_json::{Value, json};
+
+use crate::worker::StartError;
+pub use divergence::divergence;
+
+#[derive(Debug, thiserror::Error)]
+enum MeasureError {
+    #[error(transparent)]
+    Start(#[from] StartError),
+    #[error(transparent)]
+    Llama(#[from] LlamaError),
+    #[error(transparent)]
+    Decode(#[from] DecodeError),
+    #[error("{0} gave logits that are not finite")]
+    NotFinite(&'static str),
+    #[error("no buffer to read could be mapped ({0})")]
+    Buffer(std::io::Error),
+    #[error("a thread could not be pinned ({0})")]
+    Pin(nix::Error),
+}
+
+/// Prints the answer to `measurement`, or why there is none.
+pub fn run_measurement(measurement: &Measurement) -> ExitCode {
+    let answer = take(measurement).map_err(|error| error.to_string());
+    println!("{}", json!(answer));
+    if answer.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn take(measurement: &Measurement) -> Result<Value, MeasureError> {
+    Ok(match measurement {
+        Measurement::Inspect(subject) => json!(inspect::inspect(subject)?),
+        Measurement::Costs { subject, depths, decoded_tokens } => {
+            json!(costs::costs(subject, depths, *decoded_tokens)?)
+        }
+        Measurement::Ceilings { compute_cpus } => json!(ceilings::ceilings(compute_cpus)?),
+    })
+}
