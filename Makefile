@@ -8,7 +8,9 @@ unexport SOURCE_DATE_EPOCH
 # Everything uses the release profile, because llama.cpp takes minutes to build for each.
 CARGO_FLAGS := --release --locked --workspace
 VENV := target/venv
-STAND_INS := $(addprefix target/stand-ins/,qwen3.5-35b-a3b.gguf gpt-oss-20b.gguf)
+STAND_INS := $(addprefix target/stand-ins/,$(addsuffix .gguf,\
+	qwen3-30b-a3b qwen3.5-35b-a3b qwen3-next-80b-a3b qwen3.5-2b gpt-oss-20b))
+TINY_MODELS := target/tiny-models/written
 
 .PHONY: run build test lint build-prerequisites test-prerequisites
 .DELETE_ON_ERROR:
@@ -19,7 +21,7 @@ run: build
 build: build-prerequisites
 	@env cargo build $(CARGO_FLAGS)
 
-test: $(VENV)/installed $(STAND_INS)
+test: $(VENV)/installed $(STAND_INS) $(TINY_MODELS)
 	env cargo test $(CARGO_FLAGS)
 	scripts/test-avx512
 	$(VENV)/bin/pytest
@@ -40,6 +42,12 @@ $(VENV)/installed: tests/requirements.txt | test-prerequisites
 	$(VENV)/bin/pip install --quiet --requirement $<
 	touch $@
 
-target/stand-ins/%.gguf: tests/tools/stand_in_model.py | $(VENV)/installed
+# As few layers as hold every kind of layer.
+target/stand-ins/%.gguf: tests/tools/stand_in_model.py tests/tools/random_gguf.py | $(VENV)/installed
 	mkdir -p $(@D)
-	$(VENV)/bin/python $< $* $@ --layers $(if $(filter gpt-oss%,$*),2,4)
+	$(VENV)/bin/python $< $* $@ --layers $(if $(filter gpt-oss-20b qwen3-30b-a3b,$*),2,4)
+
+$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_layers.py random_gguf.py) | $(VENV)/installed
+	rm -rf $(@D)
+	$(VENV)/bin/python $< $(@D)
+	touch $@

@@ -38,7 +38,7 @@ fn assert_agrees(path: &Path, most_divergence: f64) {
 
 #[test]
 fn the_stand_ins_agree() {
-    for name in ["qwen3.5-35b-a3b", "gpt-oss-20b"] {
+    for name in ["qwen3-30b-a3b", "qwen3.5-35b-a3b", "qwen3-next-80b-a3b", "qwen3.5-2b", "gpt-oss-20b"] {
         assert_agrees(&stand_in(name), 1e-4);
     }
 }

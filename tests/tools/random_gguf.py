@@ -26,8 +26,8 @@ SCALES = {
 }
 
 
-def start(path: Path, architecture: str, name: str, layers: int, vocabulary: int) -> gguf.GGUFWriter:
-    w = gguf.GGUFWriter(path, architecture)
+def start(architecture: str, name: str, layers: int, vocabulary: int) -> gguf.GGUFWriter:
+    w = gguf.GGUFWriter(None, architecture)
     w.add_name(name)
     w.add_block_count(layers)
     w.add_context_length(32768)
@@ -37,8 +37,8 @@ def start(path: Path, architecture: str, name: str, layers: int, vocabulary: int
     return w
 
 
-def finish(w: gguf.GGUFWriter) -> None:
-    w.write_header_to_file()
+def finish(w: gguf.GGUFWriter, path: Path) -> None:
+    w.write_header_to_file(path)
     w.write_kv_data_to_file()
     w.write_tensors_to_file()
     w.close()

@@ -26,7 +26,12 @@ pub fn pulled(name: &str) -> PathBuf {
 }
 
 pub fn stand_in(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../target/stand-ins/{name}.gguf"));
+    generated(&format!("stand-ins/{name}.gguf"))
+}
+
+/// A file or folder that the Makefile writes under `target`.
+pub fn generated(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target").join(name);
     assert!(path.exists(), "{} is missing: `make test` writes it", path.display());
     path
 }

@@ -1,0 +1,129 @@
+//! Tiny random models of many architectures, on our kernels against llama.cpp's own code.
+//!
+//! `tests/tools/tiny_models.py` writes them so that rounding cannot change a choice of experts. The
+//! bounds therefore hold for every token, and one wrong row at the edge of a tile fails.
+
+mod support;
+
+use std::path::Path;
+
+use numaserve_kernels::Kernels;
+use numaserve_llama::{Context, Model};
+use support::*;
+
+/// The most [`relative_error`] that rounding explains, over a phase's tokens: about twice what it gives.
+#[derive(Clone, Copy)]
+struct Bound {
+    mean: f64,
+    worst: f64,
+}
+
+const FINE: Bound = Bound { mean: 0.06, worst: 0.11 };
+/// For weights in blocks of 256, llama.cpp rounds the inputs with one scale for as many.
+const COARSE: Bound = Bound { mean: 0.11, worst: 0.23 };
+
+const MODELS: [(&str, Bound); 22] = [
+    ("bloom", FINE),
+    ("deepseek2", FINE),
+    ("gemma2", COARSE),
+    ("gemma3", FINE),
+    ("gemma4", FINE),
+    ("gpt-oss", FINE),
+    ("granitehybrid", COARSE),
+    ("granitemoe", COARSE),
+    ("lfm2", FINE),
+    ("llama", COARSE),
+    ("mixtral", COARSE),
+    ("olmo2", FINE),
+    ("phi2", FINE),
+    ("phi3", FINE),
+    ("qwen2", FINE),
+    ("qwen2moe", FINE),
+    ("qwen3", COARSE),
+    ("qwen35", FINE),
+    ("qwen35moe", COARSE),
+    ("qwen3moe", COARSE),
+    ("qwen3next", COARSE),
+    ("rwkv6qwen2", FINE),
+];
+
+/// Each phase's name and the sizes of its batches. They run in turn, on one sequence.
+const PHASES: [(&str, &[usize]); 4] =
+    [("long prefill", &[301]), ("short batches", &[5, 2]), ("medium batch", &[41]), ("decode", &[1; 12])];
+
+/// For each phase, a row of logits for each token.
+type Logits = [Vec<Vec<f32>>; PHASES.len()];
+
+fn logits(path: &Path, kernels: Option<Kernels>) -> Logits {
+    let model = Model::load(path, kernels).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    let mut context = Context::new(&model, &settings(512)).unwrap();
+    let mut tokens = random_tokens(&model, 0, 512).into_iter();
+    PHASES.map(|(_, batches)| {
+        let mut rows = Vec::new();
+        for &size in batches {
+            let batch: Vec<_> = tokens.by_ref().take(size).collect();
+            let logits = context.decode(&batch, size, &NEVER).unwrap();
+            rows.extend(logits.chunks(model.vocabulary_size()).map(<[f32]>::to_vec));
+            let ours_ran = context.own_nodes() > 0;
+            assert_eq!(
+                ours_ran,
+                kernels.is_some(),
+                "{}: the setting decides whose code runs",
+                path.display()
+            );
+        }
+        rows
+    })
+}
+
+/// The distance between two rows of logits, as a share of the reference's length.
+fn relative_error(reference: &[f32], tested: &[f32]) -> f64 {
+    let distance: f64 = reference.iter().zip(tested).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    let length: f64 = reference.iter().map(|&a| f64::from(a).powi(2)).sum();
+    (distance / length).sqrt()
+}
+
+/// The phases that differ by more than rounding.
+fn disagreements(label: &str, bound: Bound, reference: &Logits, tested: &Logits) -> Vec<String> {
+    let mut found = Vec::new();
+    for ((phase, _), (reference, tested)) in PHASES.iter().zip(reference.iter().zip(tested)) {
+        let errors: Vec<_> = reference.iter().zip(tested).map(|(a, b)| relative_error(a, b)).collect();
+        let mean = errors.iter().sum::<f64>() / errors.len() as f64;
+        let (token, &worst) = errors.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1)).unwrap();
+        let report = format!("{label}, {phase}: mean {mean:.4}, worst {worst:.4} at token {token}");
+        println!("{report}");
+        let agrees = mean < bound.mean && worst < bound.worst; // false for a NaN
+        if !agrees {
+            found.push(report);
+        }
+    }
+    found
+}
+
+#[test]
+fn every_architecture_agrees() {
+    let _cores = cores();
+    let mut failures = Vec::new();
+    for (name, bound) in MODELS {
+        let path = generated(&format!("tiny-models/{name}.gguf"));
+        let stock = logits(&path, None);
+        for kernels in Kernels::available() {
+            let label = format!("{name} on {}", kernels.name());
+            failures.extend(disagreements(&label, bound, &stock, &logits(&path, Some(kernels))));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// The control: each model's twin has lost one row in 16 of a single tensor.
+#[test]
+fn a_dropped_lane_is_noticed_in_every_architecture() {
+    let _cores = cores();
+    for (name, bound) in MODELS {
+        let stock = logits(&generated(&format!("tiny-models/{name}.gguf")), None);
+        let twin = generated(&format!("tiny-models/damaged/{name}.gguf"));
+        let ours = logits(&twin, Some(Kernels::available()[0]));
+        let noticed = disagreements(&format!("damaged {name}"), bound, &stock, &ours);
+        assert_eq!(noticed.len(), PHASES.len(), "{name}: every phase must notice, but only {noticed:#?}");
+    }
+}
