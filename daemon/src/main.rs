@@ -3,6 +3,7 @@
 mod bench;
 mod cli;
 mod config;
+mod cpu_check;
 mod launcher;
 mod locality;
 mod plan;
