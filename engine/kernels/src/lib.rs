@@ -6,6 +6,7 @@
 
 mod accumulate;
 mod attention;
+mod ceilings;
 mod convolution;
 mod delta_net;
 mod float_product;

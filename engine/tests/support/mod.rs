@@ -26,7 +26,12 @@ pub fn pulled(name: &str) -> PathBuf {
 }
 
 pub fn stand_in(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../target/stand-ins/{name}.gguf"));
+    generated(&format!("stand-ins/{name}.gguf"))
+}
+
+/// A file or folder that the Makefile writes under `target`.
+pub fn generated(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target").join(name);
     assert!(path.exists(), "{} is missing: `make test` writes it", path.display());
     path
 }
@@ -41,7 +46,10 @@ pub fn settings(tokens: usize) -> ContextSettings {
         let allowed = sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
         (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu).unwrap()).take(4).collect()
     });
-    ContextSettings { tokens, cpus: CPUS.clone(), most_outputs: NonZeroUsize::new(BATCH_TOKENS).unwrap() }
+    ContextSettings {
+        most_outputs: NonZeroUsize::new(BATCH_TOKENS).unwrap(),
+        ..ContextSettings::new(tokens, CPUS.clone())
+    }
 }
 
 pub fn random_tokens(model: &Model, seed: u64, count: usize) -> Vec<Token> {
