@@ -6,7 +6,7 @@
 
 mod accumulate;
 mod attention;
-mod ceilings;
+pub mod ceilings;
 mod convolution;
 mod delta_net;
 mod float_product;
