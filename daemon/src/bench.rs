@@ -18,7 +18,7 @@ use crate::topology::Machine;
 
 struct BoundHost {
     launcher: Launcher,
-    /// For the children's temporary files, which a killed process leaves behind.
+    /// For what the children leave behind: a killed daemon's sockets, and the log that a peer writes unasked.
     scratch: PathBuf,
 }
 
@@ -28,7 +28,7 @@ impl Host for BoundHost {
     }
 
     fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        command.env("TMPDIR", &self.scratch);
+        command.current_dir(&self.scratch).env("TMPDIR", &self.scratch);
         self.launcher.blocking_spawn(command)
     }
 }
@@ -66,8 +66,10 @@ fn measure(arguments: BenchArguments, scratch: PathBuf) -> Result<Report, Error>
     let host = BoundHost { launcher: Launcher::new(machine, 0, replica.clone()), scratch };
     // Before the model, which may take a download.
     let peers = arguments.against.into_iter().map(|path| Peer::ask(&host, path)).collect::<Result<_, _>>()?;
+    let model = arguments.model.parse::<ModelSource>()?.resolve()?;
     let settings = Settings {
-        model: arguments.model.parse::<ModelSource>()?.resolve()?,
+        model: std::path::absolute(model)
+            .map_err(|error| Error::Host("find the working directory", error))?,
         kernels: arguments.kernels.into(),
         compute_cpus: replica.compute_cpus(),
         nodes: replica.nodes,

@@ -31,11 +31,12 @@ use workload::{NEW_TOKENS, Workload};
 pub trait Host {
     /// The `numaserve` binary, with no arguments yet.
     fn numaserve(&self) -> Command;
-    /// Starts a process on one replica's CPUs and memory. It must not outlive this one.
+    /// Starts a process on one replica's CPUs and memory, in any directory. It must not outlive this one.
     fn spawn(&self, command: Command) -> io::Result<Child>;
 }
 
 pub struct Settings {
+    /// An absolute path.
     pub model: PathBuf,
     pub kernels: KernelChoice,
     pub nodes: Vec<usize>,

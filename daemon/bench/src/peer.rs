@@ -19,6 +19,9 @@ pub struct Peer {
 
 impl Peer {
     pub fn ask(host: &dyn Host, path: PathBuf) -> Result<Self, BenchError> {
+        // A bare name is looked up in PATH.
+        let path =
+            if path.components().count() > 1 { std::path::absolute(&path).unwrap_or(path) } else { path };
         let mut command = Command::new(&path);
         command.arg("--help");
         let help = match Process::start(host, command).and_then(|mut process| process.output()) {

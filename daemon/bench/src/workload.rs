@@ -1,5 +1,7 @@
 //! The requests of a race, and the rates that their answers show.
 
+use std::collections::BTreeSet;
+
 use numaserve_protocol::Timings;
 use numaserve_protocol::measure::Vocabulary;
 use serde_json::{Map, Value, json};
@@ -12,17 +14,19 @@ pub(crate) const DECODED_TOKENS: usize = NEW_TOKENS - 1;
 pub(crate) struct Workload {
     random: fastrand::Rng,
     ordinary_tokens: Vec<i32>,
-    banned_endings: Map<String, Value>,
+    biases: Map<String, Value>,
     made: usize,
 }
 
 impl Workload {
-    pub(crate) fn new(Vocabulary { size, controls, endings }: &Vocabulary) -> Self {
-        let is_ordinary = |token: &i32| !controls.contains(token) && !endings.contains(token);
+    pub(crate) fn new(Vocabulary { size, controls, endings, fragments }: &Vocabulary) -> Self {
+        // Some servers' `ignore_eos` bans only one ending, and some fail on an answer that is not UTF-8.
+        let banned: BTreeSet<_> = endings.iter().chain(fragments).collect();
+        let is_ordinary = |token: &i32| !controls.contains(token) && !banned.contains(token);
         Self {
             random: fastrand::Rng::with_seed(0),
             ordinary_tokens: (0..).take(*size).filter(is_ordinary).collect(),
-            banned_endings: endings.iter().map(|token| (token.to_string(), json!(-100))).collect(),
+            biases: banned.iter().map(|token| (token.to_string(), json!(-100))).collect(),
             made: 0,
         }
     }
@@ -36,8 +40,7 @@ impl Workload {
             "prompt": prompt,
             "max_tokens": NEW_TOKENS,
             "ignore_eos": true,
-            // Some servers' `ignore_eos` bans only one of a model's endings.
-            "logit_bias": self.banned_endings,
+            "logit_bias": self.biases,
             // An answer that repeated one token would find its experts in the cache.
             "temperature": 2,
             "seed": self.made,
@@ -80,10 +83,19 @@ impl Rates {
 mod tests {
     use super::*;
 
+    fn workload() -> Workload {
+        Workload::new(&Vocabulary { size: 5, controls: vec![0], endings: vec![3], fragments: vec![4] })
+    }
+
+    #[test]
+    fn an_answer_can_neither_end_early_nor_break_a_character() {
+        assert_eq!(workload().next_request(1)["logit_bias"], json!({"3": -100, "4": -100}));
+    }
+
     #[test]
     fn prompts_repeat_between_runs_but_never_start_alike() {
         let prompts = || {
-            let mut workload = Workload::new(&Vocabulary { size: 4, controls: vec![0], endings: vec![3] });
+            let mut workload = workload();
             let mut prompt = || serde_json::from_value(workload.next_request(9)["prompt"].take()).unwrap();
             (0..20).map(|_| prompt()).collect::<Vec<Vec<i32>>>()
         };

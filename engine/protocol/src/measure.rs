@@ -42,6 +42,8 @@ pub struct Vocabulary {
     pub controls: Vec<i32>,
     /// The tokens that end an answer.
     pub endings: Vec<i32>,
+    /// The tokens that are not valid UTF-8 alone.
+    pub fragments: Vec<i32>,
 }
 
 /// Mean KL divergences from llama.cpp's own code, in nats.

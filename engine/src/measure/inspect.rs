@@ -49,6 +49,7 @@ fn vocabulary(model: &Model) -> Vocabulary {
         size: model.vocabulary_size(),
         controls: tokens().filter(|&token| model.is_control(token)).collect(),
         endings: tokens().filter(|&token| model.ends_generation(token)).collect(),
+        fragments: tokens().filter(|&token| String::from_utf8(model.piece(token, true)).is_err()).collect(),
     }
 }
 

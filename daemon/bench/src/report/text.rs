@@ -17,7 +17,7 @@ impl Display for Report {
         self.write_conditions(out)?;
         self.figures.iter().try_for_each(|figure| write_figure(out, figure))?;
         self.write_memory(out)?;
-        writeln!(out, "\nFigures are medians of {} rounds, with their range in brackets.", self.rounds)?;
+        writeln!(out, "\nRounds: {}. Figures are their medians, with their range in brackets.", self.rounds)?;
         if self.figures.iter().flat_map(|figure| &figure.speeds).any(|speed| speed.better_setting.is_some()) {
             writeln!(out, "* marks the better of a peer's settings.")?;
         }
