@@ -1,0 +1,47 @@
+//! The JSON format stays readable, and its text says the same. The fixture's numbers are made up.
+
+use numaserve_bench::Report;
+use serde_json::Value;
+
+const VERSION_1: &str = include_str!("fixtures/report-v1.json");
+
+/// Whether `new` has all that `old` has. It may have more fields.
+fn keeps(old: &Value, new: &Value) -> bool {
+    match (old, new) {
+        (Value::Object(old), _) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| keeps(old, new)))
+        }
+        (Value::Array(old), Value::Array(new)) => {
+            old.len() == new.len() && old.iter().zip(new).all(|(old, new)| keeps(old, new))
+        }
+        _ => old == new,
+    }
+}
+
+#[test]
+fn a_version_1_report_is_written_back_whole() {
+    let written = serde_json::from_str::<Report>(VERSION_1).unwrap().to_json();
+    assert!(
+        keeps(&serde_json::from_str(VERSION_1).unwrap(), &serde_json::from_str(&written).unwrap()),
+        "{written}"
+    );
+}
+
+#[test]
+fn a_report_reads_as_tables() {
+    let text = serde_json::from_str::<Report>(VERSION_1).unwrap().to_string();
+    let lines: Vec<String> =
+        text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    for expected in [
+        "barriers 300 for a token decoded after 215, against 700 in llama.cpp's own code",
+        "reads 20.0 (19.0-21.0) GB/s",
+        "prefill of 512 tokens, each 100 M int8 multiply-adds",
+        "peer 1 -rtr * 500.0 (490.0-510.0) 25 (24-26) 2.00 (1.90-2.10)",
+        "decode after 512 tokens, each reading 150.0 MB of weights and 50.0 MB of cache",
+        "ceiling 100.0 (95.0-105.0)",
+        "750.0 75.0% product",
+        "peer 1 * 250 0.80",
+    ] {
+        assert!(lines.iter().any(|line| line == expected), "no `{expected}` in\n{text}");
+    }
+}
