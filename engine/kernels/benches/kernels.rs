@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use numaserve_kernels::ceilings::{READ_PATTERNS, multiply_in_registers};
 use numaserve_kernels::{
-    Attention, AttentionShape, DeltaNet, Element, Format, INPUT_BLOCK, InputBlock, Kernels, Product, Routing, Scratch, Shape,
+    Attention, AttentionShape, DeltaNet, Element, Format, INPUT_BLOCK, InputBlock, Kernels, Product, Routing,
+    Scratch, Shape,
 };
 use support::*;
 
@@ -29,41 +30,74 @@ fn report(name: &str, unit: &str, mut run: impl FnMut() -> usize) {
 }
 
 fn products(kernels: Kernels, memory: &[u8]) {
-    for (format, tokens) in Format::ALL.into_iter().flat_map(|format| [1, 4, 32, 256].map(|tokens| (format, tokens))) {
+    for (format, tokens) in
+        Format::ALL.into_iter().flat_map(|format| [1, 4, 32, 256].map(|tokens| (format, tokens)))
+    {
         let shape = Shape::new(format, if tokens < 256 { 2048 } else { 256 }, 2048).unwrap();
         let mut inputs = vec![InputBlock::default(); tokens * shape.columns() / INPUT_BLOCK];
         kernels.quantize(&random(&mut Rng::with_seed(1), tokens * shape.columns(), 1.0), &mut inputs);
-        let (mut routing, mut scratch, mut result) = (Routing::default(), Scratch::default(), vec![0.0; tokens * shape.rows()]);
+        let (mut routing, mut scratch, mut result) =
+            (Routing::default(), Scratch::default(), vec![0.0; tokens * shape.rows()]);
         routing.set(tokens, 1, |_| 0, |token| token);
         let mut matrices = memory.chunks_exact(shape.packed_bytes()).cycle();
-        report(&format!("{} {format:?}, {tokens} tokens", kernels.name()), if tokens > 1 { "MAC" } else { "B" }, || {
-            let weights = matrices.next().unwrap();
-            let product = Product { shape, weights, inputs: &inputs, routing: &routing, outputs: cells(&mut result) };
-            kernels.multiply(&product, 0..product.tiles(), &mut scratch);
-            if tokens > 1 { tokens * shape.rows() * shape.columns() } else { weights.len() }
-        });
+        report(
+            &format!("{} {format:?}, {tokens} tokens", kernels.name()),
+            if tokens > 1 { "MAC" } else { "B" },
+            || {
+                let weights = matrices.next().unwrap();
+                let product = Product {
+                    shape,
+                    weights,
+                    inputs: &inputs,
+                    routing: &routing,
+                    outputs: cells(&mut result),
+                };
+                kernels.multiply(&product, 0..product.tiles(), &mut scratch);
+                if tokens > 1 { tokens * shape.rows() * shape.columns() } else { weights.len() }
+            },
+        );
     }
 }
 
 fn attention(kernels: Kernels) {
     let (rng, keys) = (&mut Rng::with_seed(2), 2048);
-    for ([heads, kv_heads, length], tokens) in [[32, 4, 128], [16, 8, 64], [16, 2, 256], [8, 8, 64]].into_iter().flat_map(|sizes| [(sizes, 1), (sizes, 96)]) {
+    for ([heads, kv_heads, length], tokens) in [[32, 4, 128], [16, 8, 64], [16, 2, 256], [8, 8, 64]]
+        .into_iter()
+        .flat_map(|sizes| [(sizes, 1), (sizes, 96)])
+    {
         let shape = AttentionShape { tokens, heads, kv_heads, keys, value_length: length };
         let queries = Stored::random(rng, Element::F32, [tokens, heads, length], 1.0);
         let cache = Stored::random(rng, Element::F16, [keys, kv_heads, length], 1.0);
-        let (mut result, mut partials) = (vec![0.0; tokens * heads * length], vec![0.0; shape.partial_floats()]);
+        let (mut result, mut partials) =
+            (vec![0.0; tokens * heads * length], vec![0.0; shape.partial_floats()]);
         let (mask, scratch, partials) = (&vec![0; keys], &mut Scratch::default(), cells(&mut partials));
-        let (queries, keys, values, outputs) = (queries.heads(), cache.heads(), cache.heads(), cells(&mut result));
-        let attention = &Attention { shape, queries, keys, values, mask, mask_stride: 0, scale: 0.1, soft_cap: None, sinks: None, outputs };
-        report(&format!("{} attention {heads}/{kv_heads}x{length}, {tokens} tokens", kernels.name()), "MAC", || {
-            if shape.suits_chunks() {
-                kernels.attend_chunks(attention, 0..attention.chunk_parts(), partials, scratch);
-                kernels.merge_chunks(attention, 0..heads, partials);
-                return 2 * heads * shape.keys * length;
-            }
-            kernels.attend(attention, 0..4, scratch);
-            2 * 4 * 48 * shape.keys * length
-        });
+        let (queries, keys, values, outputs) =
+            (queries.heads(), cache.heads(), cache.heads(), cells(&mut result));
+        let attention = &Attention {
+            shape,
+            queries,
+            keys,
+            values,
+            mask,
+            mask_stride: 0,
+            scale: 0.1,
+            soft_cap: None,
+            sinks: None,
+            outputs,
+        };
+        report(
+            &format!("{} attention {heads}/{kv_heads}x{length}, {tokens} tokens", kernels.name()),
+            "MAC",
+            || {
+                if shape.suits_chunks() {
+                    kernels.attend_chunks(attention, 0..attention.chunk_parts(), partials, scratch);
+                    kernels.merge_chunks(attention, 0..heads, partials);
+                    return 2 * heads * shape.keys * length;
+                }
+                kernels.attend(attention, 0..4, scratch);
+                2 * 4 * 48 * shape.keys * length
+            },
+        );
     }
 }
 
@@ -72,7 +106,17 @@ fn delta_net(kernels: Kernels) {
     let (rows, gates) = (Stored::random(rng, Element::F32, [tokens, 1, size], 0.1), &vec![-0.1; tokens]);
     let (mut state, mut result) = (vec![0.0; size * size], vec![0.0; tokens * size]);
     let (rows, state, outputs) = (rows.heads(), cells(&mut state), cells(&mut result));
-    let net = DeltaNet { tokens, queries: rows, keys: rows, values: rows, log_decays: gates, betas: gates, state, next_state: state, outputs };
+    let net = DeltaNet {
+        tokens,
+        queries: rows,
+        keys: rows,
+        values: rows,
+        log_decays: gates,
+        betas: gates,
+        state,
+        next_state: state,
+        outputs,
+    };
     report(&format!("{} delta net", kernels.name()), "MAC", || {
         kernels.delta_net(&net, 0..net.parts());
         3 * tokens * size * size

@@ -3,6 +3,7 @@
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
 
+use crate::floats::Floats;
 use crate::formats::{Block, Bytes, Unpacked, Weights};
 use crate::input::InputBlock;
 use crate::isa::{Isa, Kernel};
@@ -33,14 +34,30 @@ impl<'a, W: Weights> Strip<'a, W> {
         Self { tiles, blocks: tiles[0].len() / W::BLOCK_BYTES, format: PhantomData }
     }
 
+    /// Each vector's rows in the block at `index`.
     #[inline(always)]
-    fn block<I: Isa>(&self, isa: I, index: usize, vector: usize) -> Block<I> {
+    fn blocks<I: Isa>(&self, isa: I, index: usize) -> [Block<I>; VECTORS] {
         assert!(index < self.blocks);
+        let first = opaque(self.tiles[0].as_ptr().wrapping_add(index * W::BLOCK_BYTES));
         // In AVX2 both vectors are in one tile, and one pointer saves a register.
-        let tile = self.tiles[vector * I::LANES / TILE_ROWS];
+        let second = if strip_tiles::<I>() == 1 {
+            first
+        } else {
+            opaque(self.tiles[1].as_ptr().wrapping_add(index * W::BLOCK_BYTES))
+        };
         // SAFETY: `new` counted the whole blocks in both slices, and the lanes divide a tile's rows.
-        unsafe { Block::new(isa, tile.as_ptr().add(index * W::BLOCK_BYTES), first_row::<I>(vector)) }
+        unsafe { [Block::new(isa, first, 0), Block::new(isa, second, first_row::<I>(1))] }
     }
+}
+
+/// The same pointer, but the compiler cannot tell. It would else keep the words that several groups share,
+/// and spill them, when loading them again is free.
+#[inline(always)]
+fn opaque(pointer: *const u8) -> *const u8 {
+    let mut address = pointer.addr();
+    // SAFETY: the assembly is a comment.
+    unsafe { std::arch::asm!("/* {0} */", inout(reg) address, options(nomem, nostack, preserves_flags)) };
+    pointer.with_addr(address)
 }
 
 /// Where a vector's rows begin in its tile.
@@ -91,7 +108,6 @@ impl<I: Isa, W: Weights, const N: usize, const STREAMED: bool> Kernel<I> for Acc
             }
         }
         for index in 0..strip.blocks {
-            let blocks = [strip.block(isa, index, 0), strip.block(isa, index, 1)];
             unrolled!(group in W::GROUPS => {
                 if STREAMED {
                     prefetch_share::<I, W>(strip, index, group);
@@ -101,7 +117,7 @@ impl<I: Isa, W: Weights, const N: usize, const STREAMED: bool> Kernel<I> for Acc
                     // SAFETY: every input was checked to have a block for each group of the strip.
                     met[n] = unsafe { inputs[n].get_unchecked(index * W::GROUPS + group) };
                 }
-                add_group::<I, W, N>(isa, blocks, group, met, &mut totals);
+                add_group::<I, W, N>(isa, strip.blocks(isa, index), group, met, &mut totals);
             });
         }
         for n in 0..N {
@@ -162,7 +178,7 @@ fn add_run<I: Isa, W: Weights, const N: usize>(
             for n in 0..N {
                 let word = isa.splat(inputs[n].words[step]);
                 for v in 0..VECTORS {
-                    dots[n][v] = isa.dot_step(W::BYTES, dots[n][v], weights[v], word);
+                    dots[n][v] = isa.pin(isa.dot_step(W::BYTES, dots[n][v], weights[v], word));
                 }
             }
         }
@@ -170,11 +186,14 @@ fn add_run<I: Isa, W: Weights, const N: usize>(
     for v in 0..VECTORS {
         let scale = W::scale(blocks[v], group, run);
         for n in 0..N {
-            let mut value = isa.mul(isa.to_float(isa.dot_finish(W::BYTES, dots[n][v])), scale);
+            // Little of this waits for the dot product, so the next group can start early.
+            let mut total = totals[n][v];
             if W::HAS_MINIMUM {
-                value = isa.neg_mul_add(W::minimum(blocks[v], group), isa.splat_float(inputs[n].sum), value);
+                total = isa.neg_mul_add(W::minimum(blocks[v], group), isa.splat_float(inputs[n].sum), total);
             }
-            totals[n][v] = isa.mul_add(value, isa.splat_float(inputs[n].scale), totals[n][v]);
+            let scale = isa.mul(scale, isa.splat_float(inputs[n].scale));
+            totals[n][v] =
+                isa.pinned_mul_add(isa.to_float(isa.dot_finish(W::BYTES, dots[n][v])), scale, total);
         }
     }
 }
@@ -192,15 +211,14 @@ impl<I: Isa, W: Weights> Kernel<I> for Unpack<'_, W> {
         let tile_bytes = strip.blocks * W::GROUPS * Unpacked::<W>::BLOCK_BYTES;
         assert_eq!(panel.len(), strip_tiles::<I>() * tile_bytes);
         for index in 0..strip.blocks {
-            for vector in 0..VECTORS {
-                let block = strip.block(isa, index, vector);
-                let tile = vector * I::LANES / TILE_ROWS * tile_bytes;
-                unrolled!(group in W::GROUPS => {
+            unrolled!(group in W::GROUPS => {
+                for (vector, block) in strip.blocks(isa, index).into_iter().enumerate() {
+                    let tile = vector * I::LANES / TILE_ROWS * tile_bytes;
                     let offset = tile + (index * W::GROUPS + group) * Unpacked::<W>::BLOCK_BYTES;
                     // SAFETY: the panel was checked to hold every group of every tile.
                     unsafe { Unpacked::<W>::write(block, group, panel.as_mut_ptr().add(offset)) };
-                });
-            }
+                }
+            });
         }
     }
 }

@@ -29,6 +29,12 @@ pub(crate) trait Floats: Isa {
         unsafe { to.as_ptr().cast_mut().cast::<Self::Float>().write_unaligned(vector) }
     }
 
+    /// [`Isa::mul_add`], kept in the order written: see [`Isa::pin`].
+    #[inline(always)]
+    fn pinned_mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float {
+        self.bits_as_float(self.pin(self.float_bits(self.mul_add(a, b, c))))
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::Float {
         self.splat_float(0.0)

@@ -16,7 +16,7 @@ pub struct InputBlock {
     /// Four values to a word, each in -127..=127.
     pub(crate) words: [i32; 8],
     pub(crate) scale: f32,
-    /// The sum of the values, which a format's minimum multiplies.
+    /// The sum of the values times the scale, which a format's minimum multiplies.
     pub(crate) sum: f32,
     /// What an accumulator starts from to cancel the offset of unsigned weights: for each half of
     /// [`Bytes::Above32`], for [`Bytes::Above16`], and for [`Bytes::Signed`].
@@ -77,8 +77,9 @@ fn quantize_in_avx2<I: Isa>(values: &[f32], blocks: &mut [InputBlock]) {
         let (words, pairs) =
             unsafe { (transmute::<__m256i, [i32; 8]>(bytes), transmute::<__m256i, [i16; 16]>(pairs)) };
         let sums = [[pairs[0], pairs[1]], [pairs[8], pairs[9]]];
-        let sum = f32::from(sums.as_flattened().iter().sum::<i16>());
-        *block = InputBlock { words, scale: peak / 127.0, sum, starts: I::starts(sums) };
+        let scale = peak / 127.0;
+        let sum = scale * f32::from(sums.as_flattened().iter().sum::<i16>());
+        *block = InputBlock { words, scale, sum, starts: I::starts(sums) };
     }
 }
 

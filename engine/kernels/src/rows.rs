@@ -201,7 +201,7 @@ pub(crate) fn dots<I: Isa, E: Load, const N: usize>(
         for (place, row) in rows.iter().enumerate() {
             let row = row.vector(isa, index);
             for n in 0..N {
-                sums[n][place] = isa.mul_add(row, vectors[n], sums[n][place]);
+                sums[n][place] = isa.pinned_mul_add(row, vectors[n], sums[n][place]);
             }
         }
     }

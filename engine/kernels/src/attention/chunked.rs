@@ -244,7 +244,7 @@ fn add_values<I: Isa, E: Load, const N: usize, const V: usize>(
         for place in 0..V {
             let values = row.vector(isa, vector + place);
             for n in 0..N {
-                sums[n][place] = isa.mul_add(values, splats[n], sums[n][place]);
+                sums[n][place] = isa.pinned_mul_add(values, splats[n], sums[n][place]);
             }
         }
     }

@@ -318,7 +318,7 @@ fn add_products<I: Isa, const N: usize>(
                 // SAFETY: the last index that this reaches was checked above.
                 let number = unsafe { numbers.get_unchecked(n * across + (2 * pair + offset) * along) };
                 for (sum, vector) in sums.iter_mut().zip(vectors) {
-                    *sum = isa.mul_add(vector, isa.splat_float(number.get()), *sum);
+                    *sum = isa.pinned_mul_add(vector, isa.splat_float(number.get()), *sum);
                 }
             }
         }

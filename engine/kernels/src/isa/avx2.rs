@@ -1,5 +1,6 @@
 //! AVX2. `vpmaddubsw` sums into 16 bits, so each range of weights has its own way to stay within them.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -28,6 +29,7 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
         #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
         fn enabled(isa: Avx2, kernel: impl Kernel<Avx2>) {
             kernel.run(isa);
         }
@@ -77,6 +79,7 @@ impl Isa for Avx2 {
         fn look_up(table: __m256i, nibbles: __m256i) -> __m256i { _mm256_shuffle_epi8(table, nibbles) }
         fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
         fn mul_int(a: __m256i, b: __m256i) -> __m256i { _mm256_mullo_epi32(a, b) }
+        fn pin(vector: __m256i) -> __m256i { pinned(vector) }
         fn splat(value: i32) -> __m256i { _mm256_set1_epi32(value) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
@@ -122,4 +125,12 @@ impl Isa for Avx2 {
             if bytes == Bytes::Signed { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) }
         }
     }
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pinned(mut vector: __m256i) -> __m256i {
+    // SAFETY: the assembly is a comment.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
 }

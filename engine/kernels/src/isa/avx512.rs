@@ -1,5 +1,6 @@
 //! AVX-512 with VNNI, as Cascade Lake has it: no VBMI and no BF16.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -30,6 +31,7 @@ impl Isa for Avx512Vnni {
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
         #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        #[inline(never)]
         fn enabled(isa: Avx512Vnni, kernel: impl Kernel<Avx512Vnni>) {
             kernel.run(isa);
         }
@@ -76,6 +78,7 @@ impl Isa for Avx512Vnni {
         fn look_up(table: __m512i, nibbles: __m512i) -> __m512i { _mm512_shuffle_epi8(table, nibbles) }
         fn add_int(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
         fn mul_int(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi32(a, b) }
+        fn pin(vector: __m512i) -> __m512i { pinned(vector) }
         fn splat(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
@@ -114,4 +117,12 @@ impl Isa for Avx512Vnni {
             _mm512_dpbusd_epi32(sum, weights, inputs)
         }
     }
+}
+
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut vector: __m512i) -> __m512i {
+    // SAFETY: the assembly is a comment.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
 }

@@ -123,6 +123,9 @@ pub(crate) trait Isa: Copy {
     fn prepare_signed(self, weights: Self::Int) -> Self::Int;
     /// Adds each row's four weights times the same four inputs.
     fn dot_step(self, bytes: Bytes, sum: Self::Int, weights: Self::Int, inputs: Self::Int) -> Self::Int;
+    /// Emits nothing, but keeps the operations that made `vector` before those pinned later. Left to itself
+    /// the compiler finishes one sum at a time, and spills every weight to do so.
+    fn pin(self, vector: Self::Int) -> Self::Int;
     /// The accumulator as one 32-bit sum for each row.
     fn dot_finish(self, bytes: Bytes, sum: Self::Int) -> Self::Int;
 }
