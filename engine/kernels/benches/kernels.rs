@@ -35,7 +35,7 @@ fn products(kernels: Kernels, memory: &[u8]) {
     {
         let shape = Shape::new(format, if tokens < 256 { 2048 } else { 256 }, 2048).unwrap();
         let mut inputs = vec![InputBlock::default(); tokens * shape.columns() / INPUT_BLOCK];
-        kernels.quantize(&random(&mut Rng::with_seed(1), tokens * shape.columns(), 1.0), &mut inputs);
+        kernels.quantize(format, &random(&mut Rng::with_seed(1), tokens * shape.columns(), 1.0), &mut inputs);
         let (mut routing, mut scratch, mut result) =
             (Routing::default(), Scratch::default(), vec![0.0; tokens * shape.rows()]);
         routing.set(tokens, 1, |_| 0, |token| token);

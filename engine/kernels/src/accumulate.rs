@@ -4,72 +4,67 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
 
 use crate::floats::Floats;
-use crate::formats::{Block, Bytes, Unpacked, Weights};
+use crate::formats::{Block, Unpacked, Weights};
 use crate::input::InputBlock;
 use crate::isa::{Isa, Kernel};
 use crate::layout::TILE_ROWS;
 
-/// The vectors of rows that a kernel works on at once: two tiles in AVX-512, the halves of one in AVX2.
+/// The vectors of rows that a kernel usually works on at once: two tiles in AVX-512, the halves of one in AVX2.
 pub(crate) const VECTORS: usize = 2;
+/// The most tiles in a strip.
+pub(crate) const TILES: usize = 2;
 pub(crate) const CACHE_LINE: usize = 64;
-/// Far enough to cover memory's latency, and near enough to stay in the first-level cache.
-const PREFETCH_DISTANCE: usize = 2048;
+/// From the end of the block in use: far enough to cover latency, and near enough to stay in the first-level cache.
+const PREFETCH_DISTANCE: usize = 1024;
 
-/// One input's sums, with room for the widest vectors.
+/// One input's sums, for each tile of a strip.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
-pub(crate) struct Sums(pub [[f32; TILE_ROWS]; VECTORS]);
+pub(crate) struct Sums(pub [[f32; TILE_ROWS]; TILES]);
 
-/// A run of blocks in the tile of each vector.
+/// A run of blocks in each of some tiles.
 #[derive(Clone, Copy)]
 pub(crate) struct Strip<'a, W> {
-    tiles: [&'a [u8]; VECTORS],
+    tiles: [&'a [u8]; TILES],
     blocks: usize,
     format: PhantomData<fn() -> W>,
 }
 
 impl<'a, W: Weights> Strip<'a, W> {
-    pub(crate) fn new(tiles: [&'a [u8]; VECTORS]) -> Self {
+    pub(crate) fn new(tiles: [&'a [u8]; TILES]) -> Self {
         assert!(tiles[0].len() == tiles[1].len() && tiles[0].len().is_multiple_of(W::BLOCK_BYTES));
         Self { tiles, blocks: tiles[0].len() / W::BLOCK_BYTES, format: PhantomData }
     }
 
+    /// The same strip, but the compiler cannot tell. It would else keep the words that several groups share,
+    /// and spill them, when loading them again is free.
+    #[inline(always)]
+    fn afresh(&self) -> Self {
+        let mut nothing = 0usize;
+        // SAFETY: the assembly is a comment, so the offset stays zero and the slices stay as they are.
+        let tiles = unsafe {
+            std::arch::asm!("/* {0} */", inout(reg) nothing, options(nomem, nostack, preserves_flags));
+            self.tiles.map(|tile| std::slice::from_raw_parts(tile.as_ptr().add(nothing), tile.len()))
+        };
+        Self { tiles, ..*self }
+    }
+
     /// Each vector's rows in the block at `index`.
     #[inline(always)]
-    fn blocks<I: Isa>(&self, isa: I, index: usize) -> [Block<I>; VECTORS] {
+    fn blocks<I: Isa, const V: usize>(&self, isa: I, index: usize) -> [Block<I>; V] {
         assert!(index < self.blocks);
-        let first = opaque(self.tiles[0].as_ptr().wrapping_add(index * W::BLOCK_BYTES));
-        // In AVX2 both vectors are in one tile, and one pointer saves a register.
-        let second = if strip_tiles::<I>() == 1 {
-            first
-        } else {
-            opaque(self.tiles[1].as_ptr().wrapping_add(index * W::BLOCK_BYTES))
-        };
-        // SAFETY: `new` counted the whole blocks in both slices, and the lanes divide a tile's rows.
-        unsafe { [Block::new(isa, first, 0), Block::new(isa, second, first_row::<I>(1))] }
+        std::array::from_fn(|vector| {
+            let (tile, first_row) = (vector * I::LANES / TILE_ROWS, vector * I::LANES % TILE_ROWS);
+            // SAFETY: `new` counted the whole blocks in every slice, and the lanes divide a tile's rows.
+            unsafe { Block::new(isa, self.tiles[tile].as_ptr().add(index * W::BLOCK_BYTES), first_row) }
+        })
     }
 }
 
-/// The same pointer, but the compiler cannot tell. It would else keep the words that several groups share,
-/// and spill them, when loading them again is free.
+/// How many tiles that many vectors fill.
 #[inline(always)]
-fn opaque(pointer: *const u8) -> *const u8 {
-    let mut address = pointer.addr();
-    // SAFETY: the assembly is a comment.
-    unsafe { std::arch::asm!("/* {0} */", inout(reg) address, options(nomem, nostack, preserves_flags)) };
-    pointer.with_addr(address)
-}
-
-/// Where a vector's rows begin in its tile.
-#[inline(always)]
-pub(crate) const fn first_row<I: Isa>(vector: usize) -> usize {
-    vector * I::LANES % TILE_ROWS
-}
-
-/// How many tiles the vectors of a strip are in.
-#[inline(always)]
-pub(crate) const fn strip_tiles<I: Isa>() -> usize {
-    VECTORS * I::LANES / TILE_ROWS
+pub(crate) const fn tiles_of<I: Isa>(vectors: usize) -> usize {
+    vectors * I::LANES / TILE_ROWS
 }
 
 #[inline(always)]
@@ -88,41 +83,52 @@ macro_rules! unrolled {
     }};
 }
 
-/// Adds a strip's products with `N` inputs to their sums. `STREAMED` weights come from main memory.
-pub(crate) struct Accumulate<'a, W, const N: usize, const STREAMED: bool> {
+/// Adds the products of a strip's `V` vectors with `N` inputs to their sums. `STREAMED` weights come from main memory.
+pub(crate) struct Accumulate<'a, W, const V: usize, const N: usize, const STREAMED: bool> {
     pub strip: &'a Strip<'a, W>,
     pub inputs: [&'a [InputBlock]; N],
     pub sums: &'a mut [Sums; N],
 }
 
-impl<I: Isa, W: Weights, const N: usize, const STREAMED: bool> Kernel<I> for Accumulate<'_, W, N, STREAMED> {
+impl<I: Isa, W: Weights, const V: usize, const N: usize, const STREAMED: bool> Kernel<I>
+    for Accumulate<'_, W, V, N, STREAMED>
+{
     #[inline(always)]
     fn run(self, isa: I) {
         let Self { strip, inputs, sums } = self;
         assert!(inputs.iter().all(|input| input.len() == strip.blocks * W::GROUPS));
-        let mut totals = [[isa.splat_float(0.0); VECTORS]; N];
+        let mut totals = [[isa.splat_float(0.0); V]; N];
         for n in 0..N {
-            for (total, stored) in totals[n].iter_mut().zip(&sums[n].0) {
-                // SAFETY: a vector is no larger than the array.
+            for (total, stored) in totals[n].iter_mut().zip(sums[n].0.as_flattened().chunks_exact(I::LANES)) {
+                // SAFETY: the chunk is a vector long.
                 *total = unsafe { stored.as_ptr().cast::<I::Float>().read_unaligned() };
             }
         }
         for index in 0..strip.blocks {
-            unrolled!(group in W::GROUPS => {
-                if STREAMED {
-                    prefetch_share::<I, W>(strip, index, group);
+            let mut met = [inputs[0]; N];
+            for n in 0..N {
+                // SAFETY: every input was checked to have a block for each group of the strip.
+                met[n] = unsafe { inputs[n].get_unchecked(index * W::GROUPS..(index + 1) * W::GROUPS) };
+            }
+            let (blocks, mut block_sums) = (strip.blocks(isa, index), [[isa.splat(0); V]; N]);
+            if STREAMED {
+                unrolled!(group in W::GROUPS => {
+                    prefetch_share::<I, W, V>(strip, index, group);
+                    add_group::<I, W, V, N>(isa, blocks, strip.afresh().blocks(isa, index), group, met, &mut block_sums);
+                });
+            } else {
+                // A loop, so that the code stays within the CPU's cache of decoded instructions.
+                for group in 0..W::GROUPS {
+                    add_group::<I, W, V, N>(isa, blocks, blocks, group, met, &mut block_sums);
                 }
-                let mut met = [&inputs[0][0]; N];
-                for n in 0..N {
-                    // SAFETY: every input was checked to have a block for each group of the strip.
-                    met[n] = unsafe { inputs[n].get_unchecked(index * W::GROUPS + group) };
-                }
-                add_group::<I, W, N>(isa, strip.blocks(isa, index), group, met, &mut totals);
-            });
+            }
+            add_block::<I, W, V, N>(isa, blocks, met, block_sums, &mut totals);
         }
         for n in 0..N {
-            for (total, stored) in totals[n].iter().zip(&mut sums[n].0) {
-                // SAFETY: a vector is no larger than the array.
+            for (total, stored) in
+                totals[n].iter().zip(sums[n].0.as_flattened_mut().chunks_exact_mut(I::LANES))
+            {
+                // SAFETY: the chunk is a vector long.
                 unsafe { stored.as_mut_ptr().cast::<I::Float>().write_unaligned(*total) };
             }
         }
@@ -131,74 +137,87 @@ impl<I: Isa, W: Weights, const N: usize, const STREAMED: bool> Kernel<I> for Acc
 
 /// Asks for one group's share of the lines of a block further on, so that the requests are evenly spread.
 #[inline(always)]
-fn prefetch_share<I: Isa, W: Weights>(strip: &Strip<W>, block: usize, group: usize) {
+fn prefetch_share<I: Isa, W: Weights, const V: usize>(strip: &Strip<W>, block: usize, group: usize) {
     let lines = W::BLOCK_BYTES.div_ceil(CACHE_LINE);
-    for tile in &strip.tiles[..strip_tiles::<I>()] {
+    for tile in &strip.tiles[..tiles_of::<I>(V)] {
         for line in lines * group / W::GROUPS..lines * (group + 1) / W::GROUPS {
             prefetch(
-                tile.as_ptr().wrapping_add(block * W::BLOCK_BYTES + PREFETCH_DISTANCE + line * CACHE_LINE),
+                tile.as_ptr()
+                    .wrapping_add((block + 1) * W::BLOCK_BYTES + PREFETCH_DISTANCE + line * CACHE_LINE),
             );
         }
     }
 }
 
+/// Adds a group's integer products to its block's sums. The weights are read through `for_words`.
 #[inline(always)]
-fn add_group<I: Isa, W: Weights, const N: usize>(
+fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
     isa: I,
-    blocks: [Block<I>; VECTORS],
+    blocks: [Block<I>; V],
+    for_words: [Block<I>; V],
     group: usize,
-    inputs: [&InputBlock; N],
-    totals: &mut [[I::Float; VECTORS]; N],
+    inputs: [&[InputBlock]; N],
+    block_sums: &mut [[I::Int; V]; N],
 ) {
-    add_run::<I, W, N>(isa, blocks, group, 0, inputs, totals);
-    if W::BYTES == Bytes::Above32 {
-        add_run::<I, W, N>(isa, blocks, group, 1, inputs, totals);
-    }
-}
-
-/// The integer products that share a scale, and then its scaling into `totals`.
-#[inline(always)]
-fn add_run<I: Isa, W: Weights, const N: usize>(
-    isa: I,
-    blocks: [Block<I>; VECTORS],
-    group: usize,
-    run: usize,
-    inputs: [&InputBlock; N],
-    totals: &mut [[I::Float; VECTORS]; N],
-) {
-    let steps = if W::BYTES == Bytes::Above32 { 4 } else { 8 };
-    let mut dots = [[isa.splat(0); VECTORS]; N];
-    for n in 0..N {
-        dots[n] = [isa.splat(inputs[n].start(W::BYTES, run)); VECTORS];
-    }
-    unrolled!(offset in 8 => {
-        if offset < steps {
-            let step = run * steps + offset;
-            let weights = [W::word(blocks[0], group, step), W::word(blocks[1], group, step)];
+    let steps = I::dot_steps(W::BYTES);
+    let mut dots = [[isa.splat(0); V]; N];
+    unrolled!(step in 8 => {
+        let mut weights = [isa.splat(0); V];
+        for v in 0..V {
+            weights[v] = W::word(for_words[v], group, step);
+        }
+        for n in 0..N {
+            let input = &inputs[n][group];
+            if step.is_multiple_of(steps) {
+                dots[n] = [isa.splat(input.start(W::BYTES, step / steps)); V];
+            }
+            let word = isa.splat(input.words[step]);
+            for v in 0..V {
+                dots[n][v] = isa.pin(isa.dot_step(W::BYTES, dots[n][v], weights[v], word));
+            }
+        }
+        for v in (0..V).filter(|_| (step + 1).is_multiple_of(steps)) {
             for n in 0..N {
-                let word = isa.splat(inputs[n].words[step]);
-                for v in 0..VECTORS {
-                    dots[n][v] = isa.pin(isa.dot_step(W::BYTES, dots[n][v], weights[v], word));
-                }
+                block_sums[n][v] = if W::GROUPS == 1 {
+                    isa.dot_finish(W::BYTES, dots[n][v])
+                } else {
+                    isa.pin(isa.add_scaled(W::BYTES, block_sums[n][v], dots[n][v], W::scale(blocks[v], group, step / steps)))
+                };
             }
         }
     });
-    for v in 0..VECTORS {
-        let scale = W::scale(blocks[v], group, run);
+}
+
+/// Adds a block's sums, times its factors and the inputs' scales, to the totals.
+#[inline(always)]
+fn add_block<I: Isa, W: Weights, const V: usize, const N: usize>(
+    isa: I,
+    blocks: [Block<I>; V],
+    inputs: [&[InputBlock]; N],
+    block_sums: [[I::Int; V]; N],
+    totals: &mut [[I::Float; V]; N],
+) {
+    for v in 0..V {
         for n in 0..N {
-            // Little of this waits for the dot product, so the next group can start early.
-            let mut total = totals[n][v];
-            if W::HAS_MINIMUM {
-                total = isa.neg_mul_add(W::minimum(blocks[v], group), isa.splat_float(inputs[n].sum), total);
+            let sum = if W::GROUPS == 1 {
+                isa.to_float(block_sums[n][v])
+            } else {
+                isa.block_sum_as_float(block_sums[n][v])
+            };
+            let mut value = isa.mul(sum, W::factor(blocks[v]));
+            if W::HAS_MINIMUMS {
+                let mut minimums = isa.splat(0);
+                unrolled!(pair in 4 => {
+                    minimums = isa.add_pairs(minimums, W::minimums(blocks[v], pair), isa.splat(inputs[n][2 * pair + 1].last_two_sums));
+                });
+                value = isa.neg_mul_add(isa.to_float(minimums), W::minimum_factor(blocks[v]), value);
             }
-            let scale = isa.mul(scale, isa.splat_float(inputs[n].scale));
-            totals[n][v] =
-                isa.pinned_mul_add(isa.to_float(isa.dot_finish(W::BYTES, dots[n][v])), scale, total);
+            totals[n][v] = isa.pinned_mul_add(value, isa.splat_float(inputs[n][0].scale), totals[n][v]);
         }
     }
 }
 
-/// Unpacks a strip into a panel: for each of its tiles in turn, one [`Unpacked`] block for each group.
+/// Unpacks a strip into a panel: for each of its tiles in turn, its blocks as [`Unpacked`].
 pub(crate) struct Unpack<'a, W> {
     pub strip: &'a Strip<'a, W>,
     pub panel: &'a mut [u8],
@@ -208,14 +227,14 @@ impl<I: Isa, W: Weights> Kernel<I> for Unpack<'_, W> {
     #[inline(always)]
     fn run(self, isa: I) {
         let Self { strip, panel } = self;
-        let tile_bytes = strip.blocks * W::GROUPS * Unpacked::<W>::BLOCK_BYTES;
-        assert_eq!(panel.len(), strip_tiles::<I>() * tile_bytes);
+        let tile_bytes = strip.blocks * Unpacked::<W>::BLOCK_BYTES;
+        assert_eq!(panel.len(), tiles_of::<I>(VECTORS) * tile_bytes);
         for index in 0..strip.blocks {
             unrolled!(group in W::GROUPS => {
-                for (vector, block) in strip.blocks(isa, index).into_iter().enumerate() {
-                    let tile = vector * I::LANES / TILE_ROWS * tile_bytes;
-                    let offset = tile + (index * W::GROUPS + group) * Unpacked::<W>::BLOCK_BYTES;
-                    // SAFETY: the panel was checked to hold every group of every tile.
+                for (vector, block) in strip.afresh().blocks::<I, VECTORS>(isa, index).into_iter().enumerate() {
+                    let tile = tiles_of::<I>(vector) * tile_bytes;
+                    let offset = tile + index * Unpacked::<W>::BLOCK_BYTES;
+                    // SAFETY: the panel was checked to hold every block of every tile.
                     unsafe { Unpacked::<W>::write(block, group, panel.as_mut_ptr().add(offset)) };
                 }
             });

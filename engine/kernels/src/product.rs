@@ -3,13 +3,11 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::accumulate::{
-    Accumulate, CACHE_LINE, Strip, Sums, Unpack, VECTORS, first_row, prefetch, strip_tiles,
-};
-use crate::formats::{self, UNPACKED_WORDS, Unpacked, Weights};
+use crate::accumulate::{Accumulate, CACHE_LINE, Strip, Sums, TILES, Unpack, VECTORS, prefetch, tiles_of};
+use crate::formats::{self, Unpacked, Weights};
 use crate::input::{INPUT_BLOCK, InputBlock};
 use crate::isa::{Isa, Kernels, with_constant, with_isa};
-use crate::layout::{Format, Shape, TILE_ROWS, WORD};
+use crate::layout::{Format, Shape, TILE_ROWS};
 use crate::routing::{Route, Routing};
 use crate::scratch::Scratch;
 
@@ -17,7 +15,8 @@ use crate::scratch::Scratch;
 const MOST_DIRECT_INPUTS: usize = 4;
 /// The groups of all the tiles in a panel: 20 KiB, to stay in the first-level cache.
 const PANEL_GROUPS: usize = 32;
-pub(crate) const PANEL_BYTES: usize = PANEL_GROUPS * UNPACKED_WORDS * WORD;
+/// Q6_K unpacks to the most.
+pub(crate) const PANEL_BYTES: usize = PANEL_GROUPS / 8 * Unpacked::<formats::Q6K>::BLOCK_BYTES;
 /// The inputs that meet one panel after another should stay in the second-level cache.
 const INPUT_CACHE_BYTES: usize = 320 << 10;
 
@@ -25,7 +24,7 @@ pub struct Product<'a> {
     pub shape: Shape,
     /// Packed matrices, one after another.
     pub weights: &'a [u8],
-    /// Rows of `shape.columns()` quantized values.
+    /// Rows of `shape.columns()` values, quantized for the shape's format.
     pub inputs: &'a [InputBlock],
     pub routing: &'a Routing,
     /// Rows of `shape.rows()` values. Cells, because threads write different parts of each row.
@@ -62,12 +61,15 @@ impl Product<'_> {
     fn multiply_as<I: Isa, W: Weights>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
         for (matrix, own, routes) in self.routing.matrices(self.shape.tiles(), tiles) {
             let matrix = &self.weights[matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
-            if routes.len() <= MOST_DIRECT_INPUTS {
-                with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, N>(isa, matrix, own, routes));
+            if const { tiles_of::<I>(VECTORS) < TILES } && routes.len() == 1 {
+                // One input leaves registers for a second tile, and so for a second stream from memory.
+                self.direct::<I, W, { 2 * VECTORS }, 1>(isa, matrix, own, routes);
+            } else if routes.len() <= MOST_DIRECT_INPUTS {
+                with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, VECTORS, N>(isa, matrix, own, routes));
             } else {
                 let passes = (routes.len() * size_of_val(self.input(routes[0]))).div_ceil(INPUT_CACHE_BYTES);
                 for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
-                    for pair in strips::<I>(own.clone()) {
+                    for pair in strips(own.clone(), tiles_of::<I>(VECTORS)) {
                         self.through_panels::<I, W>(isa, matrix, pair, routes, scratch);
                     }
                 }
@@ -76,7 +78,7 @@ impl Product<'_> {
     }
 
     /// Reads each weight once, straight from memory.
-    fn direct<I: Isa, W: Weights, const N: usize>(
+    fn direct<I: Isa, W: Weights, const V: usize, const N: usize>(
         &self,
         isa: I,
         matrix: &[u8],
@@ -84,11 +86,11 @@ impl Product<'_> {
         routes: &[Route],
     ) {
         let inputs = std::array::from_fn(|n| self.input(routes[n]));
-        for pair in strips::<I>(tiles) {
+        for pair in strips(tiles, tiles_of::<I>(V)) {
             let strip = &Strip::<W>::new(pair.map(|tile| self.tile(matrix, tile)));
             let mut sums = [Sums::default(); N];
-            isa.run(Accumulate::<W, N, true> { strip, inputs, sums: &mut sums });
-            self.store::<I>(pair, routes, &sums);
+            isa.run(Accumulate::<W, V, N, true> { strip, inputs, sums: &mut sums });
+            self.store(&pair[..tiles_of::<I>(V)], routes, &sums);
         }
     }
 
@@ -97,20 +99,20 @@ impl Product<'_> {
         &self,
         isa: I,
         matrix: &[u8],
-        pair: [usize; VECTORS],
+        pair: [usize; TILES],
         routes: &[Route],
         Scratch { panel, sums, .. }: &mut Scratch,
     ) {
         sums.clear();
         sums.resize(routes.len(), Sums::default());
         let (all_groups, panel_groups) =
-            (self.shape.columns / INPUT_BLOCK, PANEL_GROUPS / strip_tiles::<I>());
+            (self.shape.columns / INPUT_BLOCK, PANEL_GROUPS / tiles_of::<I>(VECTORS));
         for first in (0..all_groups).step_by(panel_groups) {
             let groups = first..all_groups.min(first + panel_groups);
             let bytes = groups.start / W::GROUPS * W::BLOCK_BYTES..groups.end / W::GROUPS * W::BLOCK_BYTES;
             let packed = pair.map(|tile| &self.tile(matrix, tile)[bytes.clone()]);
-            let tile_bytes = groups.len() * Unpacked::<W>::BLOCK_BYTES;
-            let panel = &mut panel.0[..strip_tiles::<I>() * tile_bytes];
+            let tile_bytes = groups.len() / W::GROUPS * Unpacked::<W>::BLOCK_BYTES;
+            let panel = &mut panel.0[..tiles_of::<I>(VECTORS) * tile_bytes];
             isa.run(Unpack { strip: &Strip::<W>::new(packed), panel });
             let strip =
                 &Strip::<Unpacked<W>>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
@@ -119,18 +121,18 @@ impl Product<'_> {
             let share = bytes.len().div_ceil(CACHE_LINE).div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
             let batches = routes.chunks(I::PANEL_INPUTS).zip(sums.chunks_mut(I::PANEL_INPUTS));
             for (batch, (routes, sums)) in batches.enumerate() {
-                for tile in &packed[..strip_tiles::<I>()] {
+                for tile in &packed[..tiles_of::<I>(VECTORS)] {
                     let next = tile.as_ptr_range().end.wrapping_add(batch * share * CACHE_LINE);
                     (0..share).for_each(|line| prefetch(next.wrapping_add(line * CACHE_LINE)));
                 }
                 with_constant!(N = routes.len(), [1, 2, 3, 4, 5, 6] => if const { N <= I::PANEL_INPUTS } {
                     let inputs = std::array::from_fn(|n| &self.input(routes[n])[groups.clone()]);
                     let sums = sums.try_into().expect("there is a sum for each route");
-                    isa.run(Accumulate::<_, N, false> { strip, inputs, sums });
+                    isa.run(Accumulate::<_, VECTORS, N, false> { strip, inputs, sums });
                 });
             }
         }
-        self.store::<I>(pair, routes, sums);
+        self.store(&pair[..tiles_of::<I>(VECTORS)], routes, sums);
     }
 
     fn tile<'m>(&self, matrix: &'m [u8], index: usize) -> &'m [u8] {
@@ -142,16 +144,17 @@ impl Product<'_> {
         &self.inputs[route.input * blocks..][..blocks]
     }
 
-    fn store<I: Isa>(&self, pair: [usize; VECTORS], routes: &[Route], sums: &[Sums]) {
+    #[inline(always)]
+    fn store(&self, tiles: &[usize], routes: &[Route], sums: &[Sums]) {
         let rows = self.shape.rows;
         for (route, sums) in routes.iter().zip(sums) {
             let output = &self.outputs[route.output * rows..][..rows];
-            for (vector, (tile, values)) in pair.iter().zip(&sums.0).enumerate() {
-                let rest = output.get(tile * TILE_ROWS + first_row::<I>(vector)..).unwrap_or_default();
+            for (tile, values) in tiles.iter().zip(&sums.0) {
+                let rest = &output[tile * TILE_ROWS..];
                 let copy =
                     |cells: &[Cell<f32>]| cells.iter().zip(*values).for_each(|(cell, value)| cell.set(value));
-                // A whole vector has a constant length, which makes the copy one store.
-                match rest.get(..I::LANES) {
+                // A whole tile has a constant length, which lets the copy be done in vectors.
+                match rest.get(..TILE_ROWS) {
                     Some(whole) => copy(whole),
                     None => copy(rest),
                 }
@@ -160,10 +163,10 @@ impl Product<'_> {
     }
 }
 
-/// The tile of each vector, strip by strip. Two tiles are taken far apart, which reads memory faster than
+/// The tiles of each strip. Two tiles are taken far apart, which reads memory faster than
 /// neighbours do; an odd one out is paired with itself.
-fn strips<I: Isa>(tiles: Range<usize>) -> impl Iterator<Item = [usize; VECTORS]> {
-    let count = tiles.len().div_ceil(strip_tiles::<I>());
+fn strips(tiles: Range<usize>, each: usize) -> impl Iterator<Item = [usize; TILES]> {
+    let count = tiles.len().div_ceil(each);
     (tiles.start..tiles.start + count)
         .map(move |tile| [tile, if tile + count < tiles.end { tile + count } else { tile }])
 }

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use crate::floats::{FLOAT_GROUP, Floats};
 use crate::input::{INPUT_BLOCK, InputBlock, quantize};
 use crate::isa::{Isa, Kernel, Kernels, with_isa};
+use crate::layout::Format;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Norm {
@@ -43,9 +44,16 @@ impl Kernels {
     }
 
     /// Quantizes the gated values without storing them as floats.
-    pub fn quantize_gated(self, kind: Gate, gates: &[f32], values: &[f32], blocks: &mut [InputBlock]) {
+    pub fn quantize_gated(
+        self,
+        format: Format,
+        kind: Gate,
+        gates: &[f32],
+        values: &[f32],
+        blocks: &mut [InputBlock],
+    ) {
         assert!(gates.len() == values.len() && gates.len() == blocks.len() * INPUT_BLOCK);
-        with_isa!(self, isa => isa.run(QuantizeGated { kind, gates, values, blocks }));
+        with_isa!(self, isa => isa.run(QuantizeGated { format, kind, gates, values, blocks }));
     }
 
     /// Adds up rows that begin `stride` floats apart, each times its weight.
@@ -92,6 +100,7 @@ impl<I: Isa> Kernel<I> for Normalize<'_> {
 }
 
 struct QuantizeGated<'a> {
+    format: Format,
     kind: Gate,
     gates: &'a [f32],
     values: &'a [f32],
@@ -101,6 +110,7 @@ struct QuantizeGated<'a> {
 impl<I: Isa> Kernel<I> for QuantizeGated<'_> {
     #[inline(always)]
     fn run(self, isa: I) {
+        /// Whole blocks of every format.
         const STRETCH: usize = 8 * INPUT_BLOCK;
         let mut gated = [0.0; STRETCH];
         let stretches = self.gates.chunks(STRETCH).zip(self.values.chunks(STRETCH));
@@ -111,7 +121,7 @@ impl<I: Isa> Kernel<I> for QuantizeGated<'_> {
             {
                 isa.write(cells, gate(isa, self.kind, isa.read(gates), isa.read(values)));
             }
-            quantize(isa, &gated[..gates.len()], blocks);
+            quantize(isa, self.format, &gated[..gates.len()], blocks);
         }
     }
 }

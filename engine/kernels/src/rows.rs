@@ -1,6 +1,7 @@
 //! Rows of numbers that are used as they are stored: float weights, activations and the KV cache.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use crate::accumulate::{CACHE_LINE, prefetch};
 use crate::floats::{FLOAT_GROUP, Floats};
@@ -107,7 +108,11 @@ impl<'a> Rows<'a> {
 
     /// `count` rows from `first`, with one check of their bounds.
     #[inline(always)]
-    pub(crate) fn run<E: Load>(&self, first: usize, count: usize) -> impl Iterator<Item = Row<'a, E>> {
+    pub(crate) fn run<E: Load>(
+        &self,
+        first: usize,
+        count: usize,
+    ) -> impl Iterator<Item = Row<'a, E>> + use<'a, E> {
         let (first, _last, stride) = (self.row::<E>(first), self.row::<E>(first + count - 1), self.stride);
         (0..count).map(move |index| Row { start: first.start.wrapping_add(index * stride), ..first })
     }
@@ -136,13 +141,45 @@ impl<'a> Heads<'a> {
     pub(crate) fn head(&self, index: usize) -> Rows<'a> {
         Rows { bytes: &self.first.bytes[index * self.stride..], ..self.first }
     }
+
+    #[inline(always)]
+    pub(crate) fn prefetcher(&self, token: usize, heads: Range<usize>) -> Prefetcher {
+        let Rows { bytes, element, length, stride } = self.first;
+        let next = bytes.as_ptr().wrapping_add(token * stride + heads.start * self.stride);
+        let lines_in_row = element.row_bytes(length).div_ceil(CACHE_LINE);
+        let run_bytes = (heads.len() - 1) * self.stride + element.row_bytes(length);
+        Prefetcher { next, offset: 0, run_bytes, stride, lines_in_row }
+    }
+}
+
+/// Asks for some heads' rows in the order that they lie in memory, a few at a time.
+pub(crate) struct Prefetcher {
+    next: *const u8,
+    offset: usize,
+    run_bytes: usize,
+    stride: usize,
+    lines_in_row: usize,
+}
+
+impl Prefetcher {
+    #[inline(always)]
+    pub(crate) fn fetch(&mut self, rows: usize) {
+        for _ in 0..rows * self.lines_in_row / 2 {
+            prefetch(self.next.wrapping_add(self.offset));
+            prefetch(self.next.wrapping_add(self.offset + CACHE_LINE));
+            self.offset += 2 * CACHE_LINE;
+            if self.offset >= self.run_bytes {
+                (self.next, self.offset) = (self.next.wrapping_add(self.stride), 0);
+            }
+        }
+    }
 }
 
 /// One row, whose bounds have been checked.
 pub(crate) struct Row<'a, E> {
     start: *const u8,
     length: usize,
-    borrow: PhantomData<(&'a [u8], fn() -> E)>,
+    borrow: PhantomData<fn() -> (&'a [u8], E)>,
 }
 
 impl<E> Clone for Row<'_, E> {

@@ -219,7 +219,13 @@ fn gated_inputs_match_to_within_their_eight_bits() {
             let (mut inputs, mut result) = (vec![InputBlock::default(); blocks], vec![f32::NAN; exact.len()]);
             for share in shares(blocks, parts) {
                 let columns = share.start * INPUT_BLOCK..share.end * INPUT_BLOCK;
-                kernels.quantize_gated(kind, &gates[columns.clone()], &values[columns], &mut inputs[share]);
+                kernels.quantize_gated(
+                    Format::Q8_0,
+                    kind,
+                    &gates[columns.clone()],
+                    &values[columns],
+                    &mut inputs[share],
+                );
             }
             let product = Product {
                 shape,

@@ -60,7 +60,7 @@ impl Case {
     fn run(&self, kernels: Kernels, parts: usize) -> Vec<f32> {
         let weights = &self.packed();
         let mut inputs = vec![InputBlock::default(); self.inputs.len() / INPUT_BLOCK];
-        kernels.quantize(&self.inputs, &mut inputs);
+        kernels.quantize(self.format, &self.inputs, &mut inputs);
         let mut routing = Routing::default();
         let matrices = weights.len() / self.shape.packed_bytes();
         routing.set(self.routes.len(), matrices, |n| self.routes[n].0, |n| self.routes[n].1);
@@ -76,7 +76,8 @@ impl Case {
     fn reference(&self) -> Vec<(f64, f64)> {
         let (rows, columns) = (self.shape.rows(), self.shape.columns());
         let weights = dequantize(self.format, &self.weights);
-        let inputs: Vec<f64> = self.inputs.chunks(INPUT_BLOCK).flat_map(rounded_to_eight_bits).collect();
+        let inputs: Vec<f64> =
+            self.inputs.chunks(self.format.block_weights()).flat_map(rounded_to_eight_bits).collect();
         let dot = |row: &[(f64, f64)], input: &[f64]| {
             row.iter().zip(input).fold((0.0, 0.0), |(sum, size), ((value, minimum), x)| {
                 (sum + (value - minimum) * x, size + (value.abs() + minimum.abs()) * x.abs())

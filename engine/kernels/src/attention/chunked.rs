@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::{Attention, AttentionShape, HIDDEN, NO_SCORE, all_are, inverse, mask_vector};
 use crate::floats::{FLOAT_GROUP, Floats};
 use crate::isa::{Isa, Kernel, Kernels, with_constant, with_isa};
-use crate::rows::{F32, Load, Row, Rows, dots, with_element};
+use crate::rows::{F32, Heads, Load, Prefetcher, Row, Rows, dots, with_element};
 use crate::runs_within;
 use crate::scratch::Scratch;
 
@@ -18,8 +18,6 @@ const EVEN_PARTS: usize = 80;
 /// A shorter chunk would cost as much to merge as to compute.
 const FEWEST_KEYS: usize = 32;
 const MOST_KEYS: usize = 1024;
-/// How many keys ahead the cache is fetched.
-const PREFETCH_KEYS: usize = 16;
 
 impl AttentionShape {
     /// Whether [`Kernels::attend_chunks`] suits this shape better than [`Kernels::attend`].
@@ -100,6 +98,14 @@ struct Chunk<'a> {
 }
 
 impl Chunk<'_> {
+    /// What is read after the group of `cache` at `first`: its next group, or else `then` from the given key.
+    #[inline(always)]
+    fn group_after(&self, first: usize, cache: &Heads, then: (&Heads, usize)) -> Prefetcher {
+        let (cache, key) =
+            if first + FLOAT_GROUP < self.keys.end { (cache, first + FLOAT_GROUP) } else { then };
+        cache.prefetcher(key, self.kv_heads.clone())
+    }
+
     fn attend<I: Isa>(&self, isa: I) {
         let Attention { shape, keys, values, .. } = self.attention;
         self.partials.iter().for_each(|cell| cell.set(0.0));
@@ -129,24 +135,22 @@ impl<I: Isa, E: Load, const N: usize> Kernel<I> for Score<'_, E, N> {
         let query = |(token, head)| attention.query(token, head);
         let of_head = |kv_head| (0..rows).map(move |row| query(attention.token_and_head(kv_head, row)));
         let queries: Vec<Row<F32>> = kv_heads.clone().flat_map(of_head).collect();
-        for first in keys.clone().step_by(4) {
+        for first in keys.clone().step_by(FLOAT_GROUP) {
+            let mut ahead = self.0.group_after(first, &attention.keys, (&attention.values, keys.start));
             let heads =
                 kv_heads.clone().zip(queries.chunks_exact(rows)).zip(scores.chunks_exact(rows * length));
             for ((kv_head, queries), scores) in heads {
-                let cache = attention.keys.head(kv_head);
-                for key in first..first + 4 {
-                    // Near the end, the values are what comes next.
-                    match (key + PREFETCH_KEYS).checked_sub(keys.end) {
-                        None => cache.prefetch(key + PREFETCH_KEYS),
-                        Some(past) => attention.values.head(kv_head).prefetch(keys.start + past),
-                    }
-                }
-                let four =
-                    [cache.row::<E>(first), cache.row(first + 1), cache.row(first + 2), cache.row(first + 3)];
-                for (batch, queries) in queries.as_chunks::<N>().0.iter().enumerate() {
-                    for (n, dots) in dots(isa, four, *queries).iter().enumerate() {
-                        let cells = &scores[(batch * N + n) * length + first - keys.start..][..4];
-                        cells.iter().zip(dots).for_each(|(cell, &dot)| cell.set(dot));
+                let mut group = attention.keys.head(kv_head).run::<E>(first, FLOAT_GROUP);
+                for place in (first - keys.start..).step_by(4).take(FLOAT_GROUP / 4) {
+                    ahead.fetch(4);
+                    let four = std::array::from_fn(|_| group.next().expect("a group is whole fours"));
+                    for (batch, queries) in queries.as_chunks::<N>().0.iter().enumerate() {
+                        for (n, dots) in dots(isa, four, *queries).into_iter().enumerate() {
+                            let cells: &[_; 4] = scores[(batch * N + n) * length + place..]
+                                .first_chunk()
+                                .expect("a line is whole fours");
+                            cells.iter().zip(dots).for_each(|(cell, dot)| cell.set(dot));
+                        }
                     }
                 }
             }
@@ -191,15 +195,13 @@ impl<I: Isa, E: Load, const N: usize> Kernel<I> for Mix<'_, E, N> {
     fn run(self, isa: I) {
         let Chunk { attention, keys, kv_heads, scores, partials } = self.0;
         let (rows, partial_length) = (attention.shape.rows(), attention.shape.partial_length());
-        let vectors = attention.shape.value_length / I::LANES;
+        let (vectors, rows_ahead) = (attention.shape.value_length / I::LANES, FLOAT_GROUP.div_ceil(rows / N));
         for first in keys.clone().step_by(FLOAT_GROUP) {
+            let mut ahead = self.0.group_after(first, &attention.values, (&attention.keys, keys.end));
             for (index, kv_head) in kv_heads.clone().enumerate() {
                 let cache = attention.values.head(kv_head);
-                // Near the end, the next chunk's keys are what comes next.
-                let next = if first + FLOAT_GROUP < keys.end { cache } else { attention.keys.head(kv_head) };
                 for line in (index * rows..(index + 1) * rows).step_by(N) {
-                    let share = |row: usize| first + FLOAT_GROUP + FLOAT_GROUP * (row - index * rows) / rows;
-                    (share(line)..share(line + N)).for_each(|key| next.prefetch(key));
+                    ahead.fetch(rows_ahead);
                     let weights: [&[Cell<f32>; FLOAT_GROUP]; N] = std::array::from_fn(|n| {
                         scores[(line + n) * keys.len() + first - keys.start..]
                             .first_chunk()
@@ -243,8 +245,8 @@ fn add_values<I: Isa, E: Load, const N: usize, const V: usize>(
         }
         for place in 0..V {
             let values = row.vector(isa, vector + place);
-            for n in 0..N {
-                sums[n][place] = isa.pinned_mul_add(values, splats[n], sums[n][place]);
+            for (sums, splat) in sums.iter_mut().zip(splats) {
+                sums[place] = isa.pinned_mul_add(values, splat, sums[place]);
             }
         }
     }

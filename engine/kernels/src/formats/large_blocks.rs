@@ -1,68 +1,52 @@
-//! The formats whose blocks have 256 weights.
+//! The formats whose blocks have 256 weights, with integer scales under one factor.
 
-use super::{Block, Bytes, FIFTH_BITS, LOW_NIBBLES, Weights, non_linear, small};
+use super::{Block, Bytes, FIFTH_BITS, LOW_NIBBLES, Weights, non_linear};
 use crate::isa::Isa;
 use crate::layout::Format;
 
-/// A 6-bit scale (`which` = 0) or minimum (1) of Q4_K and Q5_K, times the block's factor for it.
+/// Four of the 6-bit scales (`which` = 0) or minimums (1) of Q4_K and Q5_K: those that include `group`'s.
 #[inline(always)]
-fn six_bit_factor<I: Isa>(block: Block<I>, which: usize, group: usize) -> I::Float {
-    let (isa, byte) = (block.isa, 8 * (group % 4));
+fn six_bit_bytes<I: Isa>(block: Block<I>, which: usize, group: usize) -> I::Int {
     let own = block.word(4, which);
-    let value = if group < 4 {
-        block.bits(own, byte, 0, 63)
+    if group < 4 {
+        block.bits(own, 0, 0, 0x3f3f_3f3f)
     } else {
-        isa.or(block.bits(block.word(4, 2), byte + 4 * which, 0, 15), block.bits(own, byte + 6, 4, 48))
-    };
-    isa.mul(isa.to_float(value), block.half(which))
-}
-
-pub(crate) struct Q4K;
-
-impl Weights for Q4K {
-    const BYTES: Bytes = Bytes::Below16;
-    const HAS_MINIMUM: bool = true;
-    const FORMAT: Format = Format::Q4_K;
-
-    #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        block.bits(block.word(4, 3 + 8 * (group / 2) + step), 4 * (group % 2), 0, LOW_NIBBLES)
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Float {
-        six_bit_factor(block, 0, group)
-    }
-
-    #[inline(always)]
-    fn minimum<I: Isa>(block: Block<I>, group: usize) -> I::Float {
-        six_bit_factor(block, 1, group)
+        block
+            .isa
+            .or(block.bits(block.word(4, 2), 4 * which, 0, LOW_NIBBLES), block.bits(own, 6, 4, 0x3030_3030))
     }
 }
 
-pub(crate) struct Q5K;
+/// Q4_K, and Q5_K, which has eight more words of fifth bits before the nibbles.
+pub(crate) struct WithMinimums<const FIVE_BITS: bool>;
+pub(crate) type Q4K = WithMinimums<false>;
+pub(crate) type Q5K = WithMinimums<true>;
 
-impl Weights for Q5K {
-    const BYTES: Bytes = Bytes::Above16;
-    const HAS_MINIMUM: bool = true;
-    const FORMAT: Format = Format::Q5_K;
+impl<const FIVE_BITS: bool> Weights for WithMinimums<FIVE_BITS> {
+    const BYTES: Bytes = if FIVE_BITS { Bytes::Below32 } else { Bytes::Below16 };
+    const FORMAT: Format = if FIVE_BITS { Format::Q5_K } else { Format::Q4_K };
+    const HAS_MINIMUMS: bool = true;
 
     #[inline(always)]
     fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        let low = block.bits(block.word(4, 11 + 8 * (group / 2) + step), 4 * (group % 2), 0, LOW_NIBBLES);
-        block.isa.or(low, block.bits(block.word(4, 3 + step), group, 4, FIFTH_BITS))
+        let nibbles = block.word(4, if FIVE_BITS { 11 } else { 3 } + 8 * (group / 2) + step);
+        let low = block.bits(nibbles, 4 * (group % 2), 0, LOW_NIBBLES);
+        if FIVE_BITS {
+            block.isa.or(low, block.bits(block.word(4, 3 + step), group, 4, FIFTH_BITS))
+        } else {
+            low
+        }
     }
 
     #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Float {
-        six_bit_factor(block, 0, group)
+    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Int {
+        block.isa.scale_of_byte(six_bit_bytes(block, 0, group), group % 4, false)
     }
 
-    /// The format's bytes have no offset, so the one that we take off them goes back here.
     #[inline(always)]
-    fn minimum<I: Isa>(block: Block<I>, group: usize) -> I::Float {
-        let isa = block.isa;
-        isa.neg_mul_add(Self::scale(block, group, 0), isa.splat_float(16.0), six_bit_factor(block, 1, group))
+    fn minimums<I: Isa>(block: Block<I>, pair: usize) -> I::Int {
+        let first = 2 * pair % 4;
+        block.isa.pick_bytes(six_bit_bytes(block, 1, 2 * pair), [Some(first), None, Some(first + 1), None])
     }
 }
 
@@ -84,10 +68,9 @@ impl Weights for Q6K {
     }
 
     #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, half: usize) -> I::Float {
-        let (isa, index) = (block.isa, 2 * group + half);
-        let on_top = isa.shift_left(block.word(2, 48 + index / 4), small(24 - 8 * (index % 4)));
-        isa.mul(isa.to_float(isa.shift_right_signed(on_top, 24)), block.half(0))
+    fn scale<I: Isa>(block: Block<I>, group: usize, half: usize) -> I::Int {
+        let index = 2 * group + half;
+        block.isa.scale_of_byte(block.word(2, 48 + index / 4), index % 4, true)
     }
 }
 
@@ -103,12 +86,12 @@ impl Weights for Iq4Xs {
     }
 
     #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Float {
+    fn scale<I: Isa>(block: Block<I>, group: usize, _: usize) -> I::Int {
         let isa = block.isa;
         let six_bits = isa.or(
             block.bits(block.word(4, 0), 4 * group, 0, 15),
             block.bits(block.second_half_bits(), 2 * group, 4, 48),
         );
-        isa.mul(isa.to_float(isa.add_int(six_bits, isa.splat(-32))), block.half(0))
+        isa.scale_of_byte(isa.add_int(six_bits, isa.splat(-32)), 0, true)
     }
 }

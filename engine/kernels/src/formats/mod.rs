@@ -1,14 +1,15 @@
-//! Each format as three functions of a packed block: its weights as bytes, its scales, its minimums.
+//! Each format as a few functions of a packed block.
 //!
-//! A weight's value is `scale * byte - minimum`. A group is the 32 weights that meet one input block.
+//! A weight's value is `factor * scale * byte - minimum_factor * minimum`. The factors are floats for the whole
+//! block. The scales and minimums are integers for a group of 32 weights, and only large blocks have them.
 
 mod large_blocks;
 mod small_blocks;
-
-use std::marker::PhantomData;
+mod unpacked;
 
 pub(crate) use large_blocks::{Iq4Xs, Q4K, Q5K, Q6K};
 pub(crate) use small_blocks::{Iq4Nl, Mxfp4, Q40, Q50, Q80};
+pub(crate) use unpacked::Unpacked;
 
 use crate::input::INPUT_BLOCK;
 use crate::isa::Isa;
@@ -18,6 +19,7 @@ use crate::layout::{Format, HALF, TILE_ROWS, WORD};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Bytes {
     Below16,
+    Below32,
     /// Five bits that stand 16 above the weight.
     Above16,
     /// Six bits that stand 32 above the weight, with a scale for each half of a group.
@@ -97,7 +99,7 @@ const FIFTH_BITS: i32 = 0x1010_1010;
 pub(crate) trait Weights {
     const BYTES: Bytes;
     const FORMAT: Format;
-    const HAS_MINIMUM: bool = false;
+    const HAS_MINIMUMS: bool = false;
     /// The groups in a block.
     const GROUPS: usize = Self::FORMAT.block_weights() / INPUT_BLOCK;
     /// The size of a packed block.
@@ -105,11 +107,25 @@ pub(crate) trait Weights {
 
     /// Four weights of each row: the word at `step`, of a group's eight.
     fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int;
-    /// `half` of the group matters only for [`Bytes::Above32`].
-    fn scale<I: Isa>(block: Block<I>, group: usize, half: usize) -> I::Float;
+
     #[inline(always)]
-    fn minimum<I: Isa>(block: Block<I>, _group: usize) -> I::Float {
-        block.isa.splat_float(0.0)
+    fn factor<I: Isa>(block: Block<I>) -> I::Float {
+        block.half(0)
+    }
+
+    /// From [`Isa::scale_of_byte`]. `half` of the group matters only for [`Bytes::Above32`].
+    fn scale<I: Isa>(_: Block<I>, _group: usize, _half: usize) -> I::Int {
+        unreachable!("only large blocks have scales")
+    }
+
+    #[inline(always)]
+    fn minimum_factor<I: Isa>(block: Block<I>) -> I::Float {
+        block.half(1)
+    }
+
+    /// The minimums of two neighbouring groups, in 16 bits each.
+    fn minimums<I: Isa>(_: Block<I>, _pair: usize) -> I::Int {
+        unreachable!("the format has no minimums")
     }
 }
 
@@ -119,53 +135,4 @@ const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 2
 #[inline(always)]
 fn non_linear<I: Isa>(isa: I, nibbles: I::Int) -> I::Int {
     isa.look_up(isa.prepare_signed(isa.table(NON_LINEAR)), nibbles)
-}
-
-/// One group of `W` with its three functions already worked out, for reuse by many inputs: eight words,
-/// the scale, and then the minimum or the second half's scale.
-pub(crate) struct Unpacked<W>(PhantomData<W>);
-
-pub(crate) const UNPACKED_WORDS: usize = 10;
-
-impl<W: Weights> Unpacked<W> {
-    /// Writes `group` of `block` to the same rows of the unpacked group at `target`.
-    ///
-    /// # Safety
-    /// `target` must be writable for [`Self::BLOCK_BYTES`].
-    #[inline(always)]
-    pub(crate) unsafe fn write<I: Isa>(block: Block<I>, group: usize, target: *mut u8) {
-        let last = if W::HAS_MINIMUM { W::minimum(block, group) } else { W::scale(block, group, 1) };
-        // SAFETY: the ten words are the `BLOCK_BYTES` that the caller vouches for, and the rows are in the tile.
-        unsafe {
-            let target = target.add(4 * block.first_row);
-            for step in 0..8 {
-                target.add(step * WORD).cast::<I::Int>().write_unaligned(W::word(block, group, step));
-            }
-            target.add(8 * WORD).cast::<I::Float>().write_unaligned(W::scale(block, group, 0));
-            target.add(9 * WORD).cast::<I::Float>().write_unaligned(last);
-        }
-    }
-}
-
-impl<W: Weights> Weights for Unpacked<W> {
-    const BYTES: Bytes = W::BYTES;
-    const FORMAT: Format = W::FORMAT;
-    const HAS_MINIMUM: bool = W::HAS_MINIMUM;
-    const GROUPS: usize = 1;
-    const BLOCK_BYTES: usize = UNPACKED_WORDS * WORD;
-
-    #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, _: usize, step: usize) -> I::Int {
-        block.word(0, step)
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, half: usize) -> I::Float {
-        block.isa.bits_as_float(block.word(0, if W::BYTES == Bytes::Above32 { 8 + half } else { 8 }))
-    }
-
-    #[inline(always)]
-    fn minimum<I: Isa>(block: Block<I>, _: usize) -> I::Float {
-        block.isa.bits_as_float(block.word(0, 9))
-    }
 }

@@ -15,11 +15,6 @@ impl Weights for Q40 {
         // A nibble stands 8 above its weight.
         block.isa.add_int(block.nibbles(2, 0, step), block.isa.splat(0x0808_0808))
     }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, _: usize) -> I::Float {
-        block.half(0)
-    }
 }
 
 pub(crate) struct Q50;
@@ -35,11 +30,6 @@ impl Weights for Q50 {
         let spread = isa.mul_int(block.bits(block.word(2, 0), 4 * step, 0, 15), isa.splat(0x0204_0810));
         isa.or(block.nibbles(2, 1, step), isa.and(spread, isa.splat(FIFTH_BITS)))
     }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, _: usize) -> I::Float {
-        block.half(0)
-    }
 }
 
 pub(crate) struct Q80;
@@ -52,11 +42,6 @@ impl Weights for Q80 {
     fn word<I: Isa>(block: Block<I>, _: usize, step: usize) -> I::Int {
         block.isa.prepare_signed(block.word(2, step))
     }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, _: usize) -> I::Float {
-        block.half(0)
-    }
 }
 
 pub(crate) struct Iq4Nl;
@@ -68,11 +53,6 @@ impl Weights for Iq4Nl {
     #[inline(always)]
     fn word<I: Isa>(block: Block<I>, _: usize, step: usize) -> I::Int {
         non_linear(block.isa, block.nibbles(2, 0, step))
-    }
-
-    #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, _: usize) -> I::Float {
-        block.half(0)
     }
 }
 
@@ -90,7 +70,7 @@ impl Weights for Mxfp4 {
     }
 
     #[inline(always)]
-    fn scale<I: Isa>(block: Block<I>, _: usize, _: usize) -> I::Float {
+    fn factor<I: Isa>(block: Block<I>) -> I::Float {
         // The byte is a float's exponent. Zero, which means 2^-127, is read as nothing.
         let isa = block.isa;
         isa.mul(isa.bits_as_float(block.bits(block.byte_bits(), 0, 23, 0x7f80_0000)), isa.splat_float(0.5))

@@ -6,6 +6,7 @@ use std::mem::transmute;
 
 use super::{Isa, Kernel, register_operations};
 use crate::formats::Bytes;
+use crate::input::halves;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -63,10 +64,37 @@ impl Isa for Avx2 {
 
     /// The sums wrap on the way, but four words of centred 6-bit weights, or eight of 5-bit ones, end within 16 bits.
     fn starts([first, second]: [[i16; 2]; 2]) -> [i32; 4] {
-        let start = |offset: i16, [low, high]: [i16; 2]| {
-            (i32::from(-offset * low) & 0xffff) | (i32::from(-offset * high) << 16)
-        };
+        let start = |offset: i16, [low, high]: [i16; 2]| halves([-offset * low, -offset * high]);
         [start(32, first), start(32, second), start(16, [first[0] + second[0], first[1] + second[1]]), 0]
+    }
+
+    #[inline(always)]
+    fn dot_steps(bytes: Bytes) -> usize {
+        if matches!(bytes, Bytes::Below32 | Bytes::Above32) { 4 } else { 8 }
+    }
+
+    #[inline(always)]
+    fn block_sum_as_float(self, block_sum: __m256i) -> __m256 {
+        self.to_float(block_sum)
+    }
+
+    /// The scale in both halves of the lane.
+    #[inline(always)]
+    fn scale_of_byte(self, word: __m256i, byte: usize, signed: bool) -> __m256i {
+        if !signed {
+            return self.pick_bytes(word, [Some(byte), None, Some(byte), None]);
+        }
+        // SAFETY: `self` proves AVX2, and no memory is touched.
+        unsafe { _mm256_srai_epi16::<8>(self.pick_bytes(word, [None, Some(byte), None, Some(byte)])) }
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, bytes: Bytes, block_sum: __m256i, sum: __m256i, scale: __m256i) -> __m256i {
+        if bytes == Bytes::Signed {
+            self.add_int(block_sum, self.mul_int(sum, self.shift_right_signed(scale, 16)))
+        } else {
+            self.add_pairs(block_sum, sum, scale)
+        }
     }
 
     #[inline(always)]
@@ -120,6 +148,8 @@ impl Isa for Avx2 {
                 _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, inputs))
             }
         }
+
+        fn add_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
 
         fn dot_finish(bytes: Bytes, sum: __m256i) -> __m256i {
             if bytes == Bytes::Signed { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) }

@@ -69,6 +69,36 @@ impl Isa for Avx512Vnni {
     }
 
     #[inline(always)]
+    fn dot_steps(bytes: Bytes) -> usize {
+        if bytes == Bytes::Above32 { 4 } else { 8 }
+    }
+
+    /// Scales and block sums are floats here: a conversion and a multiply-add cost less than `vpmulld` and an add.
+    #[inline(always)]
+    fn scale_of_byte(self, word: __m512i, byte: usize, signed: bool) -> __m512i {
+        let scale = if signed {
+            self.shift_right_signed(self.pick_bytes(word, [None, None, None, Some(byte)]), 24)
+        } else {
+            self.pick_bytes(word, [Some(byte), None, None, None])
+        };
+        self.float_bits(self.to_float(scale))
+    }
+
+    #[inline(always)]
+    fn add_scaled(self, _: Bytes, block_sum: __m512i, sum: __m512i, scale: __m512i) -> __m512i {
+        self.float_bits(self.mul_add(
+            self.to_float(sum),
+            self.bits_as_float(scale),
+            self.bits_as_float(block_sum),
+        ))
+    }
+
+    #[inline(always)]
+    fn block_sum_as_float(self, block_sum: __m512i) -> __m512 {
+        self.bits_as_float(block_sum)
+    }
+
+    #[inline(always)]
     fn dot_finish(self, _: Bytes, sum: __m512i) -> __m512i {
         sum
     }
@@ -112,6 +142,8 @@ impl Isa for Avx512Vnni {
             let [low, high] = transmute::<__m256, [__m128; 2]>(_mm256_add_ps(low, high));
             transmute::<__m128, [f32; 4]>(_mm_add_ps(low, high))
         }
+
+        fn add_pairs(sum: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(sum, a, b) }
 
         fn dot_step(_bytes: Bytes, sum: __m512i, weights: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(sum, weights, inputs)

@@ -119,6 +119,8 @@ pub(crate) trait Isa: Copy {
 
     /// An input block's `starts`, from each half's sums of the first and the last two bytes of its words.
     fn starts(sums: [[i16; 2]; 2]) -> [i32; 4];
+    /// How many words of such weights one accumulator takes: 8, or 4.
+    fn dot_steps(bytes: Bytes) -> usize;
     /// Turns a signed weight into what [`Self::dot_step`] takes for [`Bytes::Signed`].
     fn prepare_signed(self, weights: Self::Int) -> Self::Int;
     /// Adds each row's four weights times the same four inputs.
@@ -128,6 +130,25 @@ pub(crate) trait Isa: Copy {
     fn pin(self, vector: Self::Int) -> Self::Int;
     /// The accumulator as one 32-bit sum for each row.
     fn dot_finish(self, bytes: Bytes, sum: Self::Int) -> Self::Int;
+    /// One byte of each lane, in the form that [`Self::add_scaled`] takes.
+    fn scale_of_byte(self, word: Self::Int, byte: usize, signed: bool) -> Self::Int;
+    /// Adds an accumulator, times its scale, to a block's sum, which starts as zero bits.
+    fn add_scaled(self, bytes: Bytes, block_sum: Self::Int, sum: Self::Int, scale: Self::Int) -> Self::Int;
+    fn block_sum_as_float(self, block_sum: Self::Int) -> Self::Float;
+    /// Adds to each lane both products of its 16-bit halves.
+    fn add_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+
+    /// Fills each lane with the given bytes of its own, or with zeros.
+    #[inline(always)]
+    fn pick_bytes(self, word: Self::Int, bytes: [Option<usize>; 4]) -> Self::Int {
+        let mut indexes = [-1; 16];
+        for (place, index) in indexes.iter_mut().enumerate() {
+            if let Some(byte) = bytes[place % 4] {
+                *index = (place / 4 * 4 + byte).to_le_bytes()[0].cast_signed();
+            }
+        }
+        self.look_up(word, self.table(indexes))
+    }
 }
 
 /// Defines methods of an [`Isa`] that only compute on registers.

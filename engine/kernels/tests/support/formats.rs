@@ -56,10 +56,7 @@ fn weight(format: Format, block: &[u8], index: usize) -> (f64, f64) {
             let fifth_bit = if format == Format::Q4_K { 0 } else { (block[16 + place] >> group) & 1 };
             let value = ((nibbles[group / 2 * 32 + place] >> (group % 2 * 4)) & 15) + 16 * fifth_bit;
             let (scale, minimum) = six_bit_pair(&block[4..16], group);
-            // The kernels centre five bits on 16, and round as that form does.
-            let (scale, centre) =
-                (factor(0) * f64::from(scale), if format == Format::Q5_K { 16.0 } else { 0.0 });
-            (scale * (f64::from(value) - centre), factor(2) * f64::from(minimum) - scale * centre)
+            (factor(0) * f64::from(scale) * f64::from(value), factor(2) * f64::from(minimum))
         }
         Format::Q6_K => {
             let (side, quarter) = (index / 128, group % 4);

@@ -24,7 +24,11 @@ pub fn kernels_under_test() -> Vec<Kernels> {
     // Straight to the terminal, so that a run which passes still says what it covered.
     static SAID: std::sync::Once = std::sync::Once::new();
     let names: Vec<_> = kernels.iter().map(|kernels| kernels.name()).collect();
-    SAID.call_once(|| writeln!(std::io::stderr(), "[kernels under test: {}]", names.join(", ")).unwrap());
+    SAID.call_once(|| {
+        std::io::stderr()
+            .write_all(format!("[kernels under test: {}]\n", names.join(", ")).as_bytes())
+            .unwrap()
+    });
     kernels
 }
 

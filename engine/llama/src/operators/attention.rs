@@ -38,7 +38,7 @@ pub(super) fn tasks(node: Tensor, workspace: &mut Workspace) -> Option<Vec<Task>
     workspace.reserve_partials(shape.partial_floats());
     Some(vec![
         Task::own(attend(Pass::Chunks), node.sources(), []).writing(Place::Partials),
-        Task::own(attend(Pass::Merge), node.sources().skip(3), [node]).reading(Place::Partials),
+        Task::own(attend(Pass::Merge), node.sources(), [node]).reading(Place::Partials),
     ])
 }
 

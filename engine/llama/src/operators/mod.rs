@@ -142,12 +142,12 @@ pub(crate) fn tasks(graph: &Graph, workspace: &mut Workspace) -> Vec<Task> {
         fused.insert(fusion.last(), Some(fusion.task));
     }
 
-    // The tensor that the workspace holds in 8 bits at this point, which Q, K and V can share.
-    let mut quantized: Option<Tensor> = None;
+    // Products with one input, such as Q, K and V, quantize it once.
+    let mut quantized: quantize::Held = None;
     let mut tasks = Vec::new();
     for &node in &graph.nodes {
         // An operator that works in place outdates the 8-bit copy.
-        quantized.take_if(|quantized| quantized.root() == node.root());
+        quantized.take_if(|(input, _)| input.root() == node.root());
         if let Some(task) = fused.remove(&node) {
             tasks.extend(task);
             continue;
@@ -157,9 +157,7 @@ pub(crate) fn tasks(graph: &Graph, workspace: &mut Workspace) -> Vec<Task> {
             sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID => {
                 product::tasks(node, &mut quantized, workspace).or_else(|| one(float_product::task(node)))
             }
-            sys::GGML_OP_GLU => {
-                one(quantize::gated(graph, node, workspace).inspect(|_| quantized = Some(node)))
-            }
+            sys::GGML_OP_GLU => one(quantize::gated(graph, node, &mut quantized, workspace)),
             sys::GGML_OP_FLASH_ATTN_EXT => attention::tasks(node, workspace),
             sys::GGML_OP_RMS_NORM | sys::GGML_OP_L2_NORM => one(norm::task(node)),
             sys::GGML_OP_GATED_DELTA_NET => one(delta_net::task(node)),

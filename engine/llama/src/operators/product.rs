@@ -77,18 +77,19 @@ pub(super) fn packed_weights(node: Tensor) -> Option<(ProductNode, Matrices)> {
     Some((product, Matrices::of(node.source(0)).filter(|_| node.source(0).is_packed())?))
 }
 
-/// `quantized` is the tensor that the workspace holds in 8 bits, before these tasks and after.
 pub(super) fn tasks(
     node: Tensor,
-    quantized: &mut Option<Tensor>,
+    quantized: &mut quantize::Held,
     workspace: &mut Workspace,
 ) -> Option<Vec<Task>> {
     let (product, matrices) = packed_weights(node)?;
     let (input, experts) = (product.input, product.experts);
-    if *quantized != Some(input) && input.elements() <= MOST_PRIVATE_INPUTS {
+    let wanted = quantize::held(input, matrices.shape.format());
+    if *quantized != wanted && input.elements() <= MOST_PRIVATE_INPUTS {
         return Some(vec![Task::instead_of(node, Multiply { product, matrices, shared_input: false })]);
     }
-    let quantize = (quantized.replace(input) != Some(input)).then(|| quantize::plain(input, workspace));
+    let quantize = (std::mem::replace(quantized, wanted) != wanted)
+        .then(|| quantize::plain(input, matrices.shape.format(), workspace));
     let multiply =
         Task::own(Multiply { product, matrices, shared_input: true }, experts, [node]).reading(Place::Inputs);
     Some(quantize.into_iter().chain([multiply]).collect())
@@ -117,7 +118,7 @@ impl Operator for Multiply {
                 private.inputs[..blocks].chunks_mut(shape.columns() / INPUT_BLOCK).enumerate()
             {
                 // SAFETY: the input is computed floats, and ggml keeps a product's result apart from it.
-                kernels.quantize(unsafe { input.row(row) }, target);
+                kernels.quantize(shape.format(), unsafe { input.row(row) }, target);
             }
             &private.inputs
         };

@@ -223,12 +223,8 @@ impl Tensor {
     pub(crate) unsafe fn heads(&self, tokens: usize, heads: usize) -> Heads<'_> {
         let (element, strides) = (self.element().expect("the operator checked the type"), self.strides());
         // SAFETY: the caller vouches for it.
-        let first = Rows {
-            bytes: unsafe { self.values() },
-            element,
-            length: self.size()[0],
-            stride: strides[tokens],
-        };
+        let bytes = unsafe { self.values() };
+        let first = Rows { bytes, element, length: self.size()[0], stride: strides[tokens] };
         Heads { first, count: self.size()[heads], stride: strides[heads] }
     }
 }

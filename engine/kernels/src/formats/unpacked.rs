@@ -1,0 +1,80 @@
+//! A block with its functions already worked out, for reuse by many inputs.
+
+use std::marker::PhantomData;
+
+use super::{Block, Bytes, Weights};
+use crate::isa::Isa;
+use crate::layout::{Format, WORD};
+
+/// Each group's eight words and its scales; then the factor; then any minimums' factor and their four pairs.
+pub(crate) struct Unpacked<W>(PhantomData<W>);
+
+impl<W: Weights> Unpacked<W> {
+    const SCALES: usize = match (W::GROUPS, W::BYTES) {
+        (1, _) => 0,
+        (_, Bytes::Above32) => 2,
+        _ => 1,
+    };
+    const GROUP_WORDS: usize = 8 + Self::SCALES;
+    const FACTOR: usize = W::GROUPS * Self::GROUP_WORDS;
+
+    /// Writes `group` of `block` to the same rows of the unpacked block at `target`, and with the first group
+    /// what they all share.
+    ///
+    /// # Safety
+    /// `target` must be writable for [`Self::BLOCK_BYTES`].
+    #[inline(always)]
+    pub(crate) unsafe fn write<I: Isa>(block: Block<I>, group: usize, target: *mut u8) {
+        let word = |index: usize| target.wrapping_add(index * WORD + 4 * block.first_row).cast::<I::Int>();
+        // SAFETY: each word is among those that `BLOCK_BYTES` counts, and the rows are within the tile.
+        unsafe {
+            for step in 0..8 {
+                word(group * Self::GROUP_WORDS + step).write_unaligned(W::word(block, group, step));
+            }
+            for half in 0..Self::SCALES {
+                word(group * Self::GROUP_WORDS + 8 + half).write_unaligned(W::scale(block, group, half));
+            }
+            if group == 0 {
+                word(Self::FACTOR).write_unaligned(block.isa.float_bits(W::factor(block)));
+            }
+            if group == 0 && W::HAS_MINIMUMS {
+                word(Self::FACTOR + 1).write_unaligned(block.isa.float_bits(W::minimum_factor(block)));
+                for pair in 0..4 {
+                    word(Self::FACTOR + 2 + pair).write_unaligned(W::minimums(block, pair));
+                }
+            }
+        }
+    }
+}
+
+impl<W: Weights> Weights for Unpacked<W> {
+    const BYTES: Bytes = W::BYTES;
+    const FORMAT: Format = W::FORMAT;
+    const HAS_MINIMUMS: bool = W::HAS_MINIMUMS;
+    const BLOCK_BYTES: usize = (Self::FACTOR + if W::HAS_MINIMUMS { 6 } else { 1 }) * WORD;
+
+    #[inline(always)]
+    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
+        block.word(0, group * Self::GROUP_WORDS + step)
+    }
+
+    #[inline(always)]
+    fn scale<I: Isa>(block: Block<I>, group: usize, half: usize) -> I::Int {
+        block.word(0, group * Self::GROUP_WORDS + 8 + if Self::SCALES == 2 { half } else { 0 })
+    }
+
+    #[inline(always)]
+    fn factor<I: Isa>(block: Block<I>) -> I::Float {
+        block.isa.bits_as_float(block.word(0, Self::FACTOR))
+    }
+
+    #[inline(always)]
+    fn minimum_factor<I: Isa>(block: Block<I>) -> I::Float {
+        block.isa.bits_as_float(block.word(0, Self::FACTOR + 1))
+    }
+
+    #[inline(always)]
+    fn minimums<I: Isa>(block: Block<I>, pair: usize) -> I::Int {
+        block.word(0, Self::FACTOR + 2 + pair)
+    }
+}
