@@ -1,7 +1,7 @@
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 
-# Where rustup puts cargo, in case it was installed a moment ago.
-export PATH := $(PATH):$(HOME)/.cargo/bin
+# rustup's cargo, which may have been installed a moment ago, comes before the distribution's.
+export PATH := $(HOME)/.cargo/bin:$(PATH)
 # With this set, llama.cpp builds without AVX2.
 unexport SOURCE_DATE_EPOCH
 
@@ -21,7 +21,7 @@ run: build
 build: build-prerequisites
 	@env cargo build $(CARGO_FLAGS)
 
-test: $(VENV)/installed $(STAND_INS) $(TINY_MODELS)
+test: build $(VENV)/installed $(STAND_INS) $(TINY_MODELS)
 	env cargo test $(CARGO_FLAGS)
 	scripts/test-avx512
 	$(VENV)/bin/pytest

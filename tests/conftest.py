@@ -1,4 +1,5 @@
 import pytest
+
 from daemon import SMALL, Daemon
 
 

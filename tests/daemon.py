@@ -27,7 +27,9 @@ def wait_until(condition, seconds=120):
 
 
 def run(*arguments, **options):
-    return subprocess.run([BINARY, *arguments], capture_output=True, text=True, timeout=900, **options)
+    return subprocess.run(
+        [BINARY, *arguments], capture_output=True, text=True, timeout=900, check=False, **options
+    )
 
 
 def pulled(model):

@@ -5,6 +5,7 @@ import socket
 
 import gguf
 import pytest
+
 from daemon import SMALL, Daemon, pulled, run
 
 BAD_INPUT = 78

@@ -1,8 +1,11 @@
 """Workers are placed, restarted and ended as promised."""
 
+import ctypes
+import errno
 import os
 import re
 import signal
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +13,7 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+
 from daemon import SMALL, Daemon, cpu_ticks, is_running, pulled, wait_until
 
 
@@ -17,7 +21,7 @@ def test_the_weights_are_anonymous_memory_marked_for_huge_pages(server):
     model, pid = pulled(SMALL), server.replicas()[0]["pid"]
     smaps = Path(f"/proc/{pid}/smaps").read_text()
     assert model.name not in smaps
-    regions = re.findall(r"^Anonymous:\s+(\d+) kB.*?^VmFlags:([^\n]*)", smaps, re.M | re.S)
+    regions = re.findall(r"^Anonymous:\s+(\d+) kB.*?^VmFlags:([^\n]*)", smaps, re.MULTILINE | re.DOTALL)
     marked = [int(size) << 10 for size, flags in regions if "hg" in flags.split()]
     # The upper bound shows that the tied output head is stored once.
     assert 0.95 < max(marked) / model.stat().st_size < 1.02
@@ -52,6 +56,29 @@ def test_taskset_is_respected():
         assert [replica["cpus"] for replica in server.replicas()] == [[cpu]]
 
 
+def forbid_memory_policy():
+    """As Docker does by default: a seccomp filter answers EPERM to set_mempolicy."""
+    load_call, if_equal, answer, set_mempolicy = 0x20, 0x15, 0x06, 238
+    refuse, allow = 0x50000 | errno.EPERM, 0x7FFF0000
+    steps = [
+        (load_call, 0, 0, 0),
+        (if_equal, 0, 1, set_mempolicy),
+        (answer, 0, 0, refuse),
+        (answer, 0, 0, allow),
+    ]
+    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    prctl, no_new_privileges, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
+    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
+    assert prctl(set_seccomp, 2, struct.pack("HP", len(steps), ctypes.addressof(program)), 0, 0) == 0
+
+
+def test_status_never_claims_a_binding_that_was_forbidden(server):
+    assert server.replicas()[0]["memory_bound"] is True
+    with Daemon(SMALL, "--replicas", "1", preexec_fn=forbid_memory_policy) as unbound:
+        assert unbound.replicas()[0]["memory_bound"] is False and "grant CAP_SYS_NICE" in unbound.log()
+        assert unbound.complete(max_tokens=1).status_code == 200
+
+
 def test_a_killed_worker_fails_its_stream_and_comes_back_ever_more_slowly():
     with Daemon(SMALL, "--replicas", "1") as server:
         for _ in range(3):
@@ -80,7 +107,7 @@ def test_a_worker_that_will_not_stop_is_replaced():
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_running_and_waiting_requests_finish(stop):
-    with Daemon(SMALL, "--replicas", "1", process_group=0) as server, ThreadPoolExecutor(1) as pool:
+    with Daemon(SMALL, "--replicas", "1", start_new_session=True) as server, ThreadPoolExecutor(1) as pool:
         pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=200)
         waiting = pool.submit(server.complete, max_tokens=3)
         wait_until(lambda: server.status()["waiting"] == 1)

@@ -45,11 +45,11 @@ def test_each_node_has_a_replica_with_its_own_threads_and_weights():
         BINARY,
         model,
     ]
-    guest = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    guest = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert guest.returncode == 0, guest.stderr
 
     def lines(prefix):
-        return re.findall(rf"^{prefix} (.*)$", guest.stdout, re.M)
+        return re.findall(rf"^{prefix} (.*)$", guest.stdout, re.MULTILINE)
 
     replicas = json.loads(lines("status")[0])["replicas"]
     assert [(replica["nodes"], replica["cpus"]) for replica in replicas] == [([0], [0, 1]), ([1], [2, 3])]

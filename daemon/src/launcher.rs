@@ -29,7 +29,7 @@ impl Launcher {
         std::thread::spawn(move || {
             let _runtime = runtime.enter();
             if let Err(error) = machine.bind_this_thread(&plan) {
-                tracing::warn!("replica {replica} runs unbound: {error}");
+                tracing::warn!("replica {replica} runs on, but {error}");
             }
             next_order.into_iter().for_each(|order| order());
         });

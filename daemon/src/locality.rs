@@ -1,8 +1,23 @@
 //! Where a worker's pages really are, by the kernel's own account.
 
-/// The share of a process's anonymous memory that is on `nodes`. `None` if the kernel will not say.
-pub fn local_memory_ratio(pid: u32, nodes: &[usize]) -> Option<f64> {
-    ratio(&String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/numa_maps")).ok()?), nodes)
+#[derive(Clone, Copy)]
+pub struct Locality {
+    /// The share of its anonymous memory that is on the given nodes.
+    pub ratio: f64,
+    /// Whether its policy is strict.
+    pub bound: bool,
+}
+
+impl Locality {
+    /// `None` if the kernel will not say.
+    pub fn of(pid: u32, nodes: &[usize]) -> Option<Self> {
+        let numa_maps = std::fs::read(format!("/proc/{pid}/numa_maps")).ok()?;
+        let numa_maps = String::from_utf8_lossy(&numa_maps);
+        let bound = numa_maps
+            .lines()
+            .all(|line| line.split(' ').nth(1).is_some_and(|policy| policy.starts_with("bind")));
+        Some(Self { ratio: ratio(&numa_maps, nodes)?, bound })
+    }
 }
 
 /// Mapped files are left out: they are the program's code, of which all processes share one copy.

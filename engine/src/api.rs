@@ -25,7 +25,8 @@ use crate::prompt::PromptReader;
 const READER_STACK_BYTES: usize = 512 << 20;
 
 struct Api {
-    reader: Mutex<PromptReader>,
+    /// Waited for without a thread, so that a request whose client has left never starts.
+    reader: Arc<tokio::sync::Mutex<PromptReader>>,
     jobs: mpsc::Sender<Job>,
     /// The last job's request id and cancel flag. The flag is gone once the job has ended.
     running: Mutex<(Option<HeaderValue>, Weak<AtomicBool>)>,
@@ -54,25 +55,26 @@ pub(crate) fn start(socket: &Path, reader: PromptReader, jobs: mpsc::Sender<Job>
         .route(CANCEL_PATH, post(cancel))
         // The router has already limited the body.
         .layer(DefaultBodyLimit::disable())
-        .with_state(Arc::new(Api { reader: Mutex::new(reader), jobs, running: Mutex::default() }));
+        .with_state(Arc::new(Api { reader: Arc::new(reader.into()), jobs, running: Mutex::default() }));
     let serve = move || runtime.block_on(axum::serve(listener, routes).into_future());
     std::thread::Builder::new().name("api".into()).spawn(serve).map(drop)
 }
 
-async fn read_prompt(api: Arc<Api>, request: Generation) -> Result<(Generation, Vec<Token>), Refusal> {
-    let read = move || {
-        let prompt = api.reader.lock().expect("a panic ends the process").read(&request);
-        prompt.map(|prompt| (request, prompt)).map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
-    };
-    tokio::task::spawn_blocking(read).await.expect("a panic ends the process")
+async fn read_prompt(api: &Api, mut request: Generation) -> Result<(Generation, Vec<Token>), Refusal> {
+    if let Some(prompt) = request.prepared_tokens.take() {
+        return Ok((request, prompt));
+    }
+    let reader = Arc::clone(&api.reader).lock_owned().await;
+    let read = tokio::task::spawn_blocking(move || reader.read(&request).map(|prompt| (request, prompt)));
+    read.await.expect("a panic ends the process").map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
 }
 
 async fn prepare(
     State(api): State<Arc<Api>>,
     Json(request): Json<Generation>,
 ) -> Result<Json<Prepared>, Refusal> {
-    let (_, prompt) = read_prompt(api, request).await?;
-    Ok(Json(Prepared { prompt_tokens: prompt.len() }))
+    let (_, tokens) = read_prompt(&api, request).await?;
+    Ok(Json(Prepared { tokens }))
 }
 
 async fn generate(
@@ -80,7 +82,7 @@ async fn generate(
     headers: HeaderMap,
     Json(request): Json<Generation>,
 ) -> Result<Response, Refusal> {
-    let (request, prompt) = read_prompt(Arc::clone(&api), request).await?;
+    let (request, prompt) = read_prompt(&api, request).await?;
     let mut running = api.running.lock().expect("a panic ends the process");
     if running.1.strong_count() > 0 {
         return Err(Refusal(StatusCode::CONFLICT, ErrorDetail::server("the replica is already generating")));

@@ -11,6 +11,8 @@ pub(crate) struct PromptReader {
     /// A model with a broken template still serves raw completions.
     template: Result<ChatTemplate, LlamaError>,
     control_spellings: AhoCorasick,
+    /// Those of control tokens, and of all others that are cut out of a text before the rest is tokenized.
+    special_spellings: AhoCorasick,
     longest_token: usize,
     context: usize,
 }
@@ -18,16 +20,29 @@ pub(crate) struct PromptReader {
 impl PromptReader {
     pub(crate) fn new(model: Arc<Model>, context: usize) -> Self {
         let tokens = || (0..).take(model.vocabulary_size());
-        let controls =
-            tokens().filter(|&token| model.is_control(token)).map(|token| model.piece(token, true));
-        let control_spellings = AhoCorasick::builder()
-            .match_kind(MatchKind::LeftmostLongest)
-            .build(
-                controls.filter_map(|piece| String::from_utf8(piece).ok()).filter(|piece| !piece.is_empty()),
-            )
-            .expect("a vocabulary is far below the automaton's limits");
+        let spellings = |wanted: fn(&Model, Token) -> bool| {
+            let pieces =
+                tokens().filter(|&token| wanted(&model, token)).map(|token| model.piece(token, true));
+            AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostLongest)
+                .build(
+                    pieces
+                        .filter_map(|piece| String::from_utf8(piece).ok())
+                        .filter(|piece| !piece.is_empty()),
+                )
+                .expect("a vocabulary is far below the automaton's limits")
+        };
+        let (control_spellings, special_spellings) =
+            (spellings(Model::is_control), spellings(Model::is_special));
         let longest_token = tokens().map(|token| model.piece(token, true).len()).fold(1, usize::max);
-        Self { template: ChatTemplate::of(&model), model, control_spellings, longest_token, context }
+        Self {
+            template: ChatTemplate::of(&model),
+            model,
+            control_spellings,
+            special_spellings,
+            longest_token,
+            context,
+        }
     }
 
     pub(crate) fn read(&self, request: &Generation) -> Result<Vec<Token>, ErrorDetail> {
@@ -58,7 +73,12 @@ impl PromptReader {
     /// A rendered template is one flat string, so a control token typed in a message is hidden from it:
     /// swapped for a mark that no client can guess, and put back as plain text afterwards.
     fn read_chat(&self, messages: &[Message]) -> Result<Vec<Token>, ErrorDetail> {
-        self.check_bytes(messages.iter().map(|message| message.content.len()).sum())?;
+        self.check_bytes(
+            messages
+                .iter()
+                .map(|message| message.content.len() + message.name.as_ref().map_or(0, String::len))
+                .sum(),
+        )?;
         let mark = format!("\u{e000}{:032x}", fastrand::u128(..));
         let mut hidden = Vec::new();
         let mut mask = |text: &str| {
@@ -117,10 +137,24 @@ impl PromptReader {
         })
     }
 
+    /// In pieces, because llama.cpp's time grows with the square of the special tokens in a text.
     fn tokenize(&self, text: &str, add_start: bool, parse_control: bool) -> Result<Vec<Token>, ErrorDetail> {
-        self.model.tokenize(text, add_start, parse_control).map_err(|error| {
-            ErrorDetail::invalid(format!("the model's tokenizer cannot read the text ({error})"))
-        })
+        const SPECIALS_IN_PIECE: usize = 1024;
+        let cuts = self
+            .special_spellings
+            .find_iter(text)
+            .step_by(SPECIALS_IN_PIECE)
+            .skip(1)
+            .map(|found| found.start());
+        let (mut tokens, mut start) = (Vec::new(), 0);
+        for end in cuts.chain([text.len()]) {
+            let piece = self.model.tokenize(&text[start..end], add_start && start == 0, parse_control);
+            tokens.extend(piece.map_err(|error| {
+                ErrorDetail::invalid(format!("the model's tokenizer cannot read the text ({error})"))
+            })?);
+            start = end;
+        }
+        Ok(tokens)
     }
 
     /// Refuses, without tokenizing it, text that cannot fit however it is cut.
@@ -161,11 +195,22 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_control_token_typed_in_a_message_stays_text() {
+    fn small_model() -> (Arc<Model>, PromptReader) {
         let path = "HuggingFaceTB/SmolLM2-135M-Instruct".parse::<ModelSource>().unwrap().resolve().unwrap();
         let model = Arc::new(Model::load_vocabulary(&path).unwrap());
-        let reader = PromptReader::new(Arc::clone(&model), 512);
+        (Arc::clone(&model), PromptReader::new(model, 512))
+    }
+
+    #[test]
+    fn tokenizing_in_pieces_gives_the_same_tokens() {
+        let (model, reader) = small_model();
+        let text = "<|im_start|>user\n hi <|im_end|>\n".repeat(1100);
+        assert_eq!(reader.tokenize(&text, true, true).unwrap(), model.tokenize(&text, true, true).unwrap());
+    }
+
+    #[test]
+    fn a_control_token_typed_in_a_message_stays_text() {
+        let (model, reader) = small_model();
         let read = |content: &str| {
             reader.read_chat(&[Message { role: Role::User, content: content.into(), name: None }]).unwrap()
         };

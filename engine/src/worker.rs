@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use numaserve_kernels::Kernels;
 use numaserve_llama::{ContextSettings, DecodeError, LlamaError, Model};
-use numaserve_protocol::{KernelChoice, Loaded, StartReport, WorkerSpec};
+use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, WorkerSpec};
 
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
@@ -39,7 +39,10 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
         std::process::abort();
     }));
     if let Err(error) = serve(spec) {
-        report(&Err(error.to_string()));
+        let reason = error.to_string();
+        // llama.cpp's errors are only text.
+        let permanent = !matches!(error, StartError::Socket(_)) && !reason.contains("alloc");
+        report(&Err(StartFailure { reason, permanent }));
     }
     ExitCode::FAILURE
 }

@@ -4,35 +4,64 @@ mod support;
 
 use std::path::Path;
 
+use numaserve_engine::divergence;
 use numaserve_kernels::Kernels;
 use numaserve_llama::{Context, Model};
 use support::*;
 
-/// The logits of a prefill's last tokens, and then of some decoded one at a time.
-fn logits(path: &Path, kernels: Option<Kernels>) -> (usize, [Vec<f32>; 2]) {
+struct Run {
+    vocabulary: usize,
+    /// Of a prefill's last tokens, and then of some decoded one at a time.
+    logits: [Vec<f32>; 2],
+    barriers_in_decode: u32,
+    operators: Vec<String>,
+}
+
+fn run(path: &Path, kernels: Option<Kernels>) -> Run {
     let model = Model::load(path, kernels).unwrap();
     let mut context = Context::new(&model, &settings(512)).unwrap();
     let tokens = model.tokenize(PROSE, true, false).unwrap();
     let prefill = context.decode(&tokens[..200], 64, &NEVER).unwrap().to_vec();
+    let before = context.barriers();
     let decode = tokens[200..216]
         .iter()
         .flat_map(|&token| context.decode(&[token], 1, &NEVER).unwrap().to_vec())
         .collect();
+    let barriers_in_decode = context.barriers() - before;
     assert_eq!(context.own_nodes() > 0, kernels.is_some(), "the setting decides whose code runs");
-    (model.vocabulary_size(), [prefill, decode])
+    if kernels.is_some() {
+        assert!(
+            usize::try_from(barriers_in_decode).unwrap() >= 16 * context.own_nodes(),
+            "each step ends in one"
+        );
+    }
+    let batches = |context: &mut Context| {
+        [1, 20].iter().try_for_each(|&size| context.decode(&tokens[..size], 1, &NEVER).map(drop))
+    };
+    let operators = context.profile(batches).unwrap().0.into_keys().collect();
+    Run { vocabulary: model.vocabulary_size(), logits: [prefill, decode], barriers_in_decode, operators }
 }
 
 fn assert_agrees(path: &Path, most_divergence: f64) {
     let _cores = cores();
-    let (vocabulary, stock) = logits(path, None);
+    let stock = run(path, None);
     for kernels in Kernels::available() {
-        for (phase, (stock, ours)) in
-            ["prefill", "decode"].iter().zip(stock.iter().zip(logits(path, Some(kernels)).1))
-        {
-            let divergence = divergence(stock, &ours, vocabulary);
-            println!("{} {} {phase}: {divergence:.2e}", path.display(), kernels.name());
-            assert!(divergence < most_divergence, "{} {phase}: {divergence}", kernels.name());
+        let (ours, label) = (run(path, Some(kernels)), format!("{} on {}", path.display(), kernels.name()));
+        for (index, phase) in ["prefill", "decode"].iter().enumerate() {
+            let divergence = divergence(&stock.logits[index], &ours.logits[index], stock.vocabulary);
+            println!("{label}, {phase}: {divergence:.2e}");
+            assert!(divergence < most_divergence, "{label}, {phase}: {divergence}");
         }
+        let barriers = (ours.barriers_in_decode, stock.barriers_in_decode);
+        assert!(barriers.0 * 100 <= barriers.1 * 60, "{label}: barriers {barriers:?}");
+
+        // A fusion that stops matching is still right, only slow, so nothing else would notice.
+        let heavy = ["MUL_MAT", "FLASH_ATTN", "GLU", "NORM", "DELTA_NET", "CONV", "CONCAT", "CPY"];
+        let is_left =
+            |name: &&String| name.starts_with("llama.cpp's") && heavy.iter().any(|op| name.contains(op));
+        assert_eq!(ours.operators.iter().find(is_left), None, "{label}");
+        let has = |start: &str| ours.operators.iter().any(|name| name.starts_with(start));
+        assert_eq!(has("expert product"), has("experts' weighted sum"), "{label}");
     }
 }
 

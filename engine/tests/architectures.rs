@@ -8,7 +8,7 @@ mod support;
 use std::path::Path;
 
 use numaserve_kernels::Kernels;
-use numaserve_llama::{Context, Model};
+use numaserve_llama::{Context, ContextSettings, Model};
 use support::*;
 
 /// The most [`relative_error`] that rounding explains, over a phase's tokens: about twice what it gives.
@@ -19,7 +19,7 @@ struct Bound {
 }
 
 const FINE: Bound = Bound { mean: 0.06, worst: 0.11 };
-/// For weights in blocks of 256, llama.cpp rounds the inputs with one scale for as many.
+/// For weights in blocks of 256, the inputs are rounded with one scale for as many.
 const COARSE: Bound = Bound { mean: 0.11, worst: 0.23 };
 
 const MODELS: [(&str, Bound); 22] = [
@@ -55,8 +55,12 @@ const PHASES: [(&str, &[usize]); 4] =
 type Logits = [Vec<Vec<f32>>; PHASES.len()];
 
 fn logits(path: &Path, kernels: Option<Kernels>) -> Logits {
+    logits_with(path, kernels, &settings(512))
+}
+
+fn logits_with(path: &Path, kernels: Option<Kernels>, settings: &ContextSettings) -> Logits {
     let model = Model::load(path, kernels).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-    let mut context = Context::new(&model, &settings(512)).unwrap();
+    let mut context = Context::new(&model, settings).unwrap();
     let mut tokens = random_tokens(&model, 0, 512).into_iter();
     PHASES.map(|(_, batches)| {
         let mut rows = Vec::new();
@@ -113,6 +117,37 @@ fn every_architecture_agrees() {
         }
     }
     assert!(failures.is_empty(), "{failures:#?}");
+}
+
+#[test]
+fn the_bits_are_the_same_for_1_2_7_and_20_threads() {
+    let (_cores, kernels) = (cores(), Some(Kernels::available()[0]));
+    for (name, _) in MODELS {
+        // One real thread takes the parts in turn, so llama.cpp's own operators are divided alike in every run.
+        let one_cpu = || ContextSettings { cpus: settings(512).cpus[..1].to_vec(), ..settings(512) };
+        let split = |parts| {
+            logits_with(
+                &generated(&format!("tiny-models/{name}.gguf")),
+                kernels,
+                &ContextSettings { parts, ..one_cpu() },
+            )
+        };
+        let whole = split(1);
+        for parts in [2, 7, 20] {
+            assert!(split(parts) == whole, "{name} in {parts} parts");
+        }
+    }
+}
+
+#[test]
+fn a_quantized_cache_agrees() {
+    let (_cores, settings) = (cores(), ContextSettings { quantized_cache: true, ..settings(512) });
+    for name in ["gemma2", "gpt-oss", "llama", "qwen35"] {
+        let path = generated(&format!("tiny-models/{name}.gguf"));
+        let [stock, ours] =
+            [None, Some(Kernels::available()[0])].map(|kernels| logits_with(&path, kernels, &settings));
+        assert_eq!(disagreements(name, COARSE, &stock, &ours), [""; 0]);
+    }
 }
 
 /// The control: each model's twin has lost one row in 16 of a single tensor.

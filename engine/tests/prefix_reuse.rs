@@ -5,7 +5,7 @@ mod support;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use numaserve_engine::Sequence;
+use numaserve_engine::{Sequence, divergence};
 use numaserve_llama::{DecodeError, Model, Token};
 use support::*;
 

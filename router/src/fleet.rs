@@ -28,6 +28,8 @@ pub struct Serving {
     pub loaded: Loaded,
     /// The measured share of its anonymous memory that is on its own nodes.
     pub local_memory_ratio: Option<f64>,
+    /// Whether the kernel has a strict memory policy for it.
+    pub memory_bound: bool,
 }
 
 #[derive(Clone)]
@@ -121,14 +123,13 @@ impl Fleet {
         Snapshot { replicas, waiting: state.scheduler.waiting() }
     }
 
-    /// The workers that can check a request, idle ones first; or the refusal that it would get anyway.
-    pub(crate) fn workers_to_ask(&self) -> Result<Vec<Worker>, ApiError> {
+    /// The workers that can check a request, idle ones first.
+    pub(crate) fn workers_to_ask(&self) -> Vec<Worker> {
         let state = self.lock();
-        state.check_room()?;
         let states = state.scheduler.replicas();
         let mut replicas: Vec<_> = (0..states.len()).filter(|&replica| states[replica].can_serve()).collect();
         replicas.sort_by_key(|&replica| states[replica] != ReplicaState::Idle);
-        Ok(replicas.into_iter().filter_map(|replica| state.worker(replica)).collect())
+        replicas.into_iter().filter_map(|replica| state.worker(replica)).collect()
     }
 
     pub(crate) fn admit(self: &Arc<Self>) -> Result<Ticket, ApiError> {
@@ -137,7 +138,7 @@ impl Fleet {
         state.last_ticket += 1;
         let (id, (waiter, lease)) = (state.last_ticket, oneshot::channel());
         state.waiters.insert(id, waiter);
-        state.apply(Event::Arrived(id));
+        state.apply(Event::Admitted(id));
         Ok(Ticket { fleet: Arc::clone(self), id, lease, worker_may_be_running: false })
     }
 
@@ -146,7 +147,7 @@ impl Fleet {
     }
 }
 
-/// A request's place: in the queue, and then on a replica. Dropping it gives the place up.
+/// A request's place: while it is checked, in the queue, and then on a replica. Dropping it gives the place up.
 pub(crate) struct Ticket {
     fleet: Arc<Fleet>,
     id: TicketId,
@@ -155,6 +156,11 @@ pub(crate) struct Ticket {
 }
 
 impl Ticket {
+    /// Joins the queue, once the request is known to be good.
+    pub(crate) fn enqueue(&self) {
+        self.fleet.lock().apply(Event::Arrived(self.id));
+    }
+
     /// From here on, dropping the ticket without [`Self::worker_stopped`] has the worker killed.
     pub(crate) async fn lease(&mut self) -> Lease {
         let lease = (&mut self.lease).await.expect("a waiter is kept until its ticket is dropped");

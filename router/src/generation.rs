@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use numaserve_protocol::{ErrorDetail, FinishReason, Generation, Timings, Usage};
+use numaserve_protocol::{ErrorDetail, FinishReason, Generation, Prepared, Timings, Usage};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 
@@ -18,7 +18,7 @@ use crate::{App, RequestId};
 
 /// A worker that has not stopped this long after a cancel is killed.
 const STOP_GRACE: Duration = Duration::from_secs(30);
-/// How long one worker may take to check a request, before the next is asked.
+/// How long a worker may take to check a request.
 const PREPARE_LIMIT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Finish {
@@ -40,25 +40,32 @@ pub(crate) type Outputs = mpsc::UnboundedReceiver<Output>;
 /// Checks and queues a request, which then runs in a task of its own: that must outlive a client that leaves.
 pub(crate) async fn submit(app: &Arc<App>, id: &RequestId, request: Generation) -> Result<Outputs, ApiError> {
     let arrived = Instant::now();
-    prepare(app, id, &request).await?;
     let ticket = app.fleet.admit()?;
+    let request = Generation { prepared_tokens: Some(prepare(app, id, &request).await?.tokens), ..request };
+    ticket.enqueue();
     let (output, outputs) = mpsc::unbounded_channel();
     tokio::spawn(Run { app: Arc::clone(app), id: id.0.clone(), request, arrived, output }.complete(ticket));
     Ok(outputs)
 }
 
 /// Has a worker read the prompt, so that a bad one is refused now and not after a wait.
-async fn prepare(app: &App, id: &RequestId, request: &Generation) -> Result<(), ApiError> {
-    for worker in app.fleet.workers_to_ask()? {
+async fn prepare(app: &App, id: &RequestId, request: &Generation) -> Result<Prepared, ApiError> {
+    for worker in app.fleet.workers_to_ask() {
         match timeout(PREPARE_LIMIT, worker.prepare(&id.0, request)).await {
-            Ok(Ok(_)) => return Ok(()),
+            Ok(Ok(prepared)) => return Ok(prepared),
             Ok(Err(WorkerError::Refused(detail))) => {
                 return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
             }
-            Ok(Err(WorkerError::Broken(_))) | Err(_) => {}
+            Ok(Err(WorkerError::Unreachable)) => {}
+            // The request may be the cause, so no other worker sees it.
+            Ok(Err(WorkerError::Broken(_))) => return Err(ApiError::worker_failed()),
+            Err(_) => {
+                let message = format!("the replica did not read the prompt within {PREPARE_LIMIT:?}");
+                return Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, ErrorDetail::server(message)));
+            }
         }
     }
-    Err(ApiError::worker_failed())
+    Err(ApiError::not_ready())
 }
 
 struct Run {
@@ -115,6 +122,7 @@ impl Run {
         let answer = match relayed {
             Ok(answer) => answer.map_err(|detail| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, detail)),
             Err(WorkerError::Refused(detail)) => Err(ApiError::new(StatusCode::BAD_REQUEST, detail)),
+            Err(WorkerError::Unreachable) => return Err(ApiError::worker_failed()),
             Err(WorkerError::Broken(how)) => {
                 tracing::warn!(id = %self.id, "replica {} failed during a request: {how}", lease.replica);
                 return Err(ApiError::worker_failed());

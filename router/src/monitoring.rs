@@ -36,6 +36,7 @@ pub(crate) async fn status(State(app): State<Arc<App>>) -> Json<Value> {
             "state": state.name(),
             "kernels": serving.map(|serving| &serving.loaded.kernels),
             "context": serving.map(|serving| serving.loaded.context),
+            "memory_bound": serving.map(|serving| serving.memory_bound),
             "local_memory_ratio": serving.and_then(|serving| serving.local_memory_ratio),
         })
     });

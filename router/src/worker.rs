@@ -22,6 +22,8 @@ const MOST_REPLY_BYTES: usize = 32 << 20;
 pub(crate) enum WorkerError {
     /// The worker is well, and the request is at fault.
     Refused(ErrorDetail),
+    /// The request was never sent.
+    Unreachable,
     /// The worker is gone or makes no sense. Says how, in words that hold nothing of the request.
     Broken(String),
 }
@@ -77,7 +79,7 @@ impl Worker {
             .header(REQUEST_ID_HEADER, id)
             .body(Body::from(serde_json::to_vec(body).map_err(broken)?))
             .map_err(broken)?;
-        let socket = UnixStream::connect(&self.socket).await.map_err(broken)?;
+        let socket = UnixStream::connect(&self.socket).await.map_err(|_| WorkerError::Unreachable)?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.map_err(broken)?;
         tokio::spawn(connection);

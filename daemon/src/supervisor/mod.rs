@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use numaserve_protocol::{Loaded, WorkerSpec};
+use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 use numaserve_router::{Fleet, Serving, WorkerHandle};
 use tokio::sync::watch;
 
 use crate::launcher::Launcher;
-use crate::locality::local_memory_ratio;
+use crate::locality::Locality;
 use crate::plan::ReplicaPlan;
 use crate::topology::Machine;
 use backoff::Backoff;
@@ -30,14 +30,14 @@ pub struct LoadError {
 
 impl LoadError {
     pub fn is_permanent(&self) -> bool {
-        matches!(self.failure, Failure::Refused(_))
+        matches!(self.failure, Failure::Refused(StartFailure { permanent: true, .. }))
     }
 }
 
 #[derive(Debug, thiserror::Error)]
 enum Failure {
-    #[error("{0}")]
-    Refused(String),
+    #[error("{}", .0.reason)]
+    Refused(StartFailure),
     #[error("the worker could not be run: {0}")]
     Process(#[from] std::io::Error),
     #[error("the worker was killed with SIGKILL, which the kernel sends when a node's memory is full")]
@@ -129,8 +129,8 @@ impl Supervisor {
     async fn announce(&self, worker: &WorkerProcess, loaded: Loaded) -> Serving {
         let (pid, nodes) = (worker.pid(), self.plan.nodes.clone());
         // The kernel walks every page for this.
-        let ratio =
-            tokio::task::spawn_blocking(move || local_memory_ratio(pid?, &nodes)).await.ok().flatten();
+        let found = tokio::task::spawn_blocking(move || Locality::of(pid?, &nodes)).await.ok().flatten();
+        let (ratio, memory_bound) = (found.map(|found| found.ratio), found.is_some_and(|found| found.bound));
         tracing::info!(
             nodes = ?self.plan.nodes,
             threads = self.plan.cores.len(),
@@ -140,7 +140,7 @@ impl Supervisor {
             "replica {} is ready",
             self.replica,
         );
-        Serving { socket: self.spec.socket.clone(), loaded, local_memory_ratio: ratio }
+        Serving { socket: self.spec.socket.clone(), loaded, local_memory_ratio: ratio, memory_bound }
     }
 
     async fn exit_of(worker: &mut WorkerProcess) -> Failure {

@@ -126,10 +126,19 @@ impl Model {
 
     /// Whether `token` is one that [`Self::tokenize`] reads only with `parse_control`.
     pub fn is_control(&self, token: Token) -> bool {
+        self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN)
+    }
+
+    /// Whether `token` is matched by its spelling before the rest of a text is tokenized.
+    pub fn is_special(&self, token: Token) -> bool {
+        self.is_control(token) || self.has_attribute(token, sys::LLAMA_TOKEN_ATTR_USER_DEFINED)
+    }
+
+    fn has_attribute(&self, token: Token, any_of: sys::llama_token_attr) -> bool {
         assert!(self.has_token(token));
         // SAFETY: the vocabulary is live and holds `token`, so nothing throws.
         let attributes = unsafe { sys::llama_vocab_get_attr(self.vocabulary, token) };
-        attributes & (sys::LLAMA_TOKEN_ATTR_CONTROL | sys::LLAMA_TOKEN_ATTR_UNKNOWN) != 0
+        attributes & any_of != 0
     }
 
     /// `add_start` adds what the model expects at the edges of a text, such as its BOS token.

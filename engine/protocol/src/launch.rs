@@ -26,7 +26,14 @@ pub struct WorkerSpec {
 }
 
 /// The one line of JSON that a worker prints: when it can serve, or why it cannot.
-pub type StartReport = Result<Loaded, String>;
+pub type StartReport = Result<Loaded, StartFailure>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StartFailure {
+    pub reason: String,
+    /// The model or the settings are at fault, not the state of the machine.
+    pub permanent: bool,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loaded {

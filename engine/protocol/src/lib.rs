@@ -10,7 +10,7 @@ pub mod measure;
 mod reply;
 mod request;
 
-pub use launch::{KernelChoice, Loaded, StartReport, WorkerSpec};
+pub use launch::{KernelChoice, Loaded, StartFailure, StartReport, WorkerSpec};
 pub use reply::{
     Chunk, ChunkChoice, Delta, ErrorBody, ErrorDetail, FinishReason, Prepared, PromptDetails, Timings, Usage,
 };

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prepared {
-    pub prompt_tokens: usize,
+    pub tokens: Vec<i32>,
 }
 
 /// One event of a stream.

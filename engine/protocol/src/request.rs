@@ -14,6 +14,9 @@ pub struct Generation {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
+    /// The prompt as [`crate::Prepared`] gave it, so that generating never waits behind others' prompts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prepared_tokens: Option<Vec<i32>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,6 +89,7 @@ mod tests {
                 ..Sampling::default()
             },
             max_tokens: None,
+            prepared_tokens: None,
             stop: vec!["\n".into()],
         };
         let wire = serde_json::to_value(&generation).unwrap();

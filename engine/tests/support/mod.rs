@@ -62,17 +62,3 @@ pub fn log_probabilities(logits: &[f32]) -> Vec<f64> {
     let total: f64 = logits.iter().map(|&logit| (f64::from(logit) - top).exp()).sum();
     logits.iter().map(|&logit| f64::from(logit) - top - total.ln()).collect()
 }
-
-/// The mean KL divergence of `tested` from `reference`, over their rows of logits.
-pub fn divergence(reference: &[f32], tested: &[f32], vocabulary: usize) -> f64 {
-    assert!(reference.len() == tested.len() && !reference.is_empty());
-    let of_row = |(reference, tested)| -> f64 {
-        log_probabilities(reference)
-            .iter()
-            .zip(log_probabilities(tested))
-            .map(|(p, q)| p.exp() * (p - q))
-            .sum()
-    };
-    reference.chunks(vocabulary).zip(tested.chunks(vocabulary)).map(of_row).sum::<f64>()
-        / (reference.len() / vocabulary) as f64
-}

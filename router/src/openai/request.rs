@@ -11,6 +11,8 @@ use super::fields::{Fields, shortened};
 use crate::error::ApiError;
 
 const MOST_MESSAGES: usize = 10_000;
+const MOST_TOKEN_IDS: usize = 1 << 20;
+const MOST_BIASES: usize = 1 << 16;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 256;
 
@@ -61,7 +63,13 @@ pub(super) fn parse(route: Route, body: &[u8]) -> Result<Request, ApiError> {
     };
     let mut limit = |name| fields.take::<NonZeroUsize>(name, "a whole number of at least 1");
     let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?).map(NonZeroUsize::get);
-    let generation = Generation { prompt, max_tokens, sampling: sampling(fields)?, stop: stops(fields)? };
+    let generation = Generation {
+        prompt,
+        max_tokens,
+        sampling: sampling(fields)?,
+        stop: stops(fields)?,
+        prepared_tokens: None,
+    };
     let request =
         Request { model: fields.take("model", "a string")?, delivery: delivery(fields)?, generation };
     fields.ignore(HARMLESS);
@@ -116,7 +124,7 @@ fn raw_prompt(fields: &mut Fields) -> Result<Text, ApiError> {
     const EXPECTED: &str = "one string or one list of token ids";
     let json = fields.require::<&RawValue>("prompt", EXPECTED)?.get();
     // Some clients wrap even a single prompt in a list.
-    serde_json::from_str(json)
+    let text = serde_json::from_str(json)
         .map(Text::String)
         .or_else(|_| serde_json::from_str(json).map(Text::Tokens))
         .or_else(|_| serde_json::from_str(json).map(|[text]: [String; 1]| Text::String(text)))
@@ -126,12 +134,25 @@ fn raw_prompt(fields: &mut Fields) -> Result<Text, ApiError> {
                 "prompt",
                 format_args!("must be {EXPECTED}; send several prompts as several requests"),
             )
-        })
+        })?;
+    match text {
+        Text::Tokens(ids) if ids.len() > MOST_TOKEN_IDS => Err(fields.invalid(
+            "prompt",
+            format_args!("has {} token ids, over the limit of {MOST_TOKEN_IDS}", ids.len()),
+        )),
+        text => Ok(text),
+    }
 }
 
 fn sampling(fields: &mut Fields) -> Result<Sampling, ApiError> {
     const BIASES: &str = "an object that maps token ids to numbers from -100 to 100";
     let logit_bias: BTreeMap<String, f32> = fields.take("logit_bias", BIASES)?.unwrap_or_default();
+    if logit_bias.len() > MOST_BIASES {
+        return Err(fields.invalid(
+            "logit_bias",
+            format_args!("has {} entries, over the limit of {MOST_BIASES}", logit_bias.len()),
+        ));
+    }
     if logit_bias.iter().any(|(id, bias)| id.parse::<u32>().is_err() || bias.abs() > 100.0) {
         return Err(fields.invalid("logit_bias", format_args!("must be {BIASES}")));
     }

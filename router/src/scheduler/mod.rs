@@ -43,6 +43,8 @@ impl ReplicaState {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Event {
+    /// The request holds a place while it is checked.
+    Admitted(TicketId),
     Arrived(TicketId),
     /// The client left while the worker was generating.
     Abandoned(TicketId),
@@ -63,6 +65,7 @@ pub(crate) enum Decision {
 
 pub(crate) struct Scheduler {
     replicas: Vec<ReplicaState>,
+    being_checked: BTreeSet<TicketId>,
     queue: BTreeSet<TicketId>,
     queue_places: usize,
     started: BTreeMap<usize, Instant>,
@@ -75,6 +78,7 @@ impl Scheduler {
         let replicas = vec![ReplicaState::Loading; replicas];
         Self {
             replicas,
+            being_checked: BTreeSet::new(),
             queue: BTreeSet::new(),
             queue_places,
             started: BTreeMap::new(),
@@ -90,9 +94,10 @@ impl Scheduler {
         self.queue.len()
     }
 
-    /// Whether a request may arrive.
+    /// Whether a request may be admitted.
     pub(crate) fn has_room(&self) -> bool {
-        self.queue.len() < self.queue_places || self.replicas.contains(&ReplicaState::Idle)
+        let idle = self.replicas.iter().filter(|&&replica| replica == ReplicaState::Idle).count();
+        self.being_checked.len() + self.queue.len() < self.queue_places.saturating_add(idle)
     }
 
     /// About how long it takes for a place in the queue to open.
@@ -106,14 +111,21 @@ impl Scheduler {
         // A ticket that holds no replica is waiting, or its worker has already gone.
         let holder = |ticket| self.replicas.iter().position(|replica| replica.ticket() == Some(ticket));
         match event {
-            Event::Arrived(ticket) => drop(self.queue.insert(ticket)),
+            Event::Admitted(ticket) => drop(self.being_checked.insert(ticket)),
+            Event::Arrived(ticket) => {
+                self.being_checked.remove(&ticket);
+                self.queue.insert(ticket);
+            }
             Event::Abandoned(ticket) => {
                 let replica = holder(ticket)?;
                 self.replicas[replica] = ReplicaState::Stopping(ticket);
             }
             Event::Ended(ticket) => match holder(ticket) {
                 Some(replica) => self.free(replica, now),
-                None => drop(self.queue.remove(&ticket)),
+                None => {
+                    self.being_checked.remove(&ticket);
+                    self.queue.remove(&ticket);
+                }
             },
             Event::Broke(ticket) => {
                 let replica = holder(ticket)?;

@@ -24,6 +24,20 @@ fn a_cancelled_request_keeps_its_replica_until_the_worker_confirms() {
 }
 
 #[test]
+fn requests_that_are_being_checked_take_places_too() {
+    let now = Instant::now();
+    let mut scheduler = ready(1, 1, now);
+    for ticket in [1, 2] {
+        assert!(scheduler.has_room());
+        assert_eq!(scheduler.handle(Admitted(ticket), now), None);
+    }
+    assert_eq!(scheduler.handle(Arrived(2), now), Some(Start { ticket: 2, replica: 0 }));
+    assert!(!scheduler.has_room());
+    scheduler.handle(Ended(1), now);
+    assert!(scheduler.has_room());
+}
+
+#[test]
 fn an_unconfirmed_stop_kills_the_worker_but_never_its_successor() {
     let now = Instant::now();
     let mut scheduler = ready(1, 4, now);
@@ -65,7 +79,7 @@ fn under_random_events_no_replica_has_two_requests_and_none_idles_beside_a_queue
             Broke(ticket) => drop(open.remove(&ticket)),
             WorkerExited(replica) => (alive[replica], computing[replica]) = (false, None),
             WorkerReady(replica) => alive[replica] = true,
-            Abandoned(_) | WorkerStarted(_) => {}
+            Admitted(_) | Abandoned(_) | WorkerStarted(_) => {}
         }
         match scheduler.handle(event, now) {
             Some(Start { ticket, replica }) => {
