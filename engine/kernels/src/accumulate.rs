@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use crate::floats::Floats;
 use crate::formats::{Block, Unpacked, Weights};
 use crate::input::InputBlock;
-use crate::isa::{Isa, Kernel};
+use crate::isa::{Isa, Kernel, unrolled};
 use crate::layout::TILE_ROWS;
 
 /// The vectors of rows that a kernel usually works on at once: two tiles in AVX-512, the halves of one in AVX2.
@@ -71,16 +71,6 @@ pub(crate) const fn tiles_of<I: Isa>(vectors: usize) -> usize {
 pub(crate) fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, wherever it points.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-}
-
-/// Repeats `$body` up to eight times. With `$group` a constant, every shift and offset is an immediate.
-macro_rules! unrolled {
-    ($group:ident in $count:expr => $body:block) => {
-        unrolled!($group, $count, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($group:ident, $count:expr, $body:block, $($index:literal)*) => {{
-        $(if const { $index < $count } { let $group: usize = $index; $body })*
-    }};
 }
 
 /// Adds the products of a strip's `V` vectors with `N` inputs to their sums. `STREAMED` weights come from main memory.

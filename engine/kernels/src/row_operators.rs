@@ -56,6 +56,13 @@ impl Kernels {
         with_isa!(self, isa => isa.run(QuantizeGated { format, kind, gates, values, blocks }));
     }
 
+    /// The sum of `exp((logit - top) / temperature)` over the logits above `floor`. Any length will do.
+    pub fn total_odds(self, logits: &[f32], floor: f32, top: f32, temperature: f32) -> f32 {
+        let mut total = 0.0;
+        with_isa!(self, isa => isa.run(TotalOdds { logits, floor, top, temperature, total: &mut total }));
+        total
+    }
+
     /// Adds up rows that begin `stride` floats apart, each times its weight.
     pub fn weighted_sum(self, rows: &[f32], stride: usize, weights: &[f32], output: &[Cell<f32>]) {
         assert!(output.len().is_multiple_of(FLOAT_GROUP));
@@ -163,5 +170,30 @@ impl<I: Isa> Kernel<I> for WeightedSum<'_> {
                 isa.write(output, isa.mul_add(isa.read(values), isa.splat_float(weight), so_far));
             }
         }
+    }
+}
+
+struct TotalOdds<'a> {
+    logits: &'a [f32],
+    floor: f32,
+    top: f32,
+    temperature: f32,
+    total: &'a mut f32,
+}
+
+impl<I: Isa> Kernel<I> for TotalOdds<'_> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let (floor, top) = (isa.splat_float(self.floor), isa.splat_float(self.top));
+        let scale = isa.splat_float(std::f32::consts::LOG2_E / self.temperature);
+        let (whole, mut last, mut total) =
+            (self.logits.chunks_exact(I::LANES), [f32::NEG_INFINITY; FLOAT_GROUP], isa.zero());
+        last[..whole.remainder().len()].copy_from_slice(whole.remainder());
+        for logits in whole.chain([last.as_slice()]) {
+            let logits = isa.read(logits);
+            total = isa
+                .add(total, isa.where_greater(logits, floor, isa.exp2(isa.mul(isa.sub(logits, top), scale))));
+        }
+        *self.total = isa.sum(total);
     }
 }

@@ -180,6 +180,19 @@ fn the_weighted_sum_matches() {
     });
 }
 
+#[test]
+fn the_total_odds_match_on_ragged_logits() {
+    let mut logits = random(&mut Rng::with_seed(7), 101, 30.0);
+    (logits[3], logits[100]) = (f32::NEG_INFINITY, 30.0);
+    for (floor, temperature) in [(f32::NEG_INFINITY, 1.0), (logits[5], 9.0), (30.0, 1.0)] {
+        let above = logits.iter().filter(|&&logit| logit > floor);
+        let wanted = above.map(|&logit| ((f64::from(logit) - 30.0) / f64::from(temperature)).exp()).sum();
+        assert_close_however_split("odds", &[wanted], 2e-6, |kernels, _| {
+            vec![kernels.total_odds(&logits, floor, 30.0, temperature)]
+        });
+    }
+}
+
 /// Quantized inputs are opaque, so they are read back through an identity matrix.
 #[test]
 fn gated_inputs_match_to_within_their_eight_bits() {

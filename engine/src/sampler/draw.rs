@@ -1,8 +1,9 @@
 //! Draws one index from logits in a few passes over them, without sorting.
 
 use fastrand::Rng;
+use numaserve_kernels::Kernels;
 
-/// Passes keep this many running values, so that the compiler can use vectors.
+/// A search for the largest keeps this many running values, so that the compiler can use vectors.
 const LANES: usize = 16;
 /// Logits are summed, or skipped, a stretch at a time.
 const STRETCH: usize = 256;
@@ -19,13 +20,12 @@ pub(super) struct Rules {
 pub(super) struct Drawer {
     rules: Rules,
     rng: Rng,
-    /// Each logit's probability, up to a factor, at temperature 1.
-    odds: Vec<f32>,
+    kernels: Kernels,
 }
 
 impl Drawer {
     pub(super) fn new(rules: Rules, seed: u64) -> Self {
-        Self { rules, rng: Rng::with_seed(seed), odds: Vec::new() }
+        Self { rules, rng: Rng::with_seed(seed), kernels: Kernels::available()[0] }
     }
 
     pub(super) fn draw(&mut self, logits: &[f32]) -> usize {
@@ -44,37 +44,34 @@ impl Drawer {
         let Rules { temperature, top_p, min_p, .. } = self.rules;
         let peaks: Vec<f32> = logits.chunks(STRETCH).map(peak).collect();
         let top = peak(&peaks);
-        let mut floor = top + min_p.ln();
+        // Only logits above the floor can be drawn.
+        let mut floor = (top + min_p.ln()).next_down();
         let mut nucleus = None;
-        self.odds.clear();
+        let kernels = self.kernels;
+        let odds_above = |floor: f32, temperature| {
+            let of_stretch = move |(stretch, &peak)| {
+                if peak > floor { kernels.total_odds(stretch, floor, top, temperature) } else { 0.0 }
+            };
+            logits.chunks(STRETCH).zip(&peaks).map(of_stretch)
+        };
         loop {
-            let weight = |logit: f32| if logit >= floor { exp((logit - top) / temperature) } else { 0.0 };
-            let stretches = logits.chunks(STRETCH).zip(&peaks);
-            let sums: Vec<f32> = stretches
-                .map(
-                    |(stretch, &peak)| {
-                        if peak >= floor { sum(stretch, stretch, |l, _| weight(l)) } else { 0.0 }
-                    },
-                )
-                .collect();
-            let Some(stretch) = pick(&sums, &mut self.rng) else {
+            let Some(stretch) = pick(&odds_above(floor, temperature).collect::<Vec<_>>(), &mut self.rng)
+            else {
                 return logits.iter().position(|&logit| logit == top).unwrap_or(0);
             };
-            let weights: Vec<f32> =
-                logits[stretch * STRETCH..].iter().take(STRETCH).map(|&l| weight(l)).collect();
+            let weight = |&logit: &f32| if logit > floor { ((logit - top) / temperature).exp() } else { 0.0 };
+            let weights: Vec<f32> = logits[stretch * STRETCH..].iter().take(STRETCH).map(weight).collect();
             let index = stretch * STRETCH + pick(&weights, &mut self.rng).expect("the stretch has weight");
             let drawn = logits[index];
             if top_p >= 1.0 || drawn == top {
                 return index;
             }
-            let nucleus = *nucleus.get_or_insert_with(|| {
-                self.odds.extend(logits.iter().map(|logit| exp(logit - top)));
-                top_p * sum(logits, &self.odds, |_, odds| odds)
-            });
-            if sum(logits, &self.odds, |logit, odds| if logit > drawn { odds } else { 0.0 }) < nucleus {
+            let nucleus =
+                *nucleus.get_or_insert_with(|| top_p * odds_above(f32::NEG_INFINITY, 1.0).sum::<f32>());
+            if odds_above(drawn, 1.0).sum::<f32>() < nucleus {
                 return index;
             }
-            floor = drawn.next_up();
+            floor = drawn;
         }
     }
 }
@@ -119,29 +116,6 @@ fn peak(values: &[f32]) -> f32 {
         .iter()
         .fold([f32::NEG_INFINITY; LANES], |lanes, next| std::array::from_fn(|i| larger(lanes[i], next[i])));
     lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, larger)
-}
-
-fn sum(first: &[f32], second: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (first.as_chunks::<LANES>(), second.as_chunks::<LANES>());
-    let mut lanes = [0.0; LANES];
-    for (a, b) in a.iter().zip(b) {
-        (0..LANES).for_each(|i| lanes[i] += term(a[i], b[i]));
-    }
-    lanes.iter().sum::<f32>() + a_rest.iter().zip(b_rest).map(|(&a, &b)| term(a, b)).sum::<f32>()
-}
-
-/// `e` to a power of at most zero, within a few parts in a million, in operations that vectorize.
-/// Zero for a power below -80 or NaN.
-#[inline(always)]
-fn exp(power: f32) -> f32 {
-    /// Adding this leaves a small number's nearest integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    let in_range = power > -80.0;
-    let twos = if in_range { power } else { 0.0 } * std::f32::consts::LOG2_E;
-    let rounded = twos + ROUNDER;
-    let x = (twos - (rounded - ROUNDER)) * std::f32::consts::LN_2;
-    let series = 1.0 + x * (1.0 + x * (0.5 + x * (1.0 / 6.0 + x * (1.0 / 24.0 + x * (1.0 / 120.0)))));
-    if in_range { f32::from_bits(series.to_bits().wrapping_add(rounded.to_bits() << 23)) } else { 0.0 }
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::{Attention, HIDDEN, all_are, inverse, mask_vector};
 use crate::floats::{FLOAT_GROUP, Floats};
-use crate::isa::{Isa, Kernel, Kernels, with_isa};
+use crate::isa::{Isa, Kernel, Kernels, unrolled, with_isa};
 use crate::rows::{Load, Rows, with_element};
 use crate::scratch::Scratch;
 
@@ -205,17 +205,9 @@ impl<I: Isa, const N: usize> Kernel<I> for InRegisters<'_, N> {
     fn run(self, isa: I) {
         let (step, width) = (self.0, width::<I>());
         for (index, lines) in step.scores.chunks_exact(N * width).enumerate() {
-            let mut sums = [[isa.zero(); STRIP_VECTORS]; N];
-            add_products(
-                isa,
-                step.keys.from(index * N).floats,
-                (step.keys.stride, 1),
-                step.strip.queries,
-                &mut sums,
-            );
-            for (sum, cells) in sums.as_flattened().iter().zip(lines.chunks_exact(I::LANES)) {
-                isa.write(cells, *sum);
-            }
+            let (keys, mut sums) = (step.keys.from(index * N), [[isa.zero(); STRIP_VECTORS]; N]);
+            add_products(isa, keys.floats, (keys.stride, 1), step.strip.queries, &mut sums);
+            store(isa, sums, lines);
         }
         for cells in step.scores.chunks_exact(I::LANES) {
             isa.write(cells, step.attention.scores(isa, isa.read(cells)));
@@ -223,10 +215,13 @@ impl<I: Isa, const N: usize> Kernel<I> for InRegisters<'_, N> {
         step.apply_mask(isa);
         let fades = step.softmax(isa);
         for (index, lines) in step.strip.mixed.chunks_exact(N * width).enumerate() {
-            let mut sums = [[isa.zero(); STRIP_VECTORS]; N];
-            for (place, sum) in sums.as_flattened_mut().iter_mut().enumerate() {
-                *sum = isa.mul(isa.read(&lines[place * I::LANES..]), fades[place % STRIP_VECTORS]);
-            }
+            let mut sums = [fades; N];
+            // Indexes that are constants keep the sums in registers.
+            unrolled!(n in N => {
+                for v in 0..STRIP_VECTORS {
+                    sums[n][v] = isa.mul(sums[n][v], isa.read(&lines[n * width + v * I::LANES..]));
+                }
+            });
             add_products(
                 isa,
                 &step.values.floats[index * N..],
@@ -234,11 +229,18 @@ impl<I: Isa, const N: usize> Kernel<I> for InRegisters<'_, N> {
                 step.scores,
                 &mut sums,
             );
-            for (sum, cells) in sums.as_flattened().iter().zip(lines.chunks_exact(I::LANES)) {
-                isa.write(cells, *sum);
-            }
+            store(isa, sums, lines);
         }
     }
+}
+
+#[inline(always)]
+fn store<I: Isa, const N: usize>(isa: I, sums: [[I::Float; STRIP_VECTORS]; N], lines: &[Cell<f32>]) {
+    unrolled!(n in N => {
+        for v in 0..STRIP_VECTORS {
+            isa.write(&lines[n * width::<I>() + v * I::LANES..], sums[n][v]);
+        }
+    });
 }
 
 impl Step<'_> {

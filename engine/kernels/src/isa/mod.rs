@@ -39,6 +39,17 @@ macro_rules! with_constant {
 }
 pub(crate) use with_constant;
 
+/// Repeats `$body` up to eight times. With `$name` a constant, every shift and offset is an immediate.
+macro_rules! unrolled {
+    ($name:ident in $count:expr => $body:block) => {
+        unrolled!($name, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($name:ident, $count:expr, $body:block, $($index:literal)*) => {{
+        $(if const { $index < $count } { let $name: usize = $index; $body })*
+    }};
+}
+pub(crate) use unrolled;
+
 impl Kernels {
     /// What this CPU can run, fastest first.
     pub fn available() -> Vec<Self> {
