@@ -179,7 +179,7 @@ impl Prefetcher {
 pub(crate) struct Row<'a, E> {
     start: *const u8,
     length: usize,
-    borrow: PhantomData<fn() -> (&'a [u8], E)>,
+    borrow: PhantomData<(&'a [u8], E)>,
 }
 
 impl<E> Clone for Row<'_, E> {
