@@ -159,7 +159,7 @@ fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
         for n in 0..N {
             let input = &inputs[n][group];
             if step.is_multiple_of(steps) {
-                dots[n] = [isa.splat(input.start(W::BYTES, step / steps)); V];
+                dots[n] = [isa.splat(input.start::<I>(W::BYTES, step / steps)); V];
             }
             let word = isa.splat(input.words[step]);
             for v in 0..V {

@@ -1,5 +1,4 @@
-//! The 8-bit form of a product's input. It has one scale for each block of the weights that it will meet, so
-//! formats with blocks of one length can share it.
+//! The 8-bit form of a product's input. It has one scale for each block of the weights that it will meet.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -21,35 +20,61 @@ pub struct InputBlock {
     /// In 16 bits each, the sums of the previous block's values and of this one's: what minimums multiply.
     pub(crate) last_two_sums: i32,
     /// What an accumulator starts from to cancel the offset of unsigned weights: for each half of
-    /// [`Bytes::Above32`], for [`Bytes::Above16`], and for [`Bytes::Signed`].
+    /// [`Bytes::Above32`], for [`Bytes::Above16`], and for wide bytes.
     pub(crate) starts: [i32; 4],
 }
 
 impl InputBlock {
     #[inline(always)]
-    pub(crate) fn start(&self, bytes: Bytes, half: usize) -> i32 {
+    pub(crate) fn start<I: Isa>(&self, bytes: Bytes, half: usize) -> i32 {
         match bytes {
             Bytes::Below16 | Bytes::Below32 => 0,
             Bytes::Above32 => self.starts[half],
             Bytes::Above16 => self.starts[2],
-            Bytes::Signed => self.starts[3],
+            // Their signs move to the inputs, so they have no offset.
+            Bytes::Signed if I::PAIRS_SATURATE => 0,
+            Bytes::Above128 | Bytes::Signed => self.starts[3],
         }
     }
 }
 
+/// How inputs are rounded for a format. Formats with equal ones can share their inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rounding {
+    /// How many values share a scale.
+    pub values: usize,
+    /// The scale also keeps the sum of each two neighbours within 135, which saves an instruction in
+    /// four. It is about 1.3 times as coarse: nothing beside 4-bit weights, but too much beside Q8_0's.
+    pub by_pairs: bool,
+}
+
+impl Rounding {
+    fn of<I: Isa>(_: I, format: Format) -> Self {
+        let by_pairs = I::PAIRS_SATURATE && matches!(format, Format::IQ4_NL | Format::IQ4_XS);
+        Self { values: format.block_weights(), by_pairs }
+    }
+}
+
+/// Rounding can add one, and 135 times the largest of [`Bytes::Above128`] fits in 16 bits.
+const LARGEST_PAIR: f32 = 134.0;
+
 impl Kernels {
+    pub fn rounding(self, format: Format) -> Rounding {
+        with_isa!(self, isa => Rounding::of(isa, format))
+    }
+
     /// Quantizes inputs for weights in `format`, in whole blocks of it.
     pub fn quantize(self, format: Format, values: &[f32], blocks: &mut [InputBlock]) {
         with_isa!(self, isa => quantize(isa, format, values, blocks));
     }
 }
 
-pub(crate) fn quantize<I: Isa>(_: I, format: Format, values: &[f32], blocks: &mut [InputBlock]) {
+pub(crate) fn quantize<I: Isa>(isa: I, format: Format, values: &[f32], blocks: &mut [InputBlock]) {
     assert!(
         values.len() == blocks.len() * INPUT_BLOCK && values.len().is_multiple_of(format.block_weights())
     );
     // SAFETY: every instruction set's `detect` requires AVX2.
-    unsafe { quantize_in_avx2::<I>(values.as_chunks().0, blocks, format.block_weights() / INPUT_BLOCK) }
+    unsafe { quantize_in_avx2::<I>(values.as_chunks().0, blocks, Rounding::of(isa, format)) }
 }
 
 /// Below this, 127 divided by the largest value could overflow.
@@ -59,8 +84,9 @@ const SMALLEST_PEAK: f32 = 1e-30;
 fn quantize_in_avx2<I: Isa>(
     values: &[[f32; INPUT_BLOCK]],
     blocks: &mut [InputBlock],
-    blocks_per_scale: usize,
+    rounding: Rounding,
 ) {
+    let blocks_per_scale = rounding.values / INPUT_BLOCK;
     // SAFETY: both types are 32 floats, and any bits are valid in either.
     let vectors = |values: &[f32; INPUT_BLOCK]| unsafe { transmute::<[f32; 32], [__m256; 4]>(*values) };
     for (values, blocks) in values.chunks(blocks_per_scale).zip(blocks.chunks_mut(blocks_per_scale)) {
@@ -71,6 +97,10 @@ fn quantize_in_avx2<I: Isa>(
             let (ab, cd) =
                 (_mm256_max_ps(magnitude(a), magnitude(b)), _mm256_max_ps(magnitude(c), magnitude(d)));
             peaks = _mm256_max_ps(peaks, _mm256_max_ps(ab, cd));
+            if rounding.by_pairs {
+                let pairs = _mm256_max_ps(magnitude(_mm256_hadd_ps(a, b)), magnitude(_mm256_hadd_ps(c, d)));
+                peaks = _mm256_max_ps(peaks, _mm256_mul_ps(pairs, _mm256_set1_ps(127.0 / LARGEST_PAIR)));
+            }
         }
         let peak = largest(peaks);
         let (scale, inverse) =

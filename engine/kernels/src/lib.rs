@@ -28,7 +28,7 @@ pub use convolution::Convolution;
 pub use delta_net::DeltaNet;
 pub use float_product::FloatProduct;
 pub use floats::FLOAT_GROUP;
-pub use input::{INPUT_BLOCK, InputBlock};
+pub use input::{INPUT_BLOCK, InputBlock, Rounding};
 pub use isa::Kernels;
 pub use layout::{Format, Shape, TILE_ROWS};
 pub use product::Product;

@@ -4,7 +4,7 @@ mod support;
 
 use fastrand::Rng;
 use half::f16;
-use numaserve_kernels::{Format, INPUT_BLOCK, InputBlock, Kernels, Product, Routing, Scratch, Shape};
+use numaserve_kernels::{Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape};
 use support::formats::{dequantize, factor_offsets};
 use support::{bits, cells, kernels_under_test, rounded_to_eight_bits, shares};
 
@@ -73,11 +73,11 @@ impl Case {
     }
 
     /// Each output, with the size of the terms that made it, which is what rounding scales with.
-    fn reference(&self) -> Vec<(f64, f64)> {
+    fn reference(&self, Rounding { values, by_pairs }: Rounding) -> Vec<(f64, f64)> {
         let (rows, columns) = (self.shape.rows(), self.shape.columns());
         let weights = dequantize(self.format, &self.weights);
         let inputs: Vec<f64> =
-            self.inputs.chunks(self.format.block_weights()).flat_map(rounded_to_eight_bits).collect();
+            self.inputs.chunks(values).flat_map(|block| rounded_to_eight_bits(block, by_pairs)).collect();
         let dot = |row: &[(f64, f64)], input: &[f64]| {
             row.iter().zip(input).fold((0.0, 0.0), |(sum, size), ((value, minimum), x)| {
                 (sum + (value - minimum) * x, size + (value.abs() + minimum.abs()) * x.abs())
@@ -91,8 +91,8 @@ impl Case {
     }
 
     fn assert_matches_reference(&self, all: &[Kernels]) {
-        let reference = self.reference();
         for &kernels in all {
+            let reference = self.reference(kernels.rounding(self.format));
             for (index, (got, (wanted, size))) in self.run(kernels, 1).iter().zip(&reference).enumerate() {
                 assert!(
                     (f64::from(*got) - wanted).abs() <= 2e-6 * size,
@@ -147,7 +147,7 @@ fn the_extremes_of_each_format_do_not_saturate() {
             }
             case.set_factors(|| factor);
             let patterns =
-                [[3.0, 3.0], [-3.0, -3.0], [1e20, -1e20], [0.0, 0.0], [1e-38, 1e-40], [1e-12, 0.0]];
+                [[3.0, 3.0], [-66.5, -67.5], [1e20, -1e20], [0.0, 0.0], [1e-38, 1e-40], [1e-12, 0.0]];
             for (input, pattern) in case.inputs.chunks_mut(case.shape.columns()).zip(patterns) {
                 input.chunks_mut(2).for_each(|pair| pair.copy_from_slice(&pattern));
             }

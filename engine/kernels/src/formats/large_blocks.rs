@@ -77,7 +77,7 @@ impl Weights for Q6K {
 pub(crate) struct Iq4Xs;
 
 impl Weights for Iq4Xs {
-    const BYTES: Bytes = Bytes::Signed;
+    const BYTES: Bytes = Bytes::Above128;
     const FORMAT: Format = Format::IQ4_XS;
 
     #[inline(always)]

@@ -24,8 +24,18 @@ pub(crate) enum Bytes {
     Above16,
     /// Six bits that stand 32 above the weight, with a scale for each half of a group.
     Above32,
+    /// A byte up to 241 that stands 128 above the weight. In AVX2 its inputs are [`crate::Rounding::by_pairs`].
+    Above128,
     /// Any signed byte, after [`Isa::prepare_signed`].
     Signed,
+}
+
+impl Bytes {
+    /// Whether a few of their products overflow 16 bits.
+    #[inline(always)]
+    pub(crate) fn are_wide(self) -> bool {
+        matches!(self, Self::Above128 | Self::Signed)
+    }
 }
 
 /// A vector's worth of rows in one packed block.
@@ -134,5 +144,5 @@ const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 2
 
 #[inline(always)]
 fn non_linear<I: Isa>(isa: I, nibbles: I::Int) -> I::Int {
-    isa.look_up(isa.prepare_signed(isa.table(NON_LINEAR)), nibbles)
+    isa.look_up(isa.table(NON_LINEAR.map(|weight| weight ^ i8::MIN)), nibbles)
 }

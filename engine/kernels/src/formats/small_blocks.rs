@@ -47,7 +47,7 @@ impl Weights for Q80 {
 pub(crate) struct Iq4Nl;
 
 impl Weights for Iq4Nl {
-    const BYTES: Bytes = Bytes::Signed;
+    const BYTES: Bytes = Bytes::Above128;
     const FORMAT: Format = Format::IQ4_NL;
 
     #[inline(always)]

@@ -26,6 +26,7 @@ impl Isa for Avx2 {
     const LANES: usize = 8;
     const PANEL_INPUTS: usize = 4;
     const FLOAT_INPUTS: usize = 3;
+    const PAIRS_SATURATE: bool = true;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
@@ -65,7 +66,8 @@ impl Isa for Avx2 {
     /// The sums wrap on the way, but four words of centred 6-bit weights, or eight of 5-bit ones, end within 16 bits.
     fn starts([first, second]: [[i16; 2]; 2]) -> [i32; 4] {
         let start = |offset: i16, [low, high]: [i16; 2]| halves([-offset * low, -offset * high]);
-        [start(32, first), start(32, second), start(16, [first[0] + second[0], first[1] + second[1]]), 0]
+        let whole = [first[0] + second[0], first[1] + second[1]];
+        [start(32, first), start(32, second), start(16, whole), -128 * i32::from(whole[0] + whole[1])]
     }
 
     #[inline(always)]
@@ -90,7 +92,7 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn add_scaled(self, bytes: Bytes, block_sum: __m256i, sum: __m256i, scale: __m256i) -> __m256i {
-        if bytes == Bytes::Signed {
+        if bytes.are_wide() {
             self.add_int(block_sum, self.mul_int(sum, self.shift_right_signed(scale, 16)))
         } else {
             self.add_pairs(block_sum, sum, scale)
@@ -140,19 +142,23 @@ impl Isa for Avx2 {
         }
 
         fn dot_step(bytes: Bytes, sum: __m256i, weights: __m256i, inputs: __m256i) -> __m256i {
-            if bytes == Bytes::Signed {
+            let pairs = if bytes == Bytes::Signed {
                 // With the sign moved to the input, a pair is at most 2 * 128 * 127 and cannot saturate.
-                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+                _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))
+            } else {
+                _mm256_maddubs_epi16(weights, inputs)
+            };
+            if bytes.are_wide() {
                 _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
             } else {
-                _mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, inputs))
+                _mm256_add_epi16(sum, pairs)
             }
         }
 
         fn add_pairs(sum: __m256i, a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) }
 
         fn dot_finish(bytes: Bytes, sum: __m256i) -> __m256i {
-            if bytes == Bytes::Signed { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) }
+            if bytes.are_wide() { sum } else { _mm256_madd_epi16(sum, _mm256_set1_epi16(1)) }
         }
     }
 }

@@ -27,6 +27,7 @@ impl Isa for Avx512Vnni {
     const LANES: usize = 16;
     const PANEL_INPUTS: usize = 6;
     const FLOAT_INPUTS: usize = 4;
+    const PAIRS_SATURATE: bool = false;
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {

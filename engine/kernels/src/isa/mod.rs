@@ -81,6 +81,9 @@ pub(crate) trait Isa: Copy {
     /// How many float inputs fit in registers beside four rows.
     const FLOAT_INPUTS: usize;
 
+    /// Whether the sum of two neighbouring products must fit in 16 bits.
+    const PAIRS_SATURATE: bool;
+
     /// Runs `kernel` with this instruction set enabled.
     fn run(self, kernel: impl Kernel<Self>);
 

@@ -49,8 +49,9 @@ pub fn shares(total: usize, parts: usize) -> impl Iterator<Item = Range<usize>> 
     (0..parts).rev().map(move |part| total * part / parts..total * (part + 1) / parts)
 }
 
-pub fn rounded_to_eight_bits(block: &[f32]) -> impl Iterator<Item = f64> {
-    let peak = block.iter().fold(0.0f32, |peak, value| peak.max(value.abs()));
+pub fn rounded_to_eight_bits(block: &[f32], by_pairs: bool) -> impl Iterator<Item = f64> {
+    let pairs = block.chunks(2).filter(|_| by_pairs).map(|pair| (pair[0] + pair[1]) * (127.0 / 134.0));
+    let peak = block.iter().copied().chain(pairs).fold(0.0f32, |peak, value| peak.max(value.abs()));
     let inverse = if peak > 1e-30 { 127.0 / peak } else { 0.0 };
     block.iter().map(move |value| f64::from((value * inverse).round_ties_even()) * f64::from(peak / 127.0))
 }

@@ -84,7 +84,7 @@ pub(super) fn tasks(
 ) -> Option<Vec<Task>> {
     let (product, matrices) = packed_weights(node)?;
     let (input, experts) = (product.input, product.experts);
-    let wanted = quantize::held(input, matrices.shape.format());
+    let wanted = quantize::held(input, matrices.shape.format(), workspace);
     if *quantized != wanted && input.elements() <= MOST_PRIVATE_INPUTS {
         return Some(vec![Task::instead_of(node, Multiply { product, matrices, shared_input: false })]);
     }

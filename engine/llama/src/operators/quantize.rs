@@ -1,17 +1,17 @@
 //! Puts a product's input into the workspace in 8 bits, once for all the threads.
 
-use numaserve_kernels::{Format, Gate, INPUT_BLOCK, runs_within};
+use numaserve_kernels::{Format, Gate, INPUT_BLOCK, Rounding, runs_within};
 
 use super::{Operator, Place, Task, Thread, Workspace, product};
 use crate::seams::graph::Graph;
 use crate::seams::tensor::Tensor;
 use crate::sys;
 
-/// What the workspace holds in 8 bits: a tensor, and how many of its values share a scale.
-pub(super) type Held = Option<(Tensor, usize)>;
+/// What the workspace holds in 8 bits: a tensor, and how it was rounded.
+pub(super) type Held = Option<(Tensor, Rounding)>;
 
-pub(super) fn held(input: Tensor, format: Format) -> Held {
-    Some((input, format.block_weights()))
+pub(super) fn held(input: Tensor, format: Format, workspace: &Workspace) -> Held {
+    Some((input, workspace.kernels.rounding(format)))
 }
 
 struct Quantize {
@@ -55,7 +55,7 @@ pub(super) fn gated(
         && reader.source(1) == node
         && node.sources().all(Tensor::has_float_rows);
     fits.then(|| {
-        *quantized = held(node, format);
+        *quantized = held(node, format, workspace);
         workspace.reserve_inputs(node.elements() / INPUT_BLOCK);
         Task::own(Quantize { format, input: node, gated: Some((kind, halves)) }, node.sources(), [])
             .writing(Place::Inputs)

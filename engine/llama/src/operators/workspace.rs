@@ -16,7 +16,7 @@ pub(crate) struct Private {
 }
 
 pub(crate) struct Workspace {
-    kernels: Kernels,
+    pub(super) kernels: Kernels,
     cancel: *const AtomicBool,
     inputs: Vec<UnsafeCell<InputBlock>>,
     partials: Vec<Cell<f32>>,
