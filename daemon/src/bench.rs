@@ -1,20 +1,22 @@
 //! `numaserve bench`: gives the benchmark its model, and the place of the first replica.
 
-use std::io::{self, Write};
+use std::io;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::sync::Arc;
 
-use numaserve_bench::{BenchError, Host, Peer, Report, Settings};
+use numaserve_bench::{BenchError, Host, Peer, Report, Settings, context_for};
 use numaserve_models::ModelSource;
 
-use crate::Error;
 use crate::cli::BenchArguments;
-use crate::config::Kernels;
-use crate::launcher::{Launcher, own_command};
-use crate::plan::plan;
+use crate::config::{Kernels, Overrides};
+use crate::error::Error;
+use crate::launcher::Launcher;
+use crate::machine::{Binder, Machine};
+use crate::plan::Plan;
 use crate::signals::StopSignals;
-use crate::topology::Machine;
+use crate::survey;
 
 struct BoundHost {
     launcher: Launcher,
@@ -24,16 +26,16 @@ struct BoundHost {
 
 impl Host for BoundHost {
     fn numaserve(&self) -> Command {
-        own_command()
+        self.launcher.numaserve()
     }
 
     fn spawn(&self, mut command: Command) -> io::Result<Child> {
         command.current_dir(&self.scratch).env("TMPDIR", &self.scratch);
-        self.launcher.blocking_spawn(command)
+        Host::spawn(&self.launcher, command)
     }
 }
 
-pub fn bench(arguments: BenchArguments) -> Result<(), Error> {
+pub fn bench(arguments: BenchArguments) -> Result<String, Error> {
     if arguments.profile && arguments.kernels == Kernels::Off {
         return Err(BenchError::NothingToProfile.into());
     }
@@ -43,8 +45,7 @@ pub fn bench(arguments: BenchArguments) -> Result<(), Error> {
     let report = runtime.block_on(measure_until_stopped(arguments));
     // After a signal a turn may still be under way. Its server dies with us.
     runtime.shutdown_background();
-    let text = if json { report?.to_json() } else { report?.to_string() };
-    writeln!(io::stdout(), "{}", text.trim_end()).map_err(|error| Error::Host("print the report", error))
+    Ok(if json { report?.to_json() } else { report?.to_string() })
 }
 
 async fn measure_until_stopped(arguments: BenchArguments) -> Result<Report, Error> {
@@ -61,19 +62,36 @@ async fn measure_until_stopped(arguments: BenchArguments) -> Result<Report, Erro
 }
 
 fn measure(arguments: BenchArguments, scratch: PathBuf) -> Result<Report, Error> {
-    let machine = Arc::new(Machine::detect()?);
-    let replica = plan(&machine.nodes()?, None)?.swap_remove(0);
-    let host = BoundHost { launcher: Launcher::new(machine, 0, replica.clone()), scratch };
+    let (binder, machine) = (Arc::new(Binder::new()?), Machine::detect()?);
+    let host_on = |cpus: &[usize], nodes: &[usize]| BoundHost {
+        launcher: Launcher::new(&binder, cpus, nodes),
+        scratch: scratch.clone(),
+    };
     // Before the model, which may take a download.
-    let peers = arguments.against.into_iter().map(|path| Peer::ask(&host, path)).collect::<Result<_, _>>()?;
-    let model = arguments.model.parse::<ModelSource>()?.resolve()?;
+    let anywhere = host_on(&machine.cpus(), &machine.nodes.iter().map(|node| node.id).collect::<Vec<_>>());
+    let peers =
+        arguments.against.into_iter().map(|path| Peer::ask(&anywhere, path)).collect::<Result<_, _>>()?;
+
+    let (source, kernels) = (arguments.model.parse::<ModelSource>()?, arguments.kernels.into());
+    let (files, depths) = (source.fetch()?, Vec::from_iter(arguments.depth.into_iter().map(usize::from)));
+    let overrides = Overrides { replicas: Some(NonZeroUsize::MIN), ..Overrides::default() };
+    let mut demand = survey::demand(&source.name(), &files, kernels, overrides)?;
+    let context = context_for(depths.iter().copied().max().unwrap_or_default());
+    let too_short = demand.footprints.partition_point(|footprint| footprint.context < context);
+    demand.footprints.drain(..too_short.min(demand.footprints.len() - 1));
+    let replica = Plan::new(&machine, &[demand])?.replicas.swap_remove(0);
+
+    let host = host_on(&replica.cpus, &replica.nodes);
+    if let Some(error) = &host.launcher.unbound {
+        tracing::warn!("the benchmark runs on, but {error}");
+    }
+    let model = std::path::absolute(&files.parts[0]);
     let settings = Settings {
-        model: std::path::absolute(model)
-            .map_err(|error| Error::Host("find the working directory", error))?,
-        kernels: arguments.kernels.into(),
-        compute_cpus: replica.compute_cpus(),
+        model: model.map_err(|error| Error::Host("find the working directory", error))?,
+        kernels,
+        threads: replica.threads,
         nodes: replica.nodes,
-        depths: arguments.depth.into_iter().map(usize::from).collect(),
+        depths,
         rounds: arguments.rounds,
         peers,
         profile: arguments.profile,

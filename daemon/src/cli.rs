@@ -20,8 +20,14 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve a model over the OpenAI API
+    /// Serve models over the OpenAI API
     Serve(ServeArguments),
+    /// Show what would run where, and why; starts nothing
+    Plan(PlanArguments),
+    /// Show where a running daemon's replicas really are
+    Status(StatusArguments),
+    /// Check this host, and give the fix for each finding
+    Doctor(DoctorArguments),
     /// Fetch or import a model, and print the path of its GGUF file
     Pull {
         #[arg(help = MODEL_HELP)]
@@ -42,27 +48,76 @@ pub enum Command {
 }
 
 #[derive(Args, Default)]
-pub struct ServeArguments {
+pub struct Sources {
     #[arg(env = "NUMASERVE_MODEL", help = MODEL_HELP)]
     pub model: Option<String>,
     /// A TOML file of settings; flags and variables override it
     #[arg(long, env = "NUMASERVE_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// The host and port to listen on [default: 127.0.0.1:8080]
-    #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
-    pub listen: Option<String>,
+}
+
+/// Each holds for every model.
+#[derive(Args, Default)]
+pub struct ModelFlags {
     /// How many replicas to run; more than the NUMA nodes divides their cores [default: one for each node]
     #[arg(long, env = "NUMASERVE_REPLICAS", value_name = "N")]
     pub replicas: Option<NonZeroUsize>,
-    /// The most tokens of prompt and answer together [default: the model's own, up to 8192]
+    /// The most tokens of prompt and answer together [default: chosen by the memory that there is]
     #[arg(long, env = "NUMASERVE_CONTEXT", value_name = "N")]
     pub context: Option<NonZeroUsize>,
-    /// How many requests may wait for a replica; the rest get 429 [default: 64]
-    #[arg(long, env = "NUMASERVE_QUEUE", value_name = "N")]
-    pub queue: Option<usize>,
     /// Whose arithmetic to use [default: auto]
     #[arg(long, env = "NUMASERVE_KERNELS", ignore_case = true)]
     pub kernels: Option<Kernels>,
+}
+
+#[derive(Args, Default)]
+pub struct ServeArguments {
+    #[command(flatten)]
+    pub sources: Sources,
+    /// The host and port to listen on [default: 127.0.0.1:8080]
+    #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// How many requests may wait for a model's replicas; the rest get 429 [default: 64]
+    #[arg(long, env = "NUMASERVE_QUEUE", value_name = "N")]
+    pub queue: Option<usize>,
+    #[command(flatten)]
+    pub flags: ModelFlags,
+}
+
+#[derive(Args)]
+pub struct PlanArguments {
+    #[command(flatten)]
+    pub sources: Sources,
+    #[command(flatten)]
+    pub flags: ModelFlags,
+    /// Plan for the machine that this file of hwloc's describes (`lstopo FILE.xml` writes one)
+    #[arg(long, value_name = "FILE.xml")]
+    pub topology: Option<PathBuf>,
+    /// Print the plan as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct StatusArguments {
+    /// The daemon's config file, for its address
+    #[arg(long, env = "NUMASERVE_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The host and port that the daemon listens on [default: 127.0.0.1:8080]
+    #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// Print /status as it is
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct DoctorArguments {
+    #[command(flatten)]
+    pub sources: Sources,
+    /// Print the findings as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

@@ -11,8 +11,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
 use tokio::sync::oneshot;
 
-use crate::plan::ReplicaPlan;
-use crate::topology::Machine;
+use crate::machine::{BindError, Binder};
 
 type Order = Box<dyn FnOnce() + Send>;
 
@@ -20,30 +19,29 @@ type Order = Box<dyn FnOnce() + Send>;
 /// kills them when it ends, so it is one that lasts.
 pub struct Launcher {
     orders: mpsc::Sender<Order>,
+    /// Why its processes will run with less than the whole binding, if they will.
+    pub unbound: Option<BindError>,
 }
 
 impl Launcher {
-    pub fn new(machine: Arc<Machine>, replica: usize, plan: ReplicaPlan) -> Self {
-        let (orders, next_order) = mpsc::channel::<Order>();
-        let runtime = tokio::runtime::Handle::current();
+    pub fn new(binder: &Arc<Binder>, cpus: &[usize], nodes: &[usize]) -> Self {
+        let ((orders, next_order), (report, bound)) = (mpsc::channel::<Order>(), mpsc::channel());
+        let (binder, cpus, nodes) = (Arc::clone(binder), cpus.to_vec(), nodes.to_vec());
         std::thread::spawn(move || {
-            let _runtime = runtime.enter();
-            if let Err(error) = machine.bind_this_thread(&plan) {
-                tracing::warn!("replica {replica} runs on, but {error}");
-            }
+            drop(report.send(binder.bind_this_thread(&cpus, &nodes)));
             next_order.into_iter().for_each(|order| order());
         });
-        Self { orders }
+        Self { orders, unbound: bound.recv().expect("the thread reports first").err() }
     }
 
     pub async fn spawn(&self, mut command: tokio::process::Command) -> io::Result<tokio::process::Child> {
         die_with_parent(command.as_std_mut());
-        self.order(move || command.spawn()).await.map_err(launcher_ended)?
-    }
-
-    pub fn blocking_spawn(&self, mut command: Command) -> io::Result<Child> {
-        die_with_parent(&mut command);
-        self.order(move || command.spawn()).blocking_recv().map_err(launcher_ended)?
+        let runtime = tokio::runtime::Handle::current();
+        let spawn = move || {
+            let _runtime = runtime.enter();
+            command.spawn()
+        };
+        self.order(spawn).await.map_err(launcher_ended)?
     }
 
     fn order<T: Send + 'static>(&self, spawn: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
@@ -51,6 +49,17 @@ impl Launcher {
         // An order that is not taken drops `reply`, which tells the caller.
         drop(self.orders.send(Box::new(move || drop(reply.send(spawn())))));
         spawned
+    }
+}
+
+impl numaserve_bench::Host for Launcher {
+    fn numaserve(&self) -> Command {
+        own_command()
+    }
+
+    fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        die_with_parent(&mut command);
+        self.order(move || command.spawn()).blocking_recv().map_err(launcher_ended)?
     }
 }
 

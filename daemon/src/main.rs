@@ -4,59 +4,30 @@ mod bench;
 mod cli;
 mod config;
 mod cpu_check;
+mod display;
+mod doctor;
+mod error;
 mod launcher;
-mod locality;
+mod machine;
 mod plan;
+mod proof;
 mod serve;
 mod signals;
+mod status;
 mod supervisor;
-mod topology;
+mod survey;
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
-use numaserve_models::{ModelError, ModelSource};
+use numaserve_models::ModelSource;
 
-use cli::{Cli, Command};
-
-/// `EX_CONFIG`: starting again with the same input would fail again, so a service manager need not.
-const BAD_INPUT: u8 = 78;
-
-#[derive(Debug, thiserror::Error)]
-enum Error {
-    #[error(transparent)]
-    Config(#[from] config::ConfigError),
-    #[error(transparent)]
-    Model(#[from] ModelError),
-    #[error(transparent)]
-    Topology(#[from] topology::TopologyError),
-    #[error(transparent)]
-    Plan(#[from] plan::PlanError),
-    #[error(transparent)]
-    Load(#[from] supervisor::LoadError),
-    #[error(transparent)]
-    Bench(#[from] numaserve_bench::BenchError),
-    #[error("stopped by a signal")]
-    Interrupted,
-    #[error("cannot listen on {0}: {1}; stop what holds the address, or choose another with --listen")]
-    Listen(String, std::io::Error),
-    #[error("cannot {0}: {1}")]
-    Host(&'static str, std::io::Error),
-}
-
-impl Error {
-    fn exit_code(&self) -> ExitCode {
-        let bad_input = match self {
-            Self::Config(_) | Self::Plan(_) => true,
-            Self::Model(error) => error.is_permanent(),
-            Self::Load(error) => error.is_permanent(),
-            Self::Bench(error) => error.is_permanent(),
-            Self::Topology(_) | Self::Interrupted | Self::Listen(..) | Self::Host(..) => false,
-        };
-        if bad_input { BAD_INPUT.into() } else { ExitCode::FAILURE }
-    }
-}
+use cli::{Cli, Command, PlanArguments, ServeArguments};
+use config::Config;
+use error::Error;
+use machine::Machine;
+use survey::Survey;
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
@@ -68,13 +39,16 @@ fn main() -> ExitCode {
         Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),
         Command::Bench(arguments) => {
             start_logging();
-            bench::bench(arguments)
+            bench::bench(arguments).and_then(print)
         }
-        Command::Pull { model } => pull(&model),
+        Command::Doctor(arguments) => doctor::doctor(arguments).and_then(print),
+        Command::Plan(arguments) => plan(arguments).and_then(print),
+        Command::Pull { model } => pull(&model).and_then(print),
         Command::Serve(arguments) => {
             start_logging();
-            config::Config::resolve(arguments).map_err(Error::from).and_then(serve::serve)
+            Config::resolve(arguments).map_err(Error::from).and_then(serve::serve)
         }
+        Command::Status(arguments) => status::status(arguments).and_then(print),
     };
     result.map_or_else(
         |error| {
@@ -85,9 +59,20 @@ fn main() -> ExitCode {
     )
 }
 
-fn pull(model: &str) -> Result<(), Error> {
-    println!("{}", model.parse::<ModelSource>()?.resolve()?.display());
-    Ok(())
+fn pull(model: &str) -> Result<String, Error> {
+    Ok(model.parse::<ModelSource>()?.resolve()?.display().to_string())
+}
+
+fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {
+    let config = Config::resolve(ServeArguments { sources, flags, ..Default::default() })?;
+    let machine = topology.as_deref().map_or_else(Machine::detect, Machine::from_xml_file)?;
+    let plan = Survey::outline(&config)?.plan(&machine)?;
+    Ok(if json { format!("{:#}", plan.to_json()) } else { plan.to_string() })
+}
+
+fn print(report: String) -> Result<(), Error> {
+    writeln!(std::io::stdout(), "{}", report.trim_end())
+        .map_err(|error| Error::Host("print the report", error))
 }
 
 fn start_logging() {

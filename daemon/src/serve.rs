@@ -6,99 +6,151 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use numaserve_protocol::WorkerSpec;
-use numaserve_router::{Fleet, Placement, Settings};
+use numaserve_router::{Fleet, Seat, Settings};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
-use crate::Error;
-use crate::config::{Config, ModelConfig};
-use crate::plan::{ReplicaPlan, plan};
+use crate::config::{Config, ConfigError, Placement};
+use crate::error::Error;
+use crate::launcher::Launcher;
+use crate::machine::{Binder, Machine};
+use crate::plan::{Plan, ReplicaPlan};
 use crate::signals::StopSignals;
-use crate::supervisor::{LoadError, Shared, Supervisor};
-use crate::topology::Machine;
+use crate::supervisor::Supervisor;
+use crate::survey::Survey;
 
 /// Once the workers are gone, how long requests get to tell their clients so.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub fn serve(config: Config) -> Result<(), Error> {
-    // The router needs little, and every core that it wakes on is one that a replica computes on.
+    if config.models.is_empty() {
+        return Err(ConfigError::NoModel.into());
+    }
+    // The router needs little, and may have to share its cores with a replica.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
-    let result = runtime.block_on(run(config));
+    let result = runtime.block_on(run(Arc::new(config)));
     // A download or an import may still be under way. What it leaves is never taken for a model.
     runtime.shutdown_background();
     result
 }
 
-async fn run(Config { listen, queue, max_wait, drain, model }: Config) -> Result<(), Error> {
+async fn run(config: Arc<Config>) -> Result<(), Error> {
     let mut signals = StopSignals::listen().map_err(|error| Error::Host("handle signals", error))?;
-    let machine = Arc::new(Machine::detect()?);
-    let replicas = plan(&machine.nodes()?, model.replicas)?;
-    let placement = |replica: &ReplicaPlan| Placement { nodes: replica.nodes.clone(), cpus: replica.cpus() };
-    let fleet = Fleet::new(replicas.iter().map(placement).collect(), queue);
+    let binder = Arc::new(Binder::new()?);
+    let fleet = Arc::new(Fleet::new(config.models.iter().map(|model| model.names.clone()), config.queue));
 
-    // Before the model is fetched: a taken port shows at once, and /health answers all along.
-    let listener = TcpListener::bind(&listen).await.map_err(|error| Error::Listen(listen.clone(), error))?;
-    let address = listener.local_addr().map_err(|error| Error::Listen(listen, error))?;
+    // Before the models are fetched: a taken port shows at once, and /health answers all along.
+    let cannot_listen = |error| Error::Listen(config.listen.clone(), error);
+    let listener = TcpListener::bind(&config.listen).await.map_err(cannot_listen)?;
+    let address = listener.local_addr().map_err(cannot_listen)?;
     let (stop_accepting, told_to_stop) = oneshot::channel::<()>();
-    let settings = Settings { model_names: model.names.clone(), max_wait };
+    let settings = Settings { max_wait: config.max_wait, stop_grace: config.supervision.stall };
     let shutdown = async move { drop(told_to_stop.await) };
     let mut router = JoinSet::new();
     router.spawn(numaserve_router::serve(listener, settings, Arc::clone(&fleet), shutdown));
 
-    let source = model.source.clone();
-    let path = tokio::select! {
-        path = tokio::task::spawn_blocking(move || source.resolve()) => {
-            path.map_err(|error| Error::Host("get the model", error.into()))??
+    let for_planning = Arc::clone(&config);
+    let (survey, plan) = tokio::select! {
+        planned = tokio::task::spawn_blocking(move || fetch_and_plan(&for_planning)) => {
+            planned.map_err(|error| Error::Host("get the models", error.into()))??
         }
         () = signals.next() => return Ok(()),
     };
-    tracing::info!("loading {}, to serve it at http://{address}/v1", model.names[0]);
+    plan.notes.iter().for_each(|note| tracing::info!("{note}"));
+    if let Err(error) = binder.bind_all_threads(&plan.router_cpus) {
+        tracing::warn!("the router may run on any core: {error}");
+    }
 
     let private = std::fs::Permissions::from_mode(0o700);
     let sockets = tempfile::Builder::new().prefix("numaserve-").permissions(private).tempdir();
     let sockets = sockets.map_err(|error| Error::Host("make a folder for the workers' sockets", error))?;
-    let shared =
-        Arc::new(Shared { machine, fleet, model_has_loaded: false.into(), stop: watch::Sender::new(false) });
-    let mut supervisors = supervise(&shared, replicas, &model, &path, sockets.path());
+    let (stop, stopped) = watch::channel(false);
+    let have_loaded: Vec<_> = config.models.iter().map(|_| Arc::default()).collect();
+    let supervisor = |(id, plan): (usize, ReplicaPlan)| {
+        Ok(Supervisor {
+            id,
+            launcher: launcher(&binder, id, &plan, config.supervision.placement)?,
+            slot: fleet.add_replica(plan.model, seat(id, &plan)),
+            spec: worker_spec(&config, &survey, &plan, &sockets.path().join(format!("{id}.sock"))),
+            settings: config.supervision,
+            model_has_loaded: Arc::clone(&have_loaded[plan.model]),
+            stop: stopped.clone(),
+            plan,
+        })
+    };
+    let supervisors: Vec<_> =
+        plan.replicas.into_iter().enumerate().map(supervisor).collect::<Result<_, Error>>()?;
+    let names: Vec<_> = config.models.iter().map(|model| model.names[0].as_str()).collect();
+    tracing::info!("loading {}, to serve at http://{address}/v1", names.join(" and "));
+    let mut supervisors: JoinSet<_> = supervisors.into_iter().map(Supervisor::run).collect();
 
     let result = tokio::select! {
         Some(ended) = supervisors.join_next() => {
-            ended.map_err(|error| Error::Host("supervise a replica", error.into()))?.map_err(Error::from)
+            ended.map_err(|error| Error::Host("supervise a replica", error.into()))?
         }
         () = signals.next() => Ok(()),
     };
     drop(stop_accepting);
     if result.is_ok() {
-        tracing::info!("finishing open requests, for at most {drain:?}; a second signal ends them now");
+        tracing::info!(
+            "finishing open requests, for at most {:?}; a second signal ends them now",
+            config.drain
+        );
         tokio::select! {
-            _ = tokio::time::timeout(drain, router.join_next()) => {}
+            _ = tokio::time::timeout(config.drain, router.join_next()) => {}
             () = signals.next() => {}
         }
     }
-    shared.stop.send_replace(true);
+    stop.send_replace(true);
     supervisors.join_all().await;
     drop(tokio::time::timeout(LAST_WORDS, router.join_next()).await);
     result
 }
 
-fn supervise(
-    shared: &Arc<Shared>,
-    replicas: Vec<ReplicaPlan>,
-    model: &ModelConfig,
-    path: &Path,
-    sockets: &Path,
-) -> JoinSet<Result<(), LoadError>> {
-    let supervisor = |(replica, plan): (usize, ReplicaPlan)| {
-        let spec = WorkerSpec {
-            model: path.into(),
-            socket: sockets.join(format!("{replica}.sock")),
-            context: model.context.map(usize::from),
-            compute_cpus: plan.compute_cpus(),
-            kernels: model.kernels,
-        };
-        Supervisor { shared: Arc::clone(shared), replica, plan, spec }.run()
-    };
-    replicas.into_iter().enumerate().map(supervisor).collect()
+/// Plans before a download, which may be in vain, and again with the memory that is free after it.
+fn fetch_and_plan(config: &Config) -> Result<(Survey, Plan), Error> {
+    let mut survey = Survey::outline(config)?;
+    survey.plan(&Machine::detect()?)?;
+    survey.fetch(config)?;
+    let plan = survey.plan(&Machine::detect()?)?;
+    Ok((survey, plan))
+}
+
+fn launcher(
+    binder: &Arc<Binder>,
+    id: usize,
+    plan: &ReplicaPlan,
+    placement: Placement,
+) -> Result<Launcher, Error> {
+    let launcher = Launcher::new(binder, &plan.cpus, &plan.nodes);
+    match (&launcher.unbound, placement) {
+        (Some(error), Placement::Strict) => return Err(Error::Unbound(id, error.clone())),
+        (Some(error), Placement::Warn) => tracing::warn!("replica {id} runs on, but {error}"),
+        (None, _) => {}
+    }
+    Ok(launcher)
+}
+
+fn seat(id: usize, plan: &ReplicaPlan) -> Seat {
+    Seat {
+        id,
+        nodes: plan.nodes.clone(),
+        cpus: plan.cpus.clone(),
+        prefill_threads: plan.threads.prefill.len(),
+        decode_threads: plan.threads.decode.len(),
+    }
+}
+
+fn worker_spec(config: &Config, survey: &Survey, plan: &ReplicaPlan, socket: &Path) -> WorkerSpec {
+    let parts = &survey.files[plan.model].parts;
+    WorkerSpec {
+        model: parts[0].clone(),
+        socket: socket.into(),
+        context: plan.footprint.context,
+        threads: plan.threads.clone(),
+        kernels: config.models[plan.model].kernels,
+        uncached_files: if plan.has_room_for_file { Vec::new() } else { parts.clone() },
+    }
 }

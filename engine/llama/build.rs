@@ -20,7 +20,7 @@ fn main() {
 
     let sources = Path::new(setting("CMAKE_HOME_DIRECTORY"));
     let mut build = cc::Build::new();
-    for folder in ["include", "common", "vendor", "ggml/include", "ggml/src", "ggml/src/ggml-cpu"] {
+    for folder in ["include", "src", "common", "vendor", "ggml/include", "ggml/src", "ggml/src/ggml-cpu"] {
         // As system headers, so that only our own warnings show.
         build.flag("-isystem").flag(sources.join(folder));
     }

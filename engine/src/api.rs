@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use axum::extract::{DefaultBodyLimit, State};
@@ -15,7 +15,7 @@ use futures_util::{StreamExt, stream};
 use numaserve_llama::Token;
 use numaserve_protocol::{
     CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, END_OF_STREAM, ErrorBody, ErrorDetail, Generation, PREPARE_PATH,
-    Prepared, REQUEST_ID_HEADER,
+    PROGRESS_PATH, Prepared, Progress, REQUEST_ID_HEADER,
 };
 
 use crate::generate::Job;
@@ -27,6 +27,7 @@ const READER_STACK_BYTES: usize = 512 << 20;
 struct Api {
     /// Waited for without a thread, so that a request whose client has left never starts.
     reader: Arc<tokio::sync::Mutex<PromptReader>>,
+    prompts_begun: AtomicU64,
     jobs: mpsc::Sender<Job>,
     /// The last job's request id and cancel flag. The flag is gone once the job has ended.
     running: Mutex<(Option<HeaderValue>, Weak<AtomicBool>)>,
@@ -53,9 +54,15 @@ pub(crate) fn start(socket: &Path, reader: PromptReader, jobs: mpsc::Sender<Job>
         .route(COMPLETION_PATH, post(generate))
         .route(PREPARE_PATH, post(prepare))
         .route(CANCEL_PATH, post(cancel))
+        .route(PROGRESS_PATH, post(progress))
         // The router has already limited the body.
         .layer(DefaultBodyLimit::disable())
-        .with_state(Arc::new(Api { reader: Arc::new(reader.into()), jobs, running: Mutex::default() }));
+        .with_state(Arc::new(Api {
+            reader: Arc::new(reader.into()),
+            prompts_begun: 0.into(),
+            jobs,
+            running: Mutex::default(),
+        }));
     let serve = move || runtime.block_on(axum::serve(listener, routes).into_future());
     std::thread::Builder::new().name("api".into()).spawn(serve).map(drop)
 }
@@ -65,6 +72,7 @@ async fn read_prompt(api: &Api, mut request: Generation) -> Result<(Generation, 
         return Ok((request, prompt));
     }
     let reader = Arc::clone(&api.reader).lock_owned().await;
+    api.prompts_begun.fetch_add(1, Ordering::Relaxed);
     let read = tokio::task::spawn_blocking(move || reader.read(&request).map(|prompt| (request, prompt)));
     read.await.expect("a panic ends the process").map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
 }
@@ -99,6 +107,16 @@ async fn generate(
         .chain(stream::iter([END_OF_STREAM.to_owned()]))
         .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
     Ok(Sse::new(events).into_response())
+}
+
+async fn progress(State(api): State<Arc<Api>>) -> Json<Progress> {
+    Json(if api.running.lock().expect("a panic ends the process").1.strong_count() > 0 {
+        Progress::Generating { steps: numaserve_llama::steps_computed() }
+    } else if api.reader.try_lock().is_err() {
+        Progress::ReadingPrompt { number: api.prompts_begun.load(Ordering::Relaxed) }
+    } else {
+        Progress::Idle
+    })
 }
 
 async fn cancel(State(api): State<Arc<Api>>, headers: HeaderMap) -> StatusCode {

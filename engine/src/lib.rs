@@ -13,4 +13,4 @@ mod worker;
 
 pub use measure::{divergence, run_measurement};
 pub use sequence::Sequence;
-pub use worker::run_worker;
+pub use worker::{fastest_kernels, run_worker};

@@ -1,18 +1,17 @@
 //! A worker process from start to end.
 
+use std::fs::File;
 use std::process::ExitCode;
 use std::sync::{Arc, mpsc};
 
+use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
 use numaserve_llama::{ContextSettings, DecodeError, LlamaError, Model};
-use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, WorkerSpec};
+use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, Threads, WorkerSpec};
 
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
 use crate::{Sequence, api};
-
-/// A model's trained length can need more memory than its weights, so it is not taken unasked.
-const DEFAULT_CONTEXT: usize = 8192;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StartError {
@@ -20,8 +19,6 @@ pub(crate) enum StartError {
     OldCpu,
     #[error("{0}")]
     Load(LlamaError),
-    #[error("it was trained for a context of {0} tokens, and cannot use more; choose a smaller --context")]
-    BeyondTraining(usize),
     #[error("cannot set up a context of {0} tokens ({1}); try a smaller --context")]
     Context(usize, LlamaError),
     #[error("the model cannot generate text: {0}")]
@@ -49,23 +46,48 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
 
 fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let kernels = choose_kernels(spec.kernels)?;
-    let model = Arc::new(Model::load(&spec.model, kernels).map_err(StartError::Load)?);
-    let context = spec.context.unwrap_or(model.trained_context().min(DEFAULT_CONTEXT));
-    if context > model.trained_context() {
-        return Err(StartError::BeyondTraining(model.trained_context()));
-    }
+    let (model, context) = (Arc::new(load(spec, kernels).map_err(StartError::Load)?), spec.context);
 
     // Before the context pins this thread, or the new one would inherit its single CPU.
     let (jobs, next_job) = mpsc::channel();
     api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), jobs)
         .map_err(StartError::Socket)?;
 
-    let settings = ContextSettings::new(context, spec.compute_cpus.clone());
+    let settings = context_settings(context, &spec.threads);
     let sequence = Sequence::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
     let mut generator = Generator::new(&model, sequence, context).map_err(StartError::FirstToken)?;
     report(&Ok(Loaded { kernels: kernels.map_or("off", Kernels::name).into(), context }));
     next_job.into_iter().for_each(|job| generator.run(job));
     Ok(())
+}
+
+fn load(spec: &WorkerSpec, kernels: Option<Kernels>) -> Result<Model, LlamaError> {
+    /// Each drop also loses the kernel's read-ahead, so they are few.
+    const SHARE_BETWEEN_DROPS: f32 = 1.0 / 32.0;
+    let drop_page_cache = || {
+        for file in spec.uncached_files.iter().filter_map(|path| File::open(path).ok()) {
+            let _only_advice = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
+        }
+    };
+    let mut next_drop = 0.0;
+    let model = Model::load_with(&spec.model, kernels, &mut |share| {
+        if share >= next_drop {
+            drop_page_cache();
+            next_drop = share + SHARE_BETWEEN_DROPS;
+        }
+    });
+    drop_page_cache();
+    model
+}
+
+pub(crate) fn context_settings(tokens: usize, threads: &Threads) -> ContextSettings {
+    let decode_cpus = Some(threads.decode.clone());
+    ContextSettings { decode_cpus, ..ContextSettings::new(tokens, threads.prefill.clone()) }
+}
+
+/// The name of the kernels that `auto` takes on this CPU.
+pub fn fastest_kernels() -> Option<&'static str> {
+    Kernels::available().first().map(|kernels| kernels.name())
 }
 
 pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {

@@ -11,13 +11,11 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::{sleep, timeout};
 
 use crate::error::ApiError;
-use crate::fleet::Ticket;
 use crate::metrics::Outcome;
+use crate::pool::{Pool, Ticket};
 use crate::worker::{Worker, WorkerError};
-use crate::{App, RequestId};
+use crate::{RequestId, Settings};
 
-/// A worker that has not stopped this long after a cancel is killed.
-const STOP_GRACE: Duration = Duration::from_secs(30);
 /// How long a worker may take to check a request.
 const PREPARE_LIMIT: Duration = Duration::from_secs(60);
 
@@ -38,19 +36,26 @@ pub(crate) enum Output {
 pub(crate) type Outputs = mpsc::UnboundedReceiver<Output>;
 
 /// Checks and queues a request, which then runs in a task of its own: that must outlive a client that leaves.
-pub(crate) async fn submit(app: &Arc<App>, id: &RequestId, request: Generation) -> Result<Outputs, ApiError> {
+pub(crate) async fn submit(
+    pool: &Arc<Pool>,
+    settings: Settings,
+    id: &RequestId,
+    request: Generation,
+) -> Result<Outputs, ApiError> {
     let arrived = Instant::now();
-    let ticket = app.fleet.admit()?;
-    let request = Generation { prepared_tokens: Some(prepare(app, id, &request).await?.tokens), ..request };
+    let ticket = pool.admit()?;
+    let request = Generation { prepared_tokens: Some(prepare(pool, id, &request).await?.tokens), ..request };
     ticket.enqueue();
     let (output, outputs) = mpsc::unbounded_channel();
-    tokio::spawn(Run { app: Arc::clone(app), id: id.0.clone(), request, arrived, output }.complete(ticket));
+    tokio::spawn(
+        Run { pool: Arc::clone(pool), settings, id: id.0.clone(), request, arrived, output }.complete(ticket),
+    );
     Ok(outputs)
 }
 
 /// Has a worker read the prompt, so that a bad one is refused now and not after a wait.
-async fn prepare(app: &App, id: &RequestId, request: &Generation) -> Result<Prepared, ApiError> {
-    for worker in app.fleet.workers_to_ask() {
+async fn prepare(pool: &Pool, id: &RequestId, request: &Generation) -> Result<Prepared, ApiError> {
+    for worker in pool.workers_to_ask() {
         match timeout(PREPARE_LIMIT, worker.prepare(&id.0, request)).await {
             Ok(Ok(prepared)) => return Ok(prepared),
             Ok(Err(WorkerError::Refused(detail))) => {
@@ -69,7 +74,8 @@ async fn prepare(app: &App, id: &RequestId, request: &Generation) -> Result<Prep
 }
 
 struct Run {
-    app: Arc<App>,
+    pool: Arc<Pool>,
+    settings: Settings,
     id: String,
     request: Generation,
     arrived: Instant,
@@ -79,14 +85,14 @@ struct Run {
 impl Run {
     async fn complete(self, ticket: Ticket) {
         let result = self.wait_and_generate(ticket).await;
-        let metrics = &self.app.fleet.metrics;
+        let metrics = &self.pool.metrics;
         let (outcome, usage) = match &result {
             Ok(finish) => (Outcome::Completed, finish.usage),
             Err(_) if self.output.is_closed() => (Outcome::Cancelled, Usage::default()),
             Err(error) => (error.outcome(), Usage::default()),
         };
         let elapsed = self.arrived.elapsed();
-        metrics.count(outcome);
+        metrics.requests.count(outcome);
         if result.is_ok() {
             metrics.completed(usage, elapsed);
         }
@@ -107,11 +113,11 @@ impl Run {
             biased;
             () = self.output.closed() => None,
             lease = ticket.lease() => Some(lease),
-            () = sleep(self.app.settings.max_wait) => None,
+            () = sleep(self.settings.max_wait) => None,
         };
         let timed_out = "no replica came free within the server's wait limit; try again later";
         let lease = lease.ok_or_else(|| ApiError::overloaded("queue_timeout", timed_out, Duration::ZERO))?;
-        self.app.fleet.metrics.queue_wait.observe(self.arrived.elapsed().as_secs_f64());
+        self.pool.metrics.queue_wait.observe(self.arrived.elapsed().as_secs_f64());
         self.send(Output::Started { replica: lease.replica });
 
         let accepted = Notify::new();
@@ -147,7 +153,7 @@ impl Run {
                 (chunk.usage.or(usage), chunk.timings.or(timings), chunk.error.or(error));
             for choice in chunk.choices {
                 if std::mem::take(&mut first) {
-                    self.app.fleet.metrics.time_to_first_token.observe(self.arrived.elapsed().as_secs_f64());
+                    self.pool.metrics.time_to_first_token.observe(self.arrived.elapsed().as_secs_f64());
                 }
                 reason = choice.finish_reason.or(reason);
                 let text = choice.delta.and_then(|delta| delta.content).or(choice.text);
@@ -181,7 +187,7 @@ impl Run {
                 Err(error) => error,
             }
         };
-        timeout(STOP_GRACE, cancel)
+        timeout(self.settings.stop_grace, cancel)
             .await
             .unwrap_or_else(|_| WorkerError::Broken("it did not stop when asked".into()))
     }

@@ -8,6 +8,8 @@ mod generation;
 mod metrics;
 mod monitoring;
 mod openai;
+mod pool;
+mod replica;
 mod scheduler;
 mod worker;
 
@@ -25,15 +27,18 @@ use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEA
 use tokio::net::TcpListener;
 
 use error::ApiError;
-pub use fleet::{Fleet, Placement, Serving, WorkerHandle};
+pub use fleet::Fleet;
+pub use pool::{Slot, WorkerHandle};
+pub use replica::{Proof, Seat};
 
 const MOST_BODY_BYTES: usize = 16 << 20;
 
+#[derive(Clone, Copy)]
 pub struct Settings {
-    /// The model's id, and then any other names that it answers to.
-    pub model_names: Vec<String>,
     /// How long a request may wait for a replica.
     pub max_wait: Duration,
+    /// A worker that has not stopped this long after a cancel is killed.
+    pub stop_grace: Duration,
 }
 
 struct App {

@@ -8,7 +8,8 @@ use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
 };
 
-use crate::fleet::Snapshot;
+use crate::pool::Snapshot;
+use crate::replica::Proof;
 use crate::scheduler::ReplicaState;
 
 /// Seconds. On a CPU a long prompt takes minutes.
@@ -38,9 +39,25 @@ impl Outcome {
     }
 }
 
+pub(crate) struct RequestCounts(IntCounterVec);
+
+impl RequestCounts {
+    pub(crate) fn new(registry: &Registry, model: &str) -> Self {
+        let options =
+            options("requests_total", "Generation requests, by how they ended.").const_label("model", model);
+        let counts = add(registry, IntCounterVec::new(options, &["outcome"]));
+        Outcome::ALL.iter().for_each(|outcome| counts.with_label_values(&[outcome.name()]).reset());
+        Self(counts)
+    }
+
+    pub(crate) fn count(&self, outcome: Outcome) {
+        self.0.with_label_values(&[outcome.name()]).inc();
+    }
+}
+
+/// One model's.
 pub(crate) struct Metrics {
-    registry: Registry,
-    requests: IntCounterVec,
+    pub requests: RequestCounts,
     prompt_tokens: IntCounter,
     cached_tokens: IntCounter,
     generated_tokens: IntCounter,
@@ -60,20 +77,17 @@ fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::
 }
 
 impl Metrics {
-    pub(crate) fn new() -> Self {
-        let registry = Registry::new();
-        let counter = |name, help| add(&registry, IntCounter::with_opts(options(name, help)));
+    pub(crate) fn new(registry: &Registry, model: &str) -> Self {
+        let options = |name, help| options(name, help).const_label("model", model);
+        let counter = |name, help| add(registry, IntCounter::with_opts(options(name, help)));
         let histogram = |name, help| {
             add(
-                &registry,
+                registry,
                 Histogram::with_opts(HistogramOpts::from(options(name, help)).buckets(BUCKETS.into())),
             )
         };
-        let requests = options("requests_total", "Generation requests, by how they ended.");
-        let requests = add(&registry, IntCounterVec::new(requests, &["outcome"]));
-        Outcome::ALL.iter().for_each(|outcome| requests.with_label_values(&[outcome.name()]).reset());
         Self {
-            requests,
+            requests: RequestCounts::new(registry, model),
             prompt_tokens: counter(
                 "prompt_tokens_total",
                 "Prompt tokens of completed requests, cached ones too.",
@@ -92,12 +106,7 @@ impl Metrics {
                 "time_to_first_token_seconds",
                 "From arrival to the first output.",
             ),
-            registry,
         }
-    }
-
-    pub(crate) fn count(&self, outcome: Outcome) {
-        self.requests.with_label_values(&[outcome.name()]).inc();
     }
 
     pub(crate) fn completed(&self, usage: Usage, duration: Duration) {
@@ -106,36 +115,58 @@ impl Metrics {
         self.generated_tokens.inc_by(usage.completion_tokens as u64);
         self.duration.observe(duration.as_secs_f64());
     }
-
-    pub(crate) fn render(&self, snapshot: &Snapshot) -> String {
-        let families = [self.registry.gather(), of_fleet(snapshot).gather()].concat();
-        TextEncoder::new().encode_to_string(&families).expect("every gathered family has a sample")
-    }
 }
 
-/// Made anew from one snapshot for each scrape, so these always agree with each other.
-fn of_fleet(snapshot: &Snapshot) -> Registry {
+pub(crate) fn render(registry: &Registry, pools: &[Snapshot]) -> String {
+    let families = [registry.gather(), of_pools(pools).gather()].concat();
+    TextEncoder::new().encode_to_string(&families).expect("every gathered family has a sample")
+}
+
+type ProofGauge = (&'static str, &'static str, fn(&Proof) -> Option<f64>);
+
+const PROOF_GAUGES: [ProofGauge; 6] = [
+    ("replica_misplaced", "1 if its threads or pages are not where they should be.", |proof| {
+        Some((!proof.problems.is_empty()).into())
+    }),
+    ("replica_local_memory_ratio", "The share of its memory on its own nodes.", |proof| {
+        proof.local_memory_ratio
+    }),
+    ("replica_huge_page_ratio", "The share of its memory on huge pages.", |proof| {
+        Some(proof.huge_page_ratio)
+    }),
+    ("replica_locked_memory_ratio", "The share of its memory that is locked.", |proof| {
+        Some(proof.locked_memory_ratio)
+    }),
+    ("replica_resident_bytes", "Its memory in RAM.", |proof| Some(proof.resident_bytes as f64)),
+    ("replica_swapped_bytes", "Its memory in swap.", |proof| Some(proof.swapped_bytes as f64)),
+];
+
+/// Made anew from the snapshots for each scrape, so one model's always agree with each other.
+fn of_pools(pools: &[Snapshot]) -> Registry {
     let registry = Registry::new();
     let gauge = |name, help, labels| add(&registry, GaugeVec::new(options(name, help), labels));
-    let unlabelled =
-        |name, help, value: usize| gauge(name, help, &[]).with_label_values::<&str>(&[]).set(value as f64);
-    let running = snapshot.replicas.iter().filter(|(state, _)| state.ticket().is_some()).count();
-    unlabelled("requests_running", "Requests that hold a replica.", running);
-    unlabelled("requests_waiting", "Requests in the queue.", snapshot.waiting);
-
-    let states = gauge("replica_state", "1 for the state that a replica is in.", &["replica", "state"]);
-    let local =
-        gauge("replica_local_memory_ratio", "The share of its memory on its own nodes.", &["replica"]);
+    let running = gauge("requests_running", "Requests that hold a replica.", &["model"]);
+    let waiting = gauge("requests_waiting", "Requests in the queue.", &["model"]);
+    let states =
+        gauge("replica_state", "1 for the state that a replica is in.", &["model", "replica", "state"]);
+    let proved = PROOF_GAUGES.map(|(name, help, value)| (gauge(name, help, &["model", "replica"]), value));
     let restarts = options("replica_restarts_total", "Workers started after a replica's first.");
-    let restarts = add(&registry, IntCounterVec::new(restarts, &["replica"]));
-    for (id, (state, replica)) in snapshot.replicas.iter().enumerate() {
-        let id = id.to_string();
-        for name in ReplicaState::NAMES {
-            states.with_label_values(&[&id, name]).set(f64::from(name == state.name()));
-        }
-        restarts.with_label_values(&[&id]).inc_by(replica.starts.saturating_sub(1));
-        if let Some(ratio) = replica.serving.as_ref().and_then(|serving| serving.local_memory_ratio) {
-            local.with_label_values(&[&id]).set(ratio);
+    let restarts = add(&registry, IntCounterVec::new(restarts, &["model", "replica"]));
+    for &Snapshot { model, ref replicas, waiting: queued } in pools {
+        let busy = replicas.iter().filter(|(state, _)| state.ticket().is_some()).count();
+        running.with_label_values(&[model]).set(busy as f64);
+        waiting.with_label_values(&[model]).set(queued as f64);
+        for (state, replica) in replicas {
+            let id = replica.seat.id.to_string();
+            for name in ReplicaState::NAMES {
+                states.with_label_values(&[model, &id, name]).set(f64::from(name == state.name()));
+            }
+            restarts.with_label_values(&[model, &id]).inc_by(replica.starts.saturating_sub(1));
+            for (gauge, value) in &proved {
+                if let Some(value) = replica.worker.proof.as_ref().and_then(value) {
+                    gauge.with_label_values(&[model, &id]).set(value);
+                }
+            }
         }
     }
     registry

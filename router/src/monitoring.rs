@@ -10,13 +10,17 @@ use serde_json::{Value, json};
 
 use crate::App;
 use crate::error::ApiError;
+use crate::metrics::render;
+use crate::replica::Replica;
+use crate::scheduler::ReplicaState;
 
 pub(crate) async fn health() -> Json<Value> {
     Json(json!({"status": "ok"}))
 }
 
+/// A load balancer sends requests for any model, so each must have a replica.
 pub(crate) async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    if app.fleet.snapshot().replicas.iter().any(|(state, _)| state.can_serve()) {
+    if app.fleet.snapshots().iter().all(|pool| pool.replicas.iter().any(|(state, _)| state.can_serve())) {
         Ok(health().await)
     } else {
         Err(ApiError::not_ready())
@@ -24,29 +28,43 @@ pub(crate) async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>, Ap
 }
 
 pub(crate) async fn status(State(app): State<Arc<App>>) -> Json<Value> {
-    let snapshot = app.fleet.snapshot();
-    let replicas = snapshot.replicas.iter().enumerate().map(|(id, (state, replica))| {
-        let serving = replica.serving.as_ref();
-        json!({
-            "id": id,
-            "model": app.settings.model_names[0],
-            "nodes": replica.placement.nodes,
-            "cpus": replica.placement.cpus,
-            "pid": replica.pid,
-            "state": state.name(),
-            "kernels": serving.map(|serving| &serving.loaded.kernels),
-            "context": serving.map(|serving| serving.loaded.context),
-            "memory_bound": serving.map(|serving| serving.memory_bound),
-            "local_memory_ratio": serving.and_then(|serving| serving.local_memory_ratio),
-        })
-    });
+    let pools = app.fleet.snapshots();
+    let replicas = pools
+        .iter()
+        .flat_map(|pool| pool.replicas.iter().map(|(state, replica)| describe(pool.model, *state, replica)));
     Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "waiting": snapshot.waiting,
+        "waiting": pools.iter().map(|pool| pool.waiting).sum::<usize>(),
         "replicas": replicas.collect::<Vec<_>>(),
     }))
 }
 
+fn describe(model: &str, state: ReplicaState, Replica { seat, last_failure, worker, .. }: &Replica) -> Value {
+    let (loaded, proof) = (worker.serving.as_ref().map(|(_, loaded)| loaded), worker.proof.as_ref());
+    json!({
+        "id": seat.id,
+        "model": model,
+        "nodes": seat.nodes,
+        "cpus": seat.cpus,
+        "prefill_threads": seat.prefill_threads,
+        "decode_threads": seat.decode_threads,
+        "pid": worker.pid,
+        "state": state.name(),
+        "last_failure": last_failure,
+        "kernels": loaded.map(|loaded| &loaded.kernels),
+        "context": loaded.map(|loaded| loaded.context),
+        "cpus_bound": proof.map(|proof| proof.cpus_bound),
+        "memory_bound": proof.map(|proof| proof.memory_bound),
+        "memory_policy": proof.map(|proof| &proof.memory_policy),
+        "local_memory_ratio": proof.map(|proof| proof.local_memory_ratio),
+        "huge_page_ratio": proof.map(|proof| proof.huge_page_ratio),
+        "locked_memory_ratio": proof.map(|proof| proof.locked_memory_ratio),
+        "resident_bytes": proof.map(|proof| proof.resident_bytes),
+        "swapped_bytes": proof.map(|proof| proof.swapped_bytes),
+        "placement_problems": proof.map(|proof| &proof.problems),
+    })
+}
+
 pub(crate) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], app.fleet.metrics.render(&app.fleet.snapshot()))
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&app.fleet.registry, &app.fleet.snapshots()))
 }

@@ -10,7 +10,7 @@ use futures_util::{Stream, StreamExt};
 use hyper_util::rt::TokioIo;
 use numaserve_protocol::{
     CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, Chunk, END_OF_STREAM, ErrorBody, ErrorDetail, Generation,
-    PREPARE_PATH, Prepared, Prompt, REQUEST_ID_HEADER,
+    PREPARE_PATH, PROGRESS_PATH, Prepared, Progress, Prompt, REQUEST_ID_HEADER,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -70,6 +70,10 @@ impl Worker {
 
     pub(crate) async fn cancel(&self, id: &str) -> Result<(), WorkerError> {
         self.post(CANCEL_PATH, id, &()).await.map(drop)
+    }
+
+    pub(crate) async fn progress(&self) -> Result<Progress, WorkerError> {
+        read_json(self.post(PROGRESS_PATH, "", &()).await?).await
     }
 
     async fn post(&self, path: &str, id: &str, body: &impl Serialize) -> Result<Body, WorkerError> {

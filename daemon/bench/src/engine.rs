@@ -17,14 +17,19 @@ pub(crate) fn costs(host: &dyn Host, settings: &Settings) -> Result<Vec<Costs>, 
 }
 
 pub(crate) fn ceilings(host: &dyn Host, settings: &Settings) -> Result<Ceilings, BenchError> {
-    ask(host, "measure the ceilings", &Measurement::Ceilings { compute_cpus: settings.compute_cpus.clone() })
+    ask(
+        host,
+        "measure the ceilings",
+        &Measurement::Ceilings { compute_cpus: settings.threads.prefill.clone() },
+    )
 }
 
-fn subject(Settings { model, kernels, compute_cpus, .. }: &Settings) -> Subject {
-    Subject { model: model.clone(), kernels: *kernels, compute_cpus: compute_cpus.clone() }
+fn subject(Settings { model, kernels, threads, .. }: &Settings) -> Subject {
+    Subject { model: model.clone(), kernels: *kernels, threads: threads.clone() }
 }
 
-fn ask<T: DeserializeOwned>(
+/// `task` completes the sentence "could not".
+pub fn ask<T: DeserializeOwned>(
     host: &dyn Host,
     task: &'static str,
     measurement: &Measurement,

@@ -18,9 +18,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
-use numaserve_protocol::KernelChoice;
+use numaserve_protocol::{KernelChoice, Threads};
 
 use check::Check;
+pub use engine::ask;
 pub use error::BenchError;
 pub use peer::Peer;
 pub use report::Report;
@@ -40,8 +41,8 @@ pub struct Settings {
     pub model: PathBuf,
     pub kernels: KernelChoice,
     pub nodes: Vec<usize>,
-    /// Every server gets one thread for each.
-    pub compute_cpus: Vec<usize>,
+    /// Every server gets as many.
+    pub threads: Threads,
     /// At least one, and none of them zero.
     pub depths: Vec<usize>,
     pub rounds: NonZeroUsize,
@@ -54,10 +55,14 @@ impl Settings {
         *self.depths.iter().max().expect("there is a depth")
     }
 
-    /// llama.cpp pads a context to a multiple of 256, and some servers stop a token short of its end.
     fn context(&self) -> usize {
-        (self.deepest() + NEW_TOKENS + 2).next_multiple_of(256)
+        context_for(self.deepest())
     }
+}
+
+/// llama.cpp pads a context to a multiple of 256, and some servers stop a token short of its end.
+pub fn context_for(depth: usize) -> usize {
+    depth.saturating_add(NEW_TOKENS + 2).div_ceil(256).saturating_mul(256)
 }
 
 /// Tells of its progress on standard error.

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::Command;
 
+use numaserve_protocol::Threads;
+
 use crate::process::Process;
 use crate::{BenchError, Host, Settings};
 
@@ -46,20 +48,22 @@ impl Peer {
         let mut command = Command::new(&self.path);
         command.arg("--model").arg(&settings.model);
         command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
-        command.args(self.flags(&settings.compute_cpus, settings.context()));
+        command.args(self.flags(&settings.threads, settings.context()));
         // A build with OpenMP takes its pinning from here.
-        let places: Vec<_> = settings.compute_cpus.iter().map(|cpu| format!("{{{cpu}}}")).collect();
+        let places: Vec<_> = settings.threads.prefill.iter().map(|cpu| format!("{{{cpu}}}")).collect();
         command.env("OMP_PLACES", places.join(",")).env("OMP_PROC_BIND", "close");
         command
     }
 
-    fn flags(&self, cpus: &[usize], context: usize) -> Vec<String> {
-        let (threads, context, mask) = (cpus.len().to_string(), context.to_string(), hexadecimal_mask(cpus));
+    fn flags(&self, threads: &Threads, context: usize) -> Vec<String> {
+        let [decode, prefill, context] =
+            [threads.decode.len(), threads.prefill.len(), context].map(|n| n.to_string());
+        let mask = hexadecimal_mask(&threads.prefill);
         // It was a switch before it took a value.
         let takes_value = self.entry("--flash-attn").is_some_and(|entry| entry.contains("on|off"));
         let wanted: [&[&str]; 14] = [
-            &["--threads", &threads],
-            &["--threads-batch", &threads],
+            &["--threads", &decode],
+            &["--threads-batch", &prefill],
             &["--cpu-mask", &mask, "--cpu-strict", "1"],
             &["--ctx-size", &context],
             &["--parallel", "1"],
@@ -117,8 +121,8 @@ mod tests {
              --context-shift, --no-context-shift   unlike -rtr elsewhere",
         );
         assert_eq!(
-            peer.flags(&[1, 4, 65], 768).join(" "),
-            "--threads 3 --cpu-mask 20000000000000012 --cpu-strict 1 --flash-attn on --load-mode none \
+            peer.flags(&Threads { prefill: vec![1, 4, 65], decode: vec![4, 65] }, 768).join(" "),
+            "--threads 2 --cpu-mask 20000000000000012 --cpu-strict 1 --flash-attn on --load-mode none \
              --no-context-shift"
         );
         assert_eq!(peer.variants().collect::<Vec<_>>(), [None]);
@@ -131,7 +135,7 @@ mod tests {
              -ck N, --ctx-checkpoints N   how many\n  -rtr, --run-time-repack   repack",
         );
         assert_eq!(
-            peer.flags(&[0], 768).join(" "),
+            peer.flags(&Threads { prefill: vec![0], decode: vec![0] }, 768).join(" "),
             "--ctx-size 768 --flash-attn --no-mmap --ctx-checkpoints 0"
         );
         assert_eq!(peer.variants().collect::<Vec<_>>(), [None, Some("-rtr")]);

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::process::{Child, Command};
 
 use numaserve_bench::{BenchError, Host, Settings, run};
-use numaserve_protocol::KernelChoice;
 use numaserve_protocol::measure::{Divergence, Inspection, Vocabulary};
+use numaserve_protocol::{KernelChoice, Threads};
 
 #[derive(Default)]
 struct BrokenDecode {
@@ -39,7 +39,7 @@ fn a_failed_check_starts_no_server_and_gives_no_report() {
         model: "model.gguf".into(),
         kernels: KernelChoice::Auto,
         nodes: vec![0],
-        compute_cpus: vec![0],
+        threads: Threads { prefill: vec![0], decode: vec![0] },
         depths: vec![512],
         rounds: NonZeroUsize::MIN,
         peers: Vec::new(),

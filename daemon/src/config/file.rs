@@ -1,12 +1,13 @@
 //! The TOML file.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::Path;
 
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{ConfigError, Kernels};
+use super::indexes::Indexes;
+use super::{ConfigError, Kernels, Placement};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -18,6 +19,9 @@ pub struct ConfigFile {
     pub queue: Option<usize>,
     pub max_wait_seconds: Option<u32>,
     pub drain_seconds: Option<u32>,
+    pub placement: Option<Placement>,
+    pub placement_check_seconds: Option<NonZeroU32>,
+    pub stall_seconds: Option<NonZeroU32>,
     pub model: Vec<Spanned<ModelTable>>,
 }
 
@@ -26,6 +30,12 @@ pub struct ConfigFile {
 pub struct ModelTable {
     pub source: Option<String>,
     pub name: Option<String>,
+    #[serde(default)]
+    pub aliases: Vec<String>,
+    pub nodes: Option<Indexes>,
+    pub cpus: Option<Indexes>,
+    pub threads: Option<NonZeroUsize>,
+    pub prefill_threads: Option<NonZeroUsize>,
     pub replicas: Option<NonZeroUsize>,
     pub context: Option<NonZeroUsize>,
     pub kernels: Option<Kernels>,
@@ -39,25 +49,26 @@ impl ConfigFile {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
             ConfigError::Invalid { path: path.into(), line, problem }
         };
-        let file: Self = toml::from_str(&text)
-            .map_err(|error| invalid(error.span().map_or(0, |span| span.start), explain(error.message())))?;
+        let file: Self = toml::from_str(&text).map_err(|error| {
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = text.get(..offset).and_then(|before| before.rsplit('\n').next());
+            invalid(offset, explain(error.message(), line.unwrap_or_default()))
+        })?;
         if let Some(version) = file.version.as_ref().filter(|version| *version.get_ref() != FORMAT_VERSION) {
             let problem =
                 format!("this release reads version {FORMAT_VERSION}, not {version}; upgrade numaserve");
             return Err(invalid(version.span().start, problem));
         }
-        if let Some(second) = file.model.get(1) {
-            return Err(invalid(
-                second.span().start,
-                "a daemon serves one model; keep one [[model]] table".into(),
-            ));
+        // The first one's source may come from the command line.
+        if let Some(table) = file.model.iter().skip(1).find(|table| table.get_ref().source.is_none()) {
+            return Err(invalid(table.span().start, "this [[model]] table lacks `source = \"...\"`".into()));
         }
         Ok(file)
     }
 }
 
 /// Puts serde's complaints in the terms of the file.
-fn explain(message: &str) -> String {
+fn explain(message: &str, start_of_line: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
         Some(key) if message.starts_with("unknown field") => {
@@ -69,11 +80,15 @@ fn explain(message: &str) -> String {
                 known.join(", ")
             )
         }
+        _ if message.ends_with("expected a sequence") && start_of_line.contains("aliases") => {
+            "`aliases` is a list, as in `aliases = [\"gpt-4o\"]`".into()
+        }
         _ if message.ends_with("expected a sequence") => {
             "a model is a [[model]] table, with two brackets, that holds `source = \"...\"`".into()
         }
         _ => message
             .replace("a nonzero usize", "a whole number above 0")
+            .replace("a nonzero u32", "a whole number above 0")
             .replace("usize", "a whole number")
             .replace("u32", "a whole number")
             .replace('\n', "; "),

@@ -1,18 +1,20 @@
 //! The settings: a flag or variable first, then the file, then the default.
 
 mod file;
+mod indexes;
+mod model;
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
-use numaserve_models::{ModelError, ModelSource};
+use numaserve_models::ModelError;
 use numaserve_protocol::KernelChoice;
 use serde::Deserialize;
 
 use crate::cli::ServeArguments;
 use file::ConfigFile;
+pub use model::{ModelConfig, Overrides};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -24,6 +26,10 @@ pub enum ConfigError {
         "no model was given; name one, as in `numaserve serve ibm-granite/granite-3.1-1b-a400m-instruct`"
     )]
     NoModel,
+    #[error("two models are called `{0}`; give each [[model]] table a `name` and `aliases` of its own")]
+    SameName(String),
+    #[error("a model's `name` and `aliases` cannot be blank")]
+    BlankName,
     #[error(transparent)]
     Model(#[from] ModelError),
 }
@@ -58,41 +64,69 @@ impl From<Kernels> for KernelChoice {
     }
 }
 
+/// What becomes of a replica that is not where it should be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Placement {
+    Warn,
+    Strict,
+}
+
+impl TryFrom<String> for Placement {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::from_str(&name, true)
+            .map_err(|_| format!("unknown placement {name:?}; use \"warn\" or \"strict\""))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Supervision {
+    pub placement: Placement,
+    pub placement_check: Duration,
+    /// How long a worker may go without progress.
+    pub stall: Duration,
+}
+
 pub struct Config {
     pub listen: String,
     pub queue: usize,
     pub max_wait: Duration,
     pub drain: Duration,
-    pub model: ModelConfig,
-}
-
-pub struct ModelConfig {
-    pub source: ModelSource,
-    /// Its id in the API, and then any other name that it answers to.
-    pub names: Vec<String>,
-    pub replicas: Option<NonZeroUsize>,
-    pub context: Option<NonZeroUsize>,
-    pub kernels: KernelChoice,
+    pub supervision: Supervision,
+    /// Empty if none was named.
+    pub models: Vec<ModelConfig>,
+    /// What the flags and a table with no source say, which is all that a plan without a model goes by.
+    pub unnamed: Overrides,
 }
 
 impl Config {
-    pub fn resolve(arguments: ServeArguments) -> Result<Self, ConfigError> {
-        let mut file = arguments.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
-        let table = file.model.pop().map(toml::Spanned::into_inner).unwrap_or_default();
-        let source: ModelSource = arguments.model.or(table.source).ok_or(ConfigError::NoModel)?.parse()?;
-        let model = ModelConfig {
-            names: table.name.into_iter().chain([source.name(), source.to_string()]).collect(),
-            source,
-            replicas: arguments.replicas.or(table.replicas),
-            context: arguments.context.or(table.context),
-            kernels: arguments.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into(),
+    pub fn resolve(
+        ServeArguments { sources, listen, queue, flags }: ServeArguments,
+    ) -> Result<Self, ConfigError> {
+        let file = sources.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
+        let mut tables = file.model.into_iter().map(toml::Spanned::into_inner);
+        let mut first = tables.next().unwrap_or_default();
+        first.source = sources.model.or(first.source);
+        let unnamed = Overrides::of(&first, &flags);
+        let models = match first.source {
+            None if tables.len() == 0 => Vec::new(),
+            _ => ModelConfig::resolve_all(std::iter::once(first).chain(tables), &flags)?,
         };
+        let seconds = |given: Option<u32>, default| Duration::from_secs(given.unwrap_or(default).into());
         Ok(Self {
-            listen: arguments.listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
-            queue: arguments.queue.or(file.queue).unwrap_or(64),
-            max_wait: Duration::from_secs(file.max_wait_seconds.unwrap_or(300).into()),
-            drain: Duration::from_secs(file.drain_seconds.unwrap_or(80).into()),
-            model,
+            listen: listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
+            queue: queue.or(file.queue).unwrap_or(64),
+            max_wait: seconds(file.max_wait_seconds, 300),
+            drain: seconds(file.drain_seconds, 80),
+            supervision: Supervision {
+                placement: file.placement.unwrap_or(Placement::Warn),
+                placement_check: seconds(file.placement_check_seconds.map(u32::from), 60),
+                stall: seconds(file.stall_seconds.map(u32::from), 30),
+            },
+            models,
+            unnamed,
         })
     }
 }

@@ -1,43 +1,72 @@
+use std::num::NonZeroUsize;
+
 use super::*;
+use crate::cli::{ModelFlags, Sources};
 
 const VERSION_1: &str = include_str!("../../tests/fixtures/config-v1.toml");
 
-fn resolve(text: &str, arguments: ServeArguments) -> Result<Config, ConfigError> {
+fn resolve(text: &str, mut arguments: ServeArguments) -> Result<Config, ConfigError> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
-    Config::resolve(ServeArguments { config: Some(file.path().into()), ..arguments })
+    arguments.sources.config = Some(file.path().into());
+    Config::resolve(arguments)
+}
+
+fn naming(model: &str) -> ServeArguments {
+    ServeArguments { sources: Sources { model: Some(model.into()), config: None }, ..Default::default() }
 }
 
 #[test]
 fn version_1_opens_whole_however_it_was_saved() {
-    let from_windows = format!("\u{feff}{}", VERSION_1.replace('\n', "\r\n\r\n").replace("avx2", "AVX2"));
+    let shouted = VERSION_1.replace("avx2", "AVX2").replace("strict", "Strict");
+    let from_windows = format!("\u{feff}{}", shouted.replace('\n', "\r\n\r\n"));
     for text in [VERSION_1, &from_windows] {
-        let Config { listen, queue, max_wait, drain, model } =
+        let Config { listen, queue, max_wait, drain, supervision, models, .. } =
             resolve(text, ServeArguments::default()).unwrap();
         assert_eq!(
             (listen.as_str(), queue, max_wait.as_secs(), drain.as_secs()),
             ("127.0.0.1:9000", 7, 11, 13)
         );
-        assert_eq!(model.names, ["chat", "org/repo", "org/repo:Q4_K_M"]);
-        assert_eq!((model.replicas, model.context), (NonZeroUsize::new(2), NonZeroUsize::new(4096)));
-        assert_eq!(model.kernels, KernelChoice::Avx2);
+        let [placement_check, stall] = [17, 19].map(Duration::from_secs);
+        assert_eq!(supervision, Supervision { placement: Placement::Strict, placement_check, stall });
+        assert_eq!(models[0].names, ["chat", "gpt-4o", "org/repo", "org/repo:Q4_K_M"]);
+        assert_eq!(models[0].kernels, KernelChoice::Avx2);
+        let [replicas, context, threads, prefill_threads] = [2, 4096, 3, 5].map(NonZeroUsize::new);
+        let (nodes, cpus) = (Some(vec![0, 1]), Some(vec![0, 1, 2, 40]));
+        assert_eq!(
+            models[0].overrides,
+            Overrides { replicas, context, nodes, cpus, threads, prefill_threads }
+        );
+        assert_eq!(
+            (&models[1].names[..], &models[1].overrides),
+            (&["org/other".into()][..], &Overrides::default())
+        );
     }
 }
 
 #[test]
 fn the_shipped_example_holds_the_defaults() {
     let example = resolve(include_str!("../../../config/numaserve.toml"), ServeArguments::default()).unwrap();
-    let bare = resolve("", ServeArguments { model: Some("org/repo".into()), ..Default::default() }).unwrap();
-    let settings =
-        |config: Config| (config.listen, config.queue, config.max_wait, config.drain, config.model.kernels);
-    assert_eq!(settings(example), settings(bare));
+    let settings = |Config { listen, queue, max_wait, drain, supervision, models, .. }| {
+        (listen, queue, max_wait, drain, supervision, models[0].kernels)
+    };
+    assert_eq!(settings(example), settings(resolve("", naming("org/repo")).unwrap()));
 }
 
 #[test]
-fn a_flag_overrides_the_file() {
-    let arguments = ServeArguments { queue: Some(0), kernels: Some(Kernels::Off), ..Default::default() };
-    let config = resolve(VERSION_1, arguments).unwrap();
-    assert_eq!((config.queue, config.model.kernels, config.max_wait.as_secs()), (0, KernelChoice::Off, 11));
+fn a_flag_overrides_every_table_and_a_model_the_first() {
+    let flags = ModelFlags { kernels: Some(Kernels::Off), ..Default::default() };
+    let config = resolve(VERSION_1, ServeArguments { queue: Some(0), flags, ..naming("org/new") }).unwrap();
+    assert_eq!((config.queue, config.max_wait.as_secs()), (0, 11));
+    let models: Vec<_> = config.models.iter().map(|model| (model.source.name(), model.kernels)).collect();
+    assert_eq!(models, [("org/new".into(), KernelChoice::Off), ("org/other".into(), KernelChoice::Off)]);
+}
+
+#[test]
+fn a_name_that_was_given_wins_over_one_that_a_source_implies() {
+    let text = "[[model]]\nsource = 'a/b'\nname = 'first'\n[[model]]\nsource = 'a/b'";
+    let models = resolve(text, ServeArguments::default()).unwrap().models;
+    assert_eq!([&models[0].names, &models[1].names], [&["first"], &["a/b"]]);
 }
 
 #[test]
@@ -48,10 +77,22 @@ fn a_mistake_is_one_line_with_its_place_and_its_fix() {
         ("[[model]]\nreplicas = 0", ":2: invalid value: integer `0`, expected a whole number above 0"),
         ("[[model]]\nkernels = 'gpu'", ":2: unknown kernels \"gpu\"; use"),
         ("[model]\nsource = 'a/b'", ":1: a model is a [[model]] table"),
-        ("[[model]]\n[[model]]", ":2: a daemon serves one model"),
+        ("[[model]]\n[[model]]", ":2: this [[model]] table lacks `source"),
+        (
+            "[[model]]\nsource = 'a/b'\n[[model]]\nsource = 'c/d'\naliases = ['A/B']",
+            "two models are called `A/B`",
+        ),
+        ("[[model]]\nsource = 'a/b'\nname = ''", "cannot be blank"),
+        ("[[model]]\naliases = 'x'", ":2: `aliases` is a list"),
+        ("[[model]]\ncpus = '9-3'", ":2: expected indexes below 8192"),
+        ("[[model]]\ncpus = '0-99999999999'", ":2: expected indexes below 8192"),
+        ("[[model]]\nnodes = [-1]", ":2: expected indexes"),
+        ("[[model]]\nnodes = []", ":2: expected indexes"),
+        ("placement = 'loose'", ":1: unknown placement"),
+        ("stall_seconds = 0", ":1: invalid value: integer `0`, expected a whole number above 0"),
         ("version = 2", ":1: this release reads version 1, not 2"),
         ("queue = 1\nlisten = 127.0.0.1:80", ":2: "),
-        ("queue = 1", "no model was given"),
+        ("[[model]]\n[[model]]\nsource = 'a/b'", "no model was given"),
     ] {
         let message = resolve(text, ServeArguments::default()).err().expect(text).to_string();
         assert!(message.contains(expected) && !message.contains('\n'), "{text:?} gave {message:?}");

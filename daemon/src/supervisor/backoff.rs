@@ -4,7 +4,7 @@ use std::time::Duration;
 
 const FIRST: Duration = Duration::from_millis(250);
 const LONGEST: Duration = Duration::from_secs(30);
-/// A worker that served this long was not in a crash loop.
+/// A worker that served this long, or answered a request, was not in a crash loop.
 const HEALTHY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -13,8 +13,9 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    pub fn after_serving(&mut self, served: Duration) -> Duration {
-        self.last = if served >= HEALTHY { FIRST } else { (self.last * 2).clamp(FIRST, LONGEST) };
+    pub fn after_serving(&mut self, served: Duration, has_answered: bool) -> Duration {
+        self.last =
+            if has_answered || served >= HEALTHY { FIRST } else { (self.last * 2).clamp(FIRST, LONGEST) };
         self.last
     }
 }
@@ -27,8 +28,9 @@ mod tests {
     fn the_delay_doubles_up_to_a_limit_and_a_healthy_run_resets_it() {
         let mut backoff = Backoff::default();
         let delays: Vec<_> =
-            (0..9).map(|_| backoff.after_serving(Duration::from_secs(1)).as_millis()).collect();
+            (0..9).map(|_| backoff.after_serving(Duration::from_secs(1), false).as_millis()).collect();
         assert_eq!(delays, [250, 500, 1000, 2000, 4000, 8000, 16000, 30000, 30000]);
-        assert_eq!(backoff.after_serving(HEALTHY), FIRST);
+        assert_eq!(backoff.after_serving(HEALTHY, false), FIRST);
+        assert_eq!(backoff.after_serving(Duration::ZERO, true), FIRST);
     }
 }

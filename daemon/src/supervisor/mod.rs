@@ -1,159 +1,194 @@
-//! Keeps one worker alive for each replica.
+//! Keeps one worker alive, advancing and in place for each replica.
 
 mod backoff;
+mod failure;
 mod process;
+mod stall;
 
-use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::future::ready;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
-use numaserve_router::{Fleet, Serving, WorkerHandle};
+use numaserve_protocol::{Loaded, Progress, WorkerSpec};
+use numaserve_router::{Proof, Slot, WorkerHandle};
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+use crate::config::{Placement, Supervision};
+use crate::display::{percent, ranges};
+use crate::error::Error;
 use crate::launcher::Launcher;
-use crate::locality::Locality;
 use crate::plan::ReplicaPlan;
-use crate::topology::Machine;
+use crate::proof::prove;
 use backoff::Backoff;
-use process::WorkerProcess;
+use failure::Failure;
+use process::{OomKills, WorkerProcess};
+use stall::{Sign, sign_of_loading, stalled};
 
-/// A worker failed before any had served, so the model or the settings are at fault and a restart is futile.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot load {}: {failure}", model.display())]
-pub struct LoadError {
-    model: PathBuf,
-    failure: Failure,
-}
-
-impl LoadError {
-    pub fn is_permanent(&self) -> bool {
-        matches!(self.failure, Failure::Refused(StartFailure { permanent: true, .. }))
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Failure {
-    #[error("{}", .0.reason)]
-    Refused(StartFailure),
-    #[error("the worker could not be run: {0}")]
-    Process(#[from] std::io::Error),
-    #[error("the worker was killed with SIGKILL, which the kernel sends when a node's memory is full")]
-    Killed,
-    #[error("the worker ended ({status}){last_words}")]
-    Exited { status: std::process::ExitStatus, last_words: String },
-    #[error("the worker broke off a request or would not stop one")]
-    Condemned,
-}
-
-/// What the supervisors of all replicas share.
-pub struct Shared {
-    pub machine: Arc<Machine>,
-    pub fleet: Arc<Fleet>,
-    /// Set by the first worker that loads.
-    pub model_has_loaded: AtomicBool,
-    /// Set when the workers are to end.
-    pub stop: watch::Sender<bool>,
-}
+/// A request sees a dying worker's socket close before we see its exit, which says more.
+const WAIT_FOR_EXIT: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
-    pub shared: Arc<Shared>,
-    pub replica: usize,
+    pub id: usize,
     pub plan: ReplicaPlan,
     pub spec: WorkerSpec,
+    pub settings: Supervision,
+    pub launcher: Launcher,
+    pub slot: Slot,
+    /// Set by the first of the model's workers that loads.
+    pub model_has_loaded: Arc<AtomicBool>,
+    /// Set when the workers are to end.
+    pub stop: watch::Receiver<bool>,
+}
+
+/// How far one worker got.
+#[derive(Default)]
+struct Career {
+    ready_at: Option<Instant>,
+    has_answered: bool,
 }
 
 impl Supervisor {
     /// Returns once told to stop, with the worker ended and reaped.
-    pub async fn run(self) -> Result<(), LoadError> {
-        let launcher = Launcher::new(Arc::clone(&self.shared.machine), self.replica, self.plan.clone());
+    pub async fn run(self) -> Result<(), Error> {
         let mut backoff = Backoff::default();
         loop {
-            let mut ready_at = None;
-            let Err(failure) = self.run_one_worker(&launcher, &mut ready_at).await else { return Ok(()) };
-            if !self.shared.model_has_loaded.load(Ordering::Relaxed) {
-                return Err(LoadError { model: self.spec.model, failure });
+            let mut career = Career::default();
+            let Err(failure) = self.run_one_worker(&mut career).await else { return Ok(()) };
+            if failure.makes_a_restart_futile() && !self.model_has_loaded.load(Ordering::Relaxed) {
+                let (reason, permanent) = (failure.to_string(), failure.is_permanent());
+                return Err(Error::Load { model: self.spec.model, reason, permanent });
             }
-            let delay = backoff.after_serving(ready_at.map(|at| at.elapsed()).unwrap_or_default());
-            tracing::error!("replica {} is down: {failure}; restarting it in {delay:?}", self.replica);
-            if tokio::time::timeout(delay, self.told_to_stop()).await.is_ok() {
+            self.slot.failed(failure.name());
+            let served = career.ready_at.map(|at| at.elapsed()).unwrap_or_default();
+            let delay = backoff.after_serving(served, career.has_answered);
+            tracing::error!("replica {} is down: {failure}; restarting it in {delay:?}", self.id);
+            if timeout(delay, self.told_to_stop()).await.is_ok() {
                 return Ok(());
             }
         }
     }
 
-    async fn run_one_worker(
-        &self,
-        launcher: &Launcher,
-        ready_at: &mut Option<Instant>,
-    ) -> Result<(), Failure> {
-        let mut worker = WorkerProcess::launch(launcher, &self.spec).await?;
-        let handle = self.shared.fleet.worker_started(self.replica, worker.pid());
+    async fn run_one_worker(&self, career: &mut Career) -> Result<(), Failure> {
+        let oom_kills = OomKills::now();
+        let mut worker = WorkerProcess::launch(&self.launcher, &self.spec).await?;
+        let handle = self.slot.worker_started(worker.pid);
         let ended = tokio::select! {
             biased;
             () = self.told_to_stop() => Ok(()),
-            failure = self.watch(&mut worker, &handle, ready_at) => Err(failure),
+            failure = self.watch(&mut worker, &handle, &oom_kills, career) => Err(failure),
         };
+        career.has_answered = handle.has_answered();
         drop(handle);
         // A worker has nothing to save, so it needs no gentler signal.
-        worker.kill().await?;
-        ended
+        let status = worker.kill().await?;
+        ended.map_err(|failure| match failure {
+            // Freeing a large model outlasts the wait for its exit.
+            Failure::Killed | Failure::Unresponsive if oom_kills.could_explain(status) => {
+                Failure::OutOfMemory
+            }
+            other => other,
+        })
     }
 
     async fn watch(
         &self,
         worker: &mut WorkerProcess,
         handle: &WorkerHandle,
-        ready_at: &mut Option<Instant>,
+        oom_kills: &OomKills,
+        career: &mut Career,
     ) -> Failure {
-        match worker.start_report().await {
-            Some(Ok(loaded)) => handle.ready(self.announce(worker, loaded).await),
-            Some(Err(reason)) => return Failure::Refused(reason),
-            None => return Self::exit_of(worker).await,
-        }
-        *ready_at = Some(Instant::now());
-        self.shared.model_has_loaded.store(true, Ordering::Relaxed);
-        let condemned = async {
-            handle.condemned().await;
-            // A request sees a dying worker's socket close before we see its exit, which says more.
-            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        let (pid, limit) = (worker.pid, self.settings.stall);
+        let loaded = tokio::select! {
+            report = worker.start_report() => match report {
+                Some(Ok(loaded)) => loaded,
+                Some(Err(reason)) => return Failure::Refused(reason),
+                None => return worker.ending().await,
+            },
+            () = stalled(limit, || ready(sign_of_loading(pid))) => return Failure::Stalled(limit),
+        };
+        self.model_has_loaded.store(true, Ordering::Relaxed);
+        let serve = async {
+            let proof = self.prove(pid, handle).await;
+            if let Some(failure) = self.judge(&proof, &[]) {
+                return failure;
+            }
+            self.announce(&loaded, &proof);
+            handle.ready(self.spec.socket.clone(), loaded);
+            career.ready_at = Some(Instant::now());
+            self.keep_proving(pid, handle, proof).await
         };
         tokio::select! {
-            failure = Self::exit_of(worker) => failure,
-            () = condemned => Failure::Condemned,
+            failure = worker.ending() => failure,
+            failure = serve => failure,
+            () = stalled(limit, || self.sign_of_serving(handle, oom_kills)) => Failure::Stalled(limit),
+            () = async { handle.condemned().await; sleep(WAIT_FOR_EXIT).await } => Failure::Unresponsive,
         }
     }
 
-    async fn announce(&self, worker: &WorkerProcess, loaded: Loaded) -> Serving {
-        let (pid, nodes) = (worker.pid(), self.plan.nodes.clone());
-        // The kernel walks every page for this.
-        let found = tokio::task::spawn_blocking(move || Locality::of(pid?, &nodes)).await.ok().flatten();
-        let (ratio, memory_bound) = (found.map(|found| found.ratio), found.is_some_and(|found| found.bound));
+    async fn sign_of_serving(&self, handle: &WorkerHandle, oom_kills: &OomKills) -> Sign<Progress> {
+        let before = OomKills::now();
+        let Some(progress) = handle.progress(&self.spec.socket).await else { return Sign::Silence };
+        oom_kills.survived(&before);
+        if progress == Progress::Idle { Sign::Resting } else { Sign::Mark(progress) }
+    }
+
+    /// Completes only under strict placement, once a misplaced worker has finished its request.
+    async fn keep_proving(&self, pid: u32, handle: &WorkerHandle, mut last: Proof) -> Failure {
+        loop {
+            sleep(self.settings.placement_check).await;
+            let proof = self.prove(pid, handle).await;
+            if let Some(failure) = self.judge(&proof, &last.problems) {
+                handle.retire().await;
+                return failure;
+            }
+            last = proof;
+        }
+    }
+
+    async fn prove(&self, pid: u32, handle: &WorkerHandle) -> Proof {
+        let plan = self.plan.clone();
+        let proof = match tokio::task::spawn_blocking(move || prove(pid, &plan)).await {
+            Ok(Some(proof)) => proof,
+            _ => {
+                // Most likely it is dying, and then its exit is the news.
+                sleep(WAIT_FOR_EXIT).await;
+                Proof {
+                    problems: vec!["the kernel's account of it in /proc cannot be read".into()],
+                    ..Proof::default()
+                }
+            }
+        };
+        handle.proved(proof.clone());
+        proof
+    }
+
+    fn judge(&self, Proof { problems, .. }: &Proof, known: &[String]) -> Option<Failure> {
+        if problems.len() > known.len() {
+            if self.settings.placement == Placement::Strict {
+                return Some(Failure::Misplaced(problems.clone()));
+            }
+            tracing::warn!("replica {} is misplaced: {}", self.id, problems.join(", and "));
+        }
+        None
+    }
+
+    fn announce(&self, loaded: &Loaded, proof: &Proof) {
         tracing::info!(
-            nodes = ?self.plan.nodes,
-            threads = self.plan.cores.len(),
+            model = self.plan.name,
+            nodes = %ranges(&self.plan.nodes),
+            prefill_threads = self.plan.threads.prefill.len(),
+            decode_threads = self.plan.threads.decode.len(),
             kernels = %loaded.kernels,
             context = loaded.context,
-            local_memory = %ratio.map_or("unknown".into(), |ratio| format!("{:.1}%", 100.0 * ratio)),
+            local_memory = %proof.local_memory_ratio.map_or("unknown".into(), percent),
             "replica {} is ready",
-            self.replica,
+            self.id,
         );
-        Serving { socket: self.spec.socket.clone(), loaded, local_memory_ratio: ratio, memory_bound }
-    }
-
-    async fn exit_of(worker: &mut WorkerProcess) -> Failure {
-        match worker.exit().await {
-            Err(error) => error.into(),
-            Ok((status, _)) if status.signal() == Some(nix::libc::SIGKILL) => Failure::Killed,
-            Ok((status, lines)) => {
-                Failure::Exited { status, last_words: lines.iter().flat_map(|line| ["; ", line]).collect() }
-            }
-        }
     }
 
     async fn told_to_stop(&self) {
-        drop(self.shared.stop.subscribe().wait_for(|&stop| stop).await);
+        drop(self.stop.clone().wait_for(|&stop| stop).await);
     }
 }

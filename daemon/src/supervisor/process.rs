@@ -2,13 +2,17 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
+use std::sync::atomic::{AtomicI64, Ordering};
 
+use nix::libc::SIGKILL;
 use numaserve_protocol::{StartReport, WorkerSpec};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::task::JoinHandle;
 
+use super::failure::Failure;
 use crate::launcher::{Launcher, own_command};
 
 const KEPT_ERROR_LINES: usize = 4;
@@ -31,6 +35,7 @@ async fn last_lines(stderr: ChildStderr) -> VecDeque<String> {
 }
 
 pub struct WorkerProcess {
+    pub pid: u32,
     child: Child,
     last_errors: JoinHandle<VecDeque<String>>,
 }
@@ -41,11 +46,7 @@ impl WorkerProcess {
         drop(std::fs::remove_file(&spec.socket));
         let mut child = launcher.spawn(worker_command(spec)?).await?;
         let last_errors = tokio::spawn(last_lines(child.stderr.take().expect("stderr is piped")));
-        Ok(Self { child, last_errors })
-    }
-
-    pub fn pid(&self) -> Option<u32> {
-        self.child.id()
+        Ok(Self { pid: child.id().expect("it has not been waited for"), child, last_errors })
     }
 
     /// `None` if the worker ended without a word.
@@ -58,13 +59,50 @@ impl WorkerProcess {
         }
     }
 
-    /// Waits for the exit, and gives the last lines of its standard error too.
-    pub async fn exit(&mut self) -> io::Result<(ExitStatus, VecDeque<String>)> {
-        Ok((self.child.wait().await?, (&mut self.last_errors).await?))
+    /// Waits for the exit.
+    pub async fn ending(&mut self) -> Failure {
+        match self.child.wait().await {
+            Err(error) => error.into(),
+            Ok(status) if status.signal() == Some(SIGKILL) => Failure::Killed,
+            Ok(status) => {
+                let lines = (&mut self.last_errors).await.unwrap_or_default();
+                Failure::Exited { status, last_words: lines.iter().flat_map(|line| ["; ", line]).collect() }
+            }
+        }
     }
 
     /// Ends and reaps the worker, if it has not ended already.
-    pub async fn kill(mut self) -> io::Result<()> {
-        if self.pid().is_some() { self.child.kill().await } else { Ok(()) }
+    pub async fn kill(mut self) -> io::Result<ExitStatus> {
+        if self.child.id().is_some() {
+            self.child.start_kill()?;
+        }
+        self.child.wait().await
+    }
+}
+
+/// How many processes the kernel had killed for memory when a worker was last known to be alive.
+pub struct OomKills(AtomicI64);
+
+impl OomKills {
+    pub fn now() -> Self {
+        Self(
+            procfs::vmstat()
+                .ok()
+                .and_then(|counts| counts.get("oom_kill").copied())
+                .unwrap_or_default()
+                .into(),
+        )
+    }
+
+    pub fn survived(&self, those: &Self) {
+        self.0.store(those.count(), Ordering::Relaxed);
+    }
+
+    pub fn could_explain(&self, status: ExitStatus) -> bool {
+        status.signal() == Some(SIGKILL) && Self::now().count() > self.count()
+    }
+
+    fn count(&self) -> i64 {
+        self.0.load(Ordering::Relaxed)
     }
 }

@@ -81,11 +81,7 @@ pub(crate) fn quantize<I: Isa>(isa: I, format: Format, values: &[f32], blocks: &
 const SMALLEST_PEAK: f32 = 1e-30;
 
 #[target_feature(enable = "avx2")]
-fn quantize_in_avx2<I: Isa>(
-    values: &[[f32; INPUT_BLOCK]],
-    blocks: &mut [InputBlock],
-    rounding: Rounding,
-) {
+fn quantize_in_avx2<I: Isa>(values: &[[f32; INPUT_BLOCK]], blocks: &mut [InputBlock], rounding: Rounding) {
     let blocks_per_scale = rounding.values / INPUT_BLOCK;
     // SAFETY: both types are 32 floats, and any bits are valid in either.
     let vectors = |values: &[f32; INPUT_BLOCK]| unsafe { transmute::<[f32; 32], [__m256; 4]>(*values) };

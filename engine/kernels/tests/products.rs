@@ -4,7 +4,9 @@ mod support;
 
 use fastrand::Rng;
 use half::f16;
-use numaserve_kernels::{Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape};
+use numaserve_kernels::{
+    Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape,
+};
 use support::formats::{dequantize, factor_offsets};
 use support::{bits, cells, kernels_under_test, rounded_to_eight_bits, shares};
 

@@ -1,6 +1,7 @@
 // C entry points to the parts of llama.cpp that can throw. No exception leaves this file.
 
 #include "chat.h"
+#include "llama-ext.h"
 #include "log.h"
 
 #include <exception>
@@ -37,6 +38,15 @@ bool numaserve_tokenize(const llama_vocab * vocabulary, const char * text, int32
 
 bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * status, text_sink sink) noexcept {
     return caught(sink, [&] { *status = llama_decode(context, batch); });
+}
+
+bool numaserve_memory_use(const llama_context * context, llama_memory_breakdown_data * total,
+                          text_sink sink) noexcept {
+    return caught(sink, [&] {
+        for (const auto & [type, part] : llama_get_memory_breakdown(context)) {
+            *total = { total->model + part.model, total->context + part.context, total->compute + part.compute };
+        }
+    });
 }
 
 common_chat_templates * numaserve_templates_new(const llama_model * model, text_sink sink) noexcept {

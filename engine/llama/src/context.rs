@@ -17,6 +17,20 @@ unsafe extern "C" {
         status: &mut i32,
         error: TextSink,
     ) -> bool;
+    fn numaserve_memory_use(
+        context: *const sys::llama_context,
+        total: &mut MemoryUse,
+        error: TextSink,
+    ) -> bool;
+}
+
+/// The bytes of llama.cpp's buffers. It mirrors `llama_memory_breakdown_data`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct MemoryUse {
+    pub weights: u64,
+    pub state: u64,
+    pub compute: u64,
 }
 
 /// The most tokens that one [`Context::decode`] takes.
@@ -29,6 +43,8 @@ pub struct ContextSettings {
     pub tokens: usize,
     /// One thread is pinned to each, the calling thread among them.
     pub cpus: Vec<usize>,
+    /// For batches of one token, if they are not `cpus`.
+    pub decode_cpus: Option<Vec<usize>>,
     /// How many of a batch's last tokens can have logits. Each costs a row of the vocabulary's size.
     pub most_outputs: NonZeroUsize,
     /// Divides our operators as for this many threads, if it is more than there are.
@@ -39,7 +55,14 @@ pub struct ContextSettings {
 
 impl ContextSettings {
     pub fn new(tokens: usize, cpus: Vec<usize>) -> Self {
-        Self { tokens, cpus, most_outputs: NonZeroUsize::MIN, parts: 1, quantized_cache: false }
+        Self {
+            tokens,
+            cpus,
+            decode_cpus: None,
+            most_outputs: NonZeroUsize::MIN,
+            parts: 1,
+            quantized_cache: false,
+        }
     }
 }
 
@@ -64,10 +87,11 @@ impl<'model> Context<'model> {
             u32::try_from(value).map_err(|_| LlamaError(format!("{value} tokens are too many")))
         };
         let (n_ctx, n_batch) = (size(settings.tokens.max(BATCH_TOKENS))?, size(BATCH_TOKENS)?);
-        let (n_outputs_max, n_threads) = (size(settings.most_outputs.get())?, c_int(settings.cpus.len()));
+        let n_outputs_max = size(settings.most_outputs.get())?;
         let cache_type = if settings.quantized_cache { sys::GGML_TYPE_Q8_0 } else { sys::GGML_TYPE_F16 };
-        let mut executor =
-            Executor::new(&settings.cpus, settings.parts.max(settings.cpus.len()), model.kernels())?;
+        let mut executor = Executor::new(settings, model.kernels())?;
+        let [(decode_pool, decode_threads), (batch_pool, batch_threads)] =
+            [1, BATCH_TOKENS].map(|tokens| executor.pool(tokens));
         // SAFETY: the model outlives the context, and the constructor catches its own exceptions.
         let create = || unsafe {
             let params = sys::llama_context_params {
@@ -76,8 +100,8 @@ impl<'model> Context<'model> {
                 n_ubatch: n_batch,
                 n_seq_max: 1,
                 n_outputs_max,
-                n_threads,
-                n_threads_batch: n_threads,
+                n_threads: c_int(decode_threads),
+                n_threads_batch: c_int(batch_threads),
                 type_k: cache_type,
                 type_v: cache_type,
                 swa_full: false,
@@ -88,8 +112,8 @@ impl<'model> Context<'model> {
         let raw = executor
             .lend(&AtomicBool::new(false), || explained("llama.cpp could not make a context", create))?;
         // Told of no pool, llama.cpp would put ours to sleep before every graph.
-        // SAFETY: the context is live, and is dropped before the pool.
-        unsafe { sys::llama_attach_threadpool(raw.as_ptr(), executor.pool(), executor.pool()) };
+        // SAFETY: the context is live, and is dropped before the pools.
+        unsafe { sys::llama_attach_threadpool(raw.as_ptr(), decode_pool, batch_pool) };
         Ok(Self { raw, model, executor })
     }
 
@@ -101,11 +125,13 @@ impl<'model> Context<'model> {
         outputs: usize,
         cancel: &AtomicBool,
     ) -> Result<&mut [f32], DecodeError> {
+        assert!(self.model.has_weights());
         assert!(!tokens.is_empty() && tokens.len() <= BATCH_TOKENS && outputs <= tokens.len());
         let mut tokens = tokens.to_vec();
         let mut wanted: Vec<i8> =
             (0..tokens.len()).map(|index| (index + outputs >= tokens.len()).into()).collect();
         let raw = self.raw.as_ptr();
+        self.executor.tokens = tokens.len();
         // SAFETY: both arrays have an entry for each token and outlive the call; llama.cpp checks the ids.
         let decode = || unsafe {
             let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
@@ -173,6 +199,15 @@ impl<'model> Context<'model> {
         unsafe {
             sys::llama_state_seq_set_data_ext(raw, state.as_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY) != 0
         }
+    }
+
+    /// What it takes, or would take if its model was only [outlined](Model::outline).
+    pub fn memory_use(&self) -> Result<MemoryUse, LlamaError> {
+        let (mut total, mut thrown) = (MemoryUse::default(), String::new());
+        // SAFETY: the context is live.
+        let known =
+            unsafe { numaserve_memory_use(self.raw.as_ptr(), &mut total, TextSink::new(&mut thrown)) };
+        if known { Ok(total) } else { Err(LlamaError(thrown)) }
     }
 
     /// How many barriers the threads have passed, those inside operators too, by ggml's own count.

@@ -15,10 +15,10 @@ use std::path::Path;
 use llama_cpp_sys_2 as sys;
 
 pub use chat::ChatTemplate;
-pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError};
+pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError, MemoryUse};
 pub use model::{Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};
-pub use seams::Work;
+pub use seams::{Work, steps_computed};
 
 /// What llama.cpp said when it failed.
 #[derive(Debug, thiserror::Error)]

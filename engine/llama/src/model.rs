@@ -1,13 +1,13 @@
 //! A loaded model and its vocabulary.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::path::Path;
 use std::ptr::NonNull;
 
 use numaserve_kernels::Kernels;
 
 use crate::log::{TextSink, explained};
-use crate::seams::weights::claiming;
+use crate::seams::weights::{claiming, largest_claimed};
 use crate::{LlamaError, c_int, c_path, count, sys};
 
 unsafe extern "C" {
@@ -25,10 +25,18 @@ unsafe extern "C" {
 
 pub type Token = sys::llama_token;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Extent {
+    Vocabulary,
+    Outline,
+    Whole,
+}
+
 pub struct Model {
     raw: NonNull<sys::llama_model>,
     vocabulary: *const sys::llama_vocab,
     kernels: Option<Kernels>,
+    extent: Extent,
 }
 
 // SAFETY: llama.cpp does not change a model after loading it, and documents tokenizing as thread-safe.
@@ -40,28 +48,65 @@ impl Model {
     /// Reads the weights into anonymous memory. A mapped file would be one copy shared by all nodes.
     /// Without `kernels`, llama.cpp does all the arithmetic.
     pub fn load(path: &Path, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
-        claiming(kernels.is_some(), || Self::open(path, kernels, false))
+        Self::load_with(path, kernels, &mut |_| {})
+    }
+
+    /// Calls `progress` between tensors, with the share that is loaded.
+    pub fn load_with(
+        path: &Path,
+        kernels: Option<Kernels>,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Self, LlamaError> {
+        Self::open(path, kernels, Extent::Whole, progress)
+    }
+
+    /// Reads the header alone, which is enough to size a context.
+    pub fn outline(path: &Path, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
+        Self::open(path, kernels, Extent::Outline, &mut |_| {})
     }
 
     /// Reads the tokenizer and the metadata alone.
     pub fn load_vocabulary(path: &Path) -> Result<Self, LlamaError> {
-        Self::open(path, None, true)
+        Self::open(path, None, Extent::Vocabulary, &mut |_| {})
     }
 
-    fn open(path: &Path, kernels: Option<Kernels>, vocab_only: bool) -> Result<Self, LlamaError> {
+    fn open(
+        path: &Path,
+        kernels: Option<Kernels>,
+        extent: Extent,
+        mut progress: &mut dyn FnMut(f32),
+    ) -> Result<Self, LlamaError> {
+        unsafe extern "C" fn report(share: f32, progress: *mut c_void) -> bool {
+            // SAFETY: the loader passes back the pointer below, during the call that it was given to.
+            unsafe { (*progress.cast::<&mut dyn FnMut(f32)>())(share) };
+            true
+        }
         let path = c_path(path)?;
         // SAFETY: `path` is terminated and outlives the call; the loader catches its own exceptions.
-        let raw = explained("llama.cpp could not load the model", || unsafe {
+        let load = || unsafe {
             let params = sys::llama_model_params {
-                vocab_only,
+                vocab_only: extent == Extent::Vocabulary,
+                no_alloc: extent == Extent::Outline,
                 load_mode: sys::LLAMA_LOAD_MODE_NONE,
                 lazy_mode: sys::LLAMA_LAZY_MODE_OFF,
+                progress_callback: Some(report),
+                progress_callback_user_data: (&raw mut progress).cast(),
                 ..sys::llama_model_default_params()
             };
             NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
-        })?;
+        };
+        let raw = claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load))?;
         // SAFETY: the model is live, and owns the vocabulary for as long as it is.
-        Ok(Self { raw, kernels, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
+        Ok(Self { raw, kernels, extent, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
+    }
+
+    pub(crate) fn has_weights(&self) -> bool {
+        self.extent == Extent::Whole
+    }
+
+    /// The bytes of the largest tensor that is held twice while it is repacked. Known once a context was sized.
+    pub fn largest_repacked_bytes(&self) -> u64 {
+        largest_claimed() as u64
     }
 
     pub(crate) fn as_ptr(&self) -> *mut sys::llama_model {

@@ -5,6 +5,7 @@
 mod digest;
 mod environment;
 mod error;
+mod files;
 mod gguf;
 mod hub;
 mod import;
@@ -16,4 +17,5 @@ mod source;
 mod testing;
 
 pub use error::ModelError;
+pub use files::ModelFiles;
 pub use source::ModelSource;

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use crate::environment::Environment;
 use crate::error::{ModelError, Result};
-use crate::{gguf, hub, local};
+use crate::{ModelFiles, gguf, hub, local};
 
 /// A `.gguf` path, a checkpoint `folder[:QUANT]`, or `org/repo[:QUANT]` on Hugging Face.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +35,21 @@ impl ModelSource {
     /// (of a split model, the first part). Blocks until then.
     pub fn resolve(&self) -> Result<PathBuf, ModelError> {
         self.resolve_in(&Environment::of_process())
+    }
+
+    /// As [`Self::resolve`], with all of its files.
+    pub fn fetch(&self) -> Result<ModelFiles, ModelError> {
+        ModelFiles::of(self.resolve()?)
+    }
+
+    /// As [`Self::fetch`], but of a GGUF that is still on the hub it downloads only the header.
+    pub fn outline(&self) -> Result<ModelFiles, ModelError> {
+        match &self.place {
+            Place::Disk(_) => self.fetch(),
+            Place::Hub(repository) => {
+                hub::outline(repository, self.quant.as_deref(), &Environment::of_process())
+            }
+        }
     }
 
     pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<PathBuf> {

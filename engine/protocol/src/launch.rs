@@ -19,10 +19,18 @@ pub enum KernelChoice {
 pub struct WorkerSpec {
     pub model: PathBuf,
     pub socket: PathBuf,
-    pub context: Option<usize>,
-    /// One compute thread is pinned to each.
-    pub compute_cpus: Vec<usize>,
+    pub context: usize,
+    pub threads: Threads,
     pub kernels: KernelChoice,
+    /// Files whose page cache would crowd the replica's own memory, and is dropped as they load.
+    pub uncached_files: Vec<PathBuf>,
+}
+
+/// The CPUs that compute threads are pinned to, one to each.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Threads {
+    pub prefill: Vec<usize>,
+    pub decode: Vec<usize>,
 }
 
 /// The one line of JSON that a worker prints: when it can serve, or why it cannot.
@@ -39,4 +47,18 @@ pub struct StartFailure {
 pub struct Loaded {
     pub kernels: String,
     pub context: usize,
+}
+
+/// What a worker is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Progress {
+    Idle,
+    /// `number` rises with every prompt.
+    ReadingPrompt {
+        number: u64,
+    },
+    /// `steps` rises with every operator, and within long ones.
+    Generating {
+        steps: u64,
+    },
 }

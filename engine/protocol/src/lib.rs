@@ -1,7 +1,7 @@
 //! What passes between the router, the supervisor and a worker.
 //!
 //! A worker speaks HTTP on a private Unix socket. Generation is a streamed OpenAI request, which any
-//! runtime can answer. [`PREPARE_PATH`] and [`CANCEL_PATH`] are answered even while it generates.
+//! runtime can answer. The other paths are answered even while it generates.
 
 #![forbid(unsafe_code)]
 
@@ -10,7 +10,7 @@ pub mod measure;
 mod reply;
 mod request;
 
-pub use launch::{KernelChoice, Loaded, StartFailure, StartReport, WorkerSpec};
+pub use launch::{KernelChoice, Loaded, Progress, StartFailure, StartReport, Threads, WorkerSpec};
 pub use reply::{
     Chunk, ChunkChoice, Delta, ErrorBody, ErrorDetail, FinishReason, Prepared, PromptDetails, Timings, Usage,
 };
@@ -22,6 +22,8 @@ pub const COMPLETION_PATH: &str = "/v1/completions";
 pub const PREPARE_PATH: &str = "/prepare";
 /// Stops the generation that [`REQUEST_ID_HEADER`] names. The end of its stream is the acknowledgement.
 pub const CANCEL_PATH: &str = "/cancel";
+/// Answers with [`Progress`].
+pub const PROGRESS_PATH: &str = "/progress";
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 /// The last event of a stream. The worker has stopped computing before it sends this.
 pub const END_OF_STREAM: &str = "[DONE]";

@@ -1,11 +1,11 @@
-//! What a benchmark cannot see from outside a server, and so asks of a process of the engine.
+//! What cannot be seen from outside a server, and so is asked of a process of the engine.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::KernelChoice;
+use crate::{KernelChoice, Threads};
 
 /// The process's one argument. It prints one line of JSON: a `Result` of the answer or of why there is none.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -16,13 +16,34 @@ pub enum Measurement {
     Costs { subject: Subject, depths: Vec<usize>, decoded_tokens: usize },
     /// Answered with [`Ceilings`].
     Ceilings { compute_cpus: Vec<usize> },
+    /// Answered, without loading, with the [`Footprint`] at `context`, or else at rising ones that the model takes.
+    Footprints { model: PathBuf, kernels: KernelChoice, context: Option<usize> },
+}
+
+/// The most memory that a worker takes at one context, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Footprint {
+    pub context: usize,
+    pub weights: u64,
+    /// The KV cache and any recurrent state.
+    pub state: u64,
+    pub compute: u64,
+    pub prompt_cache: u64,
+    /// The program, the vocabulary and the prompt.
+    pub process: u64,
+}
+
+impl Footprint {
+    pub fn bytes(&self) -> u64 {
+        self.weights + self.state + self.compute + self.prompt_cache + self.process
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subject {
     pub model: PathBuf,
     pub kernels: KernelChoice,
-    pub compute_cpus: Vec<usize>,
+    pub threads: Threads,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,6 +98,11 @@ pub struct Cost {
     pub integer_multiply_adds: f64,
     /// Empty with our kernels off.
     pub seconds_by_operator: BTreeMap<String, f64>,
+}
+
+/// The memory that measuring [`Ceilings`] takes. It must dwarf the caches, which grow with the cores.
+pub fn read_buffer_bytes(threads: usize) -> usize {
+    (threads * (64 << 20)).max(1 << 30)
 }
 
 /// What all the compute CPUs together do in a second.

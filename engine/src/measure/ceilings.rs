@@ -7,21 +7,18 @@ use memmap2::{Advice, MmapMut};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use numaserve_kernels::ceilings::{READ_PATTERNS, multiply_in_registers};
-use numaserve_protocol::measure::Ceilings;
+use numaserve_protocol::measure::{Ceilings, read_buffer_bytes};
 
 use super::MeasureError;
 
 /// What a thread reads between two looks at the clock.
 const PIECE_BYTES: usize = 16 << 20;
-/// The buffer must dwarf the caches, which grow with the cores.
-const FEWEST_PIECES: usize = 64;
-const FEWEST_PIECES_A_THREAD: usize = 4;
 const MULTIPLY_STEPS: usize = 50_000;
 const MULTIPLY_TRIALS: usize = 4;
 const TRIAL: Duration = Duration::from_millis(50);
 
 pub(super) fn ceilings(cpus: &[usize]) -> Result<Ceilings, MeasureError> {
-    let share = FEWEST_PIECES.div_ceil(cpus.len()).max(FEWEST_PIECES_A_THREAD) * PIECE_BYTES;
+    let share = read_buffer_bytes(cpus.len()) / cpus.len() / PIECE_BYTES * PIECE_BYTES;
     let mut buffer = MmapMut::map_anon(share * cpus.len()).map_err(MeasureError::Buffer)?;
     // Where the kernel has no huge pages, the weights get none either.
     drop(buffer.advise(Advice::HugePage));

@@ -2,11 +2,11 @@
 
 use std::sync::atomic::AtomicBool;
 
-use numaserve_llama::{BATCH_TOKENS, Context, ContextSettings, DecodeError, Model, Token};
+use numaserve_llama::{BATCH_TOKENS, Context, DecodeError, Model, Token};
 use numaserve_protocol::measure::{Cost, Costs, Subject};
 
 use super::MeasureError;
-use crate::worker::choose_kernels;
+use crate::worker::{choose_kernels, context_settings};
 
 /// Tokens, and how many of them need logits.
 type Batch<'a> = (&'a [Token], usize);
@@ -18,8 +18,7 @@ pub(super) fn costs(
 ) -> Result<Vec<Costs>, MeasureError> {
     let model = Model::load(&subject.model, choose_kernels(subject.kernels)?)?;
     let length = depths.iter().max().unwrap_or(&0) + decoded_tokens;
-    let cpus = subject.compute_cpus.clone();
-    let mut context = Context::new(&model, &ContextSettings::new(length, cpus))?;
+    let mut context = Context::new(&model, &context_settings(length, &subject.threads))?;
     let size = Token::try_from(model.vocabulary_size()).expect("a vocabulary's ids are tokens");
     let mut random = fastrand::Rng::with_seed(0);
     let tokens: Vec<Token> = (0..length).map(|_| random.i32(0..size)).collect();

@@ -8,7 +8,7 @@ use numaserve_llama::{Context, ContextSettings, Model, Token};
 use numaserve_protocol::measure::{Barriers, Divergence, Inspection, Subject, Vocabulary};
 
 use super::{MeasureError, divergence};
-use crate::worker::choose_kernels;
+use crate::worker::{choose_kernels, context_settings};
 
 const PASSAGE: &str = include_str!("passage.txt");
 const PROMPT_TOKENS: usize = 192;
@@ -39,7 +39,7 @@ pub(super) fn inspect(subject: &Subject) -> Result<Inspection, MeasureError> {
         trained_context,
         divergence: ours.map(|ours| compare(&reference, &ours, vocabulary.size)),
         vocabulary,
-        barriers: (subject.compute_cpus.len() > 1).then_some(barriers),
+        barriers: (subject.threads.decode.len() > 1).then_some(barriers),
     })
 }
 
@@ -56,10 +56,9 @@ fn vocabulary(model: &Model) -> Vocabulary {
 fn read_passage(model: &Model, subject: &Subject) -> Result<Reading, MeasureError> {
     let (length, never) = (PROMPT_TOKENS + DECODED_TOKENS, AtomicBool::new(false));
     let tokens: Vec<Token> = model.tokenize(PASSAGE, true, false)?.into_iter().cycle().take(length).collect();
-    let cpus = subject.compute_cpus.clone();
     let mut context = Context::new(
         model,
-        &ContextSettings { most_outputs: PREFILL_OUTPUTS, ..ContextSettings::new(length, cpus) },
+        &ContextSettings { most_outputs: PREFILL_OUTPUTS, ..context_settings(length, &subject.threads) },
     )?;
 
     let prefill_logits = context.decode(&tokens[..PROMPT_TOKENS], PREFILL_OUTPUTS.get(), &never)?.to_vec();

@@ -1,8 +1,9 @@
-//! The measurements that `numaserve bench` takes inside the engine, each in a process of its own.
+//! The measurements that are taken inside the engine, each in a process of its own.
 
 mod ceilings;
 mod costs;
 mod divergence;
+mod footprint;
 mod inspect;
 
 use std::process::ExitCode;
@@ -24,6 +25,10 @@ enum MeasureError {
     Decode(#[from] DecodeError),
     #[error("{0} gave logits that are not finite")]
     NotFinite(&'static str),
+    #[error("it was trained for a context of {0} tokens, and cannot use more; choose a smaller --context")]
+    BeyondTraining(usize),
+    #[error("its own memory cannot be read from /proc ({0})")]
+    Proc(#[from] procfs::ProcError),
     #[error("no buffer to read could be mapped ({0})")]
     Buffer(std::io::Error),
     #[error("a thread could not be pinned ({0})")]
@@ -44,5 +49,8 @@ fn take(measurement: &Measurement) -> Result<Value, MeasureError> {
             json!(costs::costs(subject, depths, *decoded_tokens)?)
         }
         Measurement::Ceilings { compute_cpus } => json!(ceilings::ceilings(compute_cpus)?),
+        Measurement::Footprints { model, kernels, context } => {
+            json!(footprint::footprints(model, *kernels, *context)?)
+        }
     })
 }

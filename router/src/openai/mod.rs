@@ -16,6 +16,7 @@ use numaserve_protocol::ErrorDetail;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
+use crate::pool::Pool;
 use crate::{App, MOST_BODY_BYTES, RequestId, generation};
 use fields::shortened;
 use response::Reply;
@@ -45,21 +46,19 @@ pub(crate) async fn completions(
 }
 
 pub(crate) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    let (id, created) = (&app.settings.model_names[0], app.started_unix_seconds);
-    Json(
-        json!({"object": "list", "data": [{"id": id, "object": "model", "created": created, "owned_by": "numaserve"}]}),
-    )
+    let created = app.started_unix_seconds;
+    let model = |pool: &Arc<Pool>| json!({"id": pool.names[0], "object": "model", "created": created, "owned_by": "numaserve"});
+    Json(json!({"object": "list", "data": app.fleet.pools.iter().map(model).collect::<Vec<_>>()}))
 }
 
-async fn answer(app: &Arc<App>, id: &RequestId, route: Route, body: Body) -> Result<Response, ApiError> {
-    let submit = async {
-        let request = request::parse(route, &body.map_err(unreadable_body)?)?;
-        check_model(app, request.model.as_deref())?;
-        Ok((request.delivery, generation::submit(app, id, request.generation).await?))
-    };
-    let (delivery, outputs) =
-        submit.await.inspect_err(|error: &ApiError| app.fleet.metrics.count(error.outcome()))?;
-    Reply::new(route, id, &app.settings.model_names[0]).deliver(delivery, outputs).await
+async fn answer(app: &App, id: &RequestId, route: Route, body: Body) -> Result<Response, ApiError> {
+    let request = body.map_err(unreadable_body).and_then(|body| request::parse(route, &body));
+    let (pool, request) = request
+        .and_then(|request| Ok((find_model(app, request.model.as_deref())?, request)))
+        .inspect_err(|error| app.fleet.requests_without_model.count(error.outcome()))?;
+    let outputs = generation::submit(pool, app.settings, id, request.generation).await;
+    let outputs = outputs.inspect_err(|error| pool.metrics.requests.count(error.outcome()))?;
+    Reply::new(route, id, &pool.names[0]).deliver(request.delivery, outputs).await
 }
 
 fn unreadable_body(rejection: BytesRejection) -> ApiError {
@@ -72,14 +71,12 @@ fn unreadable_body(rejection: BytesRejection) -> ApiError {
     ApiError::new(rejection.status(), ErrorDetail::invalid(message))
 }
 
-fn check_model(app: &App, asked: Option<&str>) -> Result<(), ApiError> {
-    let names = &app.settings.model_names;
-    match asked {
-        Some(asked) if !names.iter().any(|name| name.eq_ignore_ascii_case(asked)) => {
-            let message = format!("the model `{}` is not served here; use `{}`", shortened(asked), names[0]);
-            let detail = ErrorDetail::invalid(message).with_param("model").with_code("model_not_found");
-            Err(ApiError::new(StatusCode::NOT_FOUND, detail))
-        }
-        _ => Ok(()),
-    }
+fn find_model<'a>(app: &'a App, asked: Option<&str>) -> Result<&'a Arc<Pool>, ApiError> {
+    app.fleet.find(asked).ok_or_else(|| {
+        let served: Vec<_> = app.fleet.pools.iter().map(|pool| format!("`{}`", pool.names[0])).collect();
+        let asked = shortened(asked.unwrap_or_default());
+        let message = format!("the model `{asked}` is not served here; use {}", served.join(" or "));
+        let detail = ErrorDetail::invalid(message).with_param("model").with_code("model_not_found");
+        ApiError::new(StatusCode::NOT_FOUND, detail)
+    })
 }

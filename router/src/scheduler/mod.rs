@@ -55,16 +55,20 @@ pub(crate) enum Event {
     WorkerStarted(usize),
     WorkerReady(usize),
     WorkerExited(usize),
+    /// The worker is to get no further request.
+    Retire(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
     Start { ticket: TicketId, replica: usize },
     Kill { replica: usize },
+    Retired { replica: usize },
 }
 
 pub(crate) struct Scheduler {
     replicas: Vec<ReplicaState>,
+    retiring: BTreeSet<usize>,
     being_checked: BTreeSet<TicketId>,
     queue: BTreeSet<TicketId>,
     queue_places: usize,
@@ -74,16 +78,27 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(replicas: usize, queue_places: usize) -> Self {
-        let replicas = vec![ReplicaState::Loading; replicas];
+    pub(crate) fn new(queue_places: usize) -> Self {
         Self {
-            replicas,
+            replicas: Vec::new(),
+            retiring: BTreeSet::new(),
             being_checked: BTreeSet::new(),
             queue: BTreeSet::new(),
             queue_places,
             started: BTreeMap::new(),
             usual_duration: None,
         }
+    }
+
+    /// Gives its index.
+    pub(crate) fn add_replica(&mut self) -> usize {
+        self.replicas.push(ReplicaState::Loading);
+        self.replicas.len() - 1
+    }
+
+    /// A ticket that holds no replica is waiting, or its worker has already gone.
+    pub(crate) fn holder(&self, ticket: TicketId) -> Option<usize> {
+        self.replicas.iter().position(|replica| replica.ticket() == Some(ticket))
     }
 
     pub(crate) fn replicas(&self) -> &[ReplicaState] {
@@ -108,8 +123,7 @@ impl Scheduler {
 
     /// No event frees more than one replica or adds more than one request, so one decision is enough.
     pub(crate) fn handle(&mut self, event: Event, now: Instant) -> Option<Decision> {
-        // A ticket that holds no replica is waiting, or its worker has already gone.
-        let holder = |ticket| self.replicas.iter().position(|replica| replica.ticket() == Some(ticket));
+        let holder = |ticket| self.holder(ticket);
         match event {
             Event::Admitted(ticket) => drop(self.being_checked.insert(ticket)),
             Event::Arrived(ticket) => {
@@ -134,7 +148,17 @@ impl Scheduler {
             }
             Event::WorkerStarted(replica) => self.replicas[replica] = ReplicaState::Loading,
             Event::WorkerReady(replica) => self.replicas[replica] = ReplicaState::Idle,
-            Event::WorkerExited(replica) => self.replicas[replica] = ReplicaState::Down,
+            Event::WorkerExited(replica) => {
+                self.replicas[replica] = ReplicaState::Down;
+                self.retiring.remove(&replica);
+            }
+            Event::Retire(replica) => drop(self.retiring.insert(replica)),
+        }
+        if let Some(&replica) =
+            self.retiring.iter().find(|&&replica| self.replicas[replica] == ReplicaState::Idle)
+        {
+            self.replicas[replica] = ReplicaState::Down;
+            return Some(Decision::Retired { replica });
         }
         let replica = self.replicas.iter().position(|&replica| replica == ReplicaState::Idle)?;
         let ticket = self.queue.pop_first()?;

@@ -1,10 +1,13 @@
-use super::Decision::{Kill, Start};
+use super::Decision::{Kill, Retired, Start};
 use super::Event::*;
 use super::*;
 
 fn ready(replicas: usize, queue_places: usize, now: Instant) -> Scheduler {
-    let mut scheduler = Scheduler::new(replicas, queue_places);
-    (0..replicas).for_each(|replica| assert_eq!(scheduler.handle(WorkerReady(replica), now), None));
+    let mut scheduler = Scheduler::new(queue_places);
+    for _ in 0..replicas {
+        let replica = scheduler.add_replica();
+        assert_eq!(scheduler.handle(WorkerReady(replica), now), None);
+    }
     scheduler
 }
 
@@ -52,6 +55,18 @@ fn an_unconfirmed_stop_kills_the_worker_but_never_its_successor() {
 }
 
 #[test]
+fn a_retiring_worker_finishes_its_request_and_gets_no_other() {
+    let now = Instant::now();
+    let mut scheduler = ready(1, 4, now);
+    scheduler.handle(Arrived(1), now);
+    scheduler.handle(Arrived(2), now);
+    assert_eq!(scheduler.handle(Retire(0), now), None);
+    assert_eq!(scheduler.handle(Ended(1), now), Some(Retired { replica: 0 }));
+    assert_eq!(scheduler.handle(WorkerExited(0), now), None);
+    assert_eq!(scheduler.handle(WorkerReady(0), now), Some(Start { ticket: 2, replica: 0 }));
+}
+
+#[test]
 fn under_random_events_no_replica_has_two_requests_and_none_idles_beside_a_queue() {
     let (now, mut rng) = (Instant::now(), fastrand::Rng::with_seed(1));
     let mut scheduler = ready(4, 5, now);
@@ -79,7 +94,7 @@ fn under_random_events_no_replica_has_two_requests_and_none_idles_beside_a_queue
             Broke(ticket) => drop(open.remove(&ticket)),
             WorkerExited(replica) => (alive[replica], computing[replica]) = (false, None),
             WorkerReady(replica) => alive[replica] = true,
-            Admitted(_) | Abandoned(_) | WorkerStarted(_) => {}
+            Admitted(_) | Abandoned(_) | WorkerStarted(_) | Retire(_) => {}
         }
         match scheduler.handle(event, now) {
             Some(Start { ticket, replica }) => {
@@ -87,7 +102,9 @@ fn under_random_events_no_replica_has_two_requests_and_none_idles_beside_a_queue
                 assert!(alive[replica] && computing[replica].replace(ticket).is_none());
                 starts += 1;
             }
-            Some(Kill { replica }) => (alive[replica], computing[replica]) = (false, None),
+            Some(Kill { replica } | Retired { replica }) => {
+                (alive[replica], computing[replica]) = (false, None)
+            }
             None => {}
         }
         let some_replica_idles = (0..4).any(|replica| alive[replica] && computing[replica].is_none());

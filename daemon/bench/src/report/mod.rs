@@ -67,7 +67,7 @@ impl Report {
             model: settings.model.display().to_string(),
             kernels: inspection.kernels,
             nodes: settings.nodes.clone(),
-            compute_cpus: settings.compute_cpus.clone(),
+            compute_cpus: settings.threads.prefill.clone(),
             rounds: settings.rounds.get(),
             new_tokens: NEW_TOKENS,
             check,

@@ -21,26 +21,29 @@ pub(crate) struct Workspace {
     inputs: Vec<UnsafeCell<InputBlock>>,
     partials: Vec<Cell<f32>>,
     private: Vec<UnsafeCell<Private>>,
+    parts: usize,
 }
 
 impl Workspace {
-    /// Each operator is divided into `parts`, which the threads take in turn if there are fewer of them.
-    pub(crate) fn new(kernels: Kernels, parts: usize) -> Self {
+    pub(crate) fn new(kernels: Kernels) -> Self {
         Self {
             kernels,
             cancel: std::ptr::null(),
             inputs: Vec::new(),
-            private: std::iter::repeat_with(UnsafeCell::default).take(parts).collect(),
+            private: Vec::new(),
+            parts: 0,
             partials: Vec::new(),
         }
     }
 
-    pub(crate) fn watch(&mut self, cancel: *const AtomicBool) {
-        self.cancel = cancel;
+    /// Each operator is divided into `parts`, which the threads take in turn if there are fewer of them.
+    pub(crate) fn prepare(&mut self, parts: usize, cancel: *const AtomicBool) {
+        self.private.resize_with(parts.max(self.private.len()), UnsafeCell::default);
+        (self.parts, self.cancel) = (parts, cancel);
     }
 
     pub(crate) fn parts(&self) -> usize {
-        self.private.len()
+        self.parts
     }
 
     pub(super) fn reserve_partials(&mut self, floats: usize) {
@@ -112,6 +115,9 @@ impl<'a> Team<'a> {
                     tickets.store(0, Ordering::Relaxed);
                 }
                 return;
+            }
+            if self.index == 0 {
+                crate::seams::count_step();
             }
             if !cancelled {
                 work(ticket * length..total.min((ticket + 1) * length));

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use numaserve_kernels::Kernels;
@@ -15,7 +15,7 @@ use super::plan::{PlainCopies, Plan, Setting};
 use super::pool::Pool;
 use super::serial::{SerialBackend, numaserve_compute_nodes};
 use crate::operators::{Workspace, fusions};
-use crate::{LlamaError, c_int, sys};
+use crate::{ContextSettings, LlamaError, c_int, sys};
 
 unsafe extern "C" {
     fn numaserve_graph_id(graph: *const sys::ggml_cgraph) -> u64;
@@ -26,8 +26,24 @@ thread_local! {
     static LENT: Cell<Option<NonNull<Executor>>> = const { Cell::new(None) };
 }
 
+static STEPS: AtomicU64 = AtomicU64::new(0);
+
+/// Rises for as long as this process's computing advances.
+pub fn steps_computed() -> u64 {
+    STEPS.load(Ordering::Relaxed)
+}
+
+pub(crate) fn count_step() {
+    STEPS.fetch_add(1, Ordering::Relaxed);
+}
+
 pub(crate) struct Executor {
-    pool: Pool,
+    batch_pool: Pool,
+    /// For single tokens, if they have threads of their own. In one pool the idle threads would spin.
+    decode_pool: Option<Pool>,
+    /// The size of the batch in hand.
+    pub tokens: usize,
+    fewest_parts: usize,
     serial: SerialBackend,
     /// `None` leaves every operator to llama.cpp. Boxed, because a plan's steps point at it.
     workspace: Option<Box<Workspace>>,
@@ -40,11 +56,15 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub(crate) fn new(cpus: &[usize], parts: usize, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
+    pub(crate) fn new(settings: &ContextSettings, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
+        let decode_cpus = settings.decode_cpus.as_deref().filter(|&cpus| cpus != settings.cpus);
         Ok(Self {
-            pool: Pool::new(cpus)?,
+            batch_pool: Pool::new(&settings.cpus)?,
+            decode_pool: decode_cpus.map(Pool::new).transpose()?,
+            tokens: 0,
+            fewest_parts: settings.parts,
             serial: SerialBackend::new()?,
-            workspace: kernels.map(|kernels| Box::new(Workspace::new(kernels, parts))),
+            workspace: kernels.map(|kernels| Box::new(Workspace::new(kernels))),
             cancel: std::ptr::null(),
             plan: None,
             plain_copies: PlainCopies::default(),
@@ -61,12 +81,14 @@ impl Executor {
         result
     }
 
-    pub(crate) fn pool(&self) -> *mut sys::ggml_threadpool {
-        self.pool.as_ptr()
+    /// The pool for a batch of that many tokens, and its threads. llama.cpp chooses by the same rule.
+    pub(crate) fn pool(&self, tokens: usize) -> (*mut sys::ggml_threadpool, usize) {
+        let pool = self.decode_pool.as_ref().filter(|_| tokens == 1).unwrap_or(&self.batch_pool);
+        (pool.as_ptr(), pool.threads)
     }
 
     pub(crate) fn barriers(&self) -> u32 {
-        self.pool.barriers()
+        self.batch_pool.barriers().wrapping_add(self.decode_pool.as_ref().map_or(0, Pool::barriers))
     }
 
     pub(crate) fn start_profile(&mut self) {
@@ -84,6 +106,7 @@ impl Executor {
 }
 
 unsafe extern "C" fn is_cancelled(flag: *mut c_void) -> bool {
+    count_step();
     // SAFETY: `compute` passes the flag that `lend` borrows for longer than the graph runs.
     unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed)
 }
@@ -120,6 +143,7 @@ pub(super) unsafe extern "C" fn compute(
             all_nodes(graph),
         )
     };
+    let (pool, threads) = executor.pool(executor.tokens);
     let stopwatch = executor.profile.as_mut().map(|(stopwatch, work)| {
         // SAFETY: the graph is live, and llama.cpp sets its inputs before it asks for the computation.
         *work = unsafe { Work::of(&Graph::new(graph)) };
@@ -128,7 +152,7 @@ pub(super) unsafe extern "C" fn compute(
     let nodes = match &mut executor.workspace {
         None => all,
         Some(workspace) => {
-            workspace.watch(executor.cancel);
+            workspace.prepare(threads.max(executor.fewest_parts), executor.cancel);
             // An id of zero names no graph.
             executor.plan.take_if(|(planned, _)| *planned != id || id == 0);
             let serial = (executor.serial.raw, graph.cast_const());
@@ -144,7 +168,8 @@ pub(super) unsafe extern "C" fn compute(
     stopwatch.inspect(|stopwatch| stopwatch.start());
     // SAFETY: the backend is the CPU's. The pool, the flag and the nodes all outlive the computation.
     unsafe {
-        sys::ggml_backend_cpu_set_threadpool(backend, executor.pool.as_ptr());
+        sys::ggml_backend_cpu_set_threadpool(backend, pool);
+        sys::ggml_backend_cpu_set_n_threads(backend, c_int(threads));
         sys::ggml_backend_cpu_set_abort_callback(
             backend,
             Some(is_cancelled),

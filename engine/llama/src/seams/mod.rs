@@ -12,7 +12,8 @@ pub(crate) mod weights;
 
 use std::ffi::c_void;
 
-pub(crate) use executor::Executor;
+pub use executor::steps_computed;
+pub(crate) use executor::{Executor, count_step};
 pub use measure::Work;
 
 use crate::sys;
@@ -36,7 +37,7 @@ unsafe extern "C" {
 /// Must be called once, before any model is loaded, while no other thread is in llama.cpp.
 pub(crate) unsafe fn install() {
     let hooks = Hooks {
-        allocated: weights::ask_for_huge_pages,
+        allocated: weights::keep_in_memory,
         supports: weights::supports,
         packed_size: weights::packed_size,
         pack: weights::pack,

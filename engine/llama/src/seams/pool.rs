@@ -2,13 +2,16 @@
 
 use std::ptr::NonNull;
 
-use crate::{LlamaError, c_int, sys};
+use crate::{LlamaError, c_int, count, sys};
 
 unsafe extern "C" {
     fn numaserve_barriers_passed(pool: *const sys::ggml_threadpool) -> u32;
 }
 
-pub(super) struct Pool(NonNull<sys::ggml_threadpool>);
+pub(super) struct Pool {
+    raw: NonNull<sys::ggml_threadpool>,
+    pub threads: usize,
+}
 
 impl Pool {
     /// The calling thread is one of the pool's, and is pinned too.
@@ -16,7 +19,8 @@ impl Pool {
         assert!(!cpus.is_empty());
         // SAFETY: this only fills in a struct.
         let mut params = unsafe { sys::ggml_threadpool_params_default(c_int(cpus.len())) };
-        params.strict_cpu = true;
+        // Asleep, it pins the calling thread whenever it is woken, which two pools that take turns need.
+        (params.strict_cpu, params.paused) = (true, true);
         let limit = params.cpumask.len();
         for &cpu in cpus {
             let too_high =
@@ -35,7 +39,9 @@ impl Pool {
     fn start(mut params: sys::ggml_threadpool_params) -> Result<Self, LlamaError> {
         // SAFETY: the pool copies its parameters.
         let raw = unsafe { sys::ggml_threadpool_new(&mut params) };
-        NonNull::new(raw).map(Self).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))
+        let raw =
+            NonNull::new(raw).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))?;
+        Ok(Self { raw, threads: count(params.n_threads) })
     }
 
     pub(super) fn barriers(&self) -> u32 {
@@ -44,7 +50,7 @@ impl Pool {
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::ggml_threadpool {
-        self.0.as_ptr()
+        self.raw.as_ptr()
     }
 }
 

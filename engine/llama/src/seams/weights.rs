@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use nix::libc;
 use nix::sys::mman::{MmapAdvise, madvise};
 use numaserve_kernels::{Format, Shape};
 
@@ -13,15 +14,22 @@ use crate::sys;
 const HUGE_PAGE: usize = 2 << 20;
 
 thread_local! {
-    static CLAIMING: Cell<bool> = const { Cell::new(false) };
+    /// While a model loads: whether we take its weights.
+    static CLAIMING: Cell<Option<bool>> = const { Cell::new(None) };
+    static LARGEST_CLAIMED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Runs `load`, in which we take the weights that we have kernels for if `claim` is set.
 pub(crate) fn claiming<T>(claim: bool, load: impl FnOnce() -> T) -> T {
-    CLAIMING.set(claim);
+    CLAIMING.set(Some(claim));
     let loaded = load();
-    CLAIMING.set(false);
+    CLAIMING.set(None);
     loaded
+}
+
+/// The bytes of the largest tensor that this thread has sized for our buffer.
+pub(crate) fn largest_claimed() -> usize {
+    LARGEST_CLAIMED.get()
 }
 
 /// A stack of matrices in a format that we have kernels for.
@@ -80,24 +88,24 @@ unsafe fn claimed(tensor: *const sys::ggml_tensor) -> Matrices {
 
 /// The loader asks this with a trial operator to place a weight, and the scheduler with each real one.
 pub(super) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
-    if !CLAIMING.get() {
-        // SAFETY: ggml passes a live operator.
-        let op = unsafe { Tensor::new(op) };
-        // A loaded weight can be in any operator: the plan gives those that are not ours a plain copy.
-        return op.sources().any(|s| s.is_packed() && !s.root().data().is_null());
-    }
-    // SAFETY: as above.
+    // SAFETY: ggml passes a live operator.
     let op = unsafe { Tensor::new(op) };
+    let Some(claim) = CLAIMING.get() else {
+        // A loaded weight can be in any operator: the plan gives those that are not ours a plain copy.
+        return op.sources().any(Tensor::is_packed);
+    };
     let weights = op.source(0);
     // Taking the embeddings too lets a tied output head be stored once.
     let wanted = matches!(op.op(), sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID)
         || (op.op() == sys::GGML_OP_GET_ROWS && weights.is_named(c"token_embd.weight"));
-    wanted && weights.is_packed() && Matrices::of(weights).is_some()
+    claim && wanted && weights.is_packed() && Matrices::of(weights).is_some()
 }
 
 pub(super) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> usize {
     // SAFETY: ggml passes a live tensor that is bound for our buffer.
-    unsafe { claimed(tensor) }.packed_bytes()
+    let bytes = unsafe { claimed(tensor) }.packed_bytes();
+    LARGEST_CLAIMED.set(LARGEST_CLAIMED.get().max(bytes));
+    bytes
 }
 
 pub(super) unsafe extern "C" fn pack(
@@ -134,13 +142,16 @@ pub(super) unsafe extern "C" fn unpack(
 }
 
 /// Called for every buffer of ggml's before its pages are touched: weights, KV cache and activations.
-pub(super) unsafe extern "C" fn ask_for_huge_pages(base: *mut c_void, size: usize) {
+pub(super) unsafe extern "C" fn keep_in_memory(base: *mut c_void, size: usize) {
     let skipped = base.align_offset(HUGE_PAGE);
     if let Some(start) = NonNull::new(base.wrapping_byte_add(skipped)).filter(|_| size >= skipped + HUGE_PAGE)
     {
         let length = (size - skipped) / HUGE_PAGE * HUGE_PAGE;
-        // SAFETY: the range is inside the buffer, and this advice changes no contents.
-        // It fails on a kernel built without huge pages, where small ones must do.
-        let _ = unsafe { madvise(start, length, MmapAdvise::MADV_HUGEPAGE) };
+        // SAFETY: the range is inside the buffer, and neither call changes its contents.
+        // The host may refuse either, which the daemon's proof of placement then shows.
+        unsafe {
+            let _ = madvise(start, length, MmapAdvise::MADV_HUGEPAGE);
+            libc::mlock2(start.as_ptr(), length, libc::MLOCK_ONFAULT);
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::ops::Range;
 use std::path::Path;
 
 use super::{DEFAULT_ALIGNMENT, MAGIC, kind};
@@ -15,7 +16,10 @@ const MOST_DIMENSIONS: u32 = 4;
 
 /// What we use of a header whose tensors all lie inside its file.
 pub struct Header {
-    pub tensors: u64,
+    /// The bytes of each, by name.
+    pub tensors: HashMap<Vec<u8>, u64>,
+    /// Where it ends in the file.
+    pub length: u64,
     integers: HashMap<Vec<u8>, u64>,
 }
 
@@ -53,6 +57,12 @@ impl Header {
     pub fn integer(&self, key: &str) -> Option<u64> {
         self.integers.get(key.as_bytes()).copied()
     }
+
+    /// As [`Self::integer`], for a key that starts with the architecture's name.
+    pub fn own_integer(&self, key: &str) -> Option<u64> {
+        let is_it = |name: &[u8]| name.splitn(2, |&byte| byte == b'.').nth(1) == Some(key.as_bytes());
+        self.integers.iter().find_map(|(name, &value)| is_it(name).then_some(value))
+    }
 }
 
 enum Flaw {
@@ -76,22 +86,23 @@ impl Reader {
         if !(2..=3).contains(&version) {
             return Err(Flaw::Unknown(format!("GGUF version {version}")));
         }
-        let header = Header { tensors: self.u64()?, integers: self.metadata()? };
+        let count = self.u64()?;
+        let mut header = Header { integers: self.metadata()?, tensors: HashMap::new(), length: 0 };
         let alignment = header.integer("general.alignment").unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() {
             return Err(Flaw::Invalid("its alignment is not a power of two"));
         }
-        let mut names = HashSet::new();
         let mut data_bytes = 0;
-        for _ in 0..header.tensors {
-            if !names.insert(self.name(LONGEST_TENSOR_NAME)?) {
+        for _ in 0..count {
+            let (name, span) = (self.name(LONGEST_TENSOR_NAME)?, self.tensor_span()?);
+            if header.tensors.insert(name, span.end - span.start).is_some() {
                 return Err(Flaw::Invalid("two tensors have one name"));
             }
-            data_bytes = self.tensor_end()?.max(data_bytes);
+            data_bytes = span.end.max(data_bytes);
         }
-        if header.tensors > 0 {
-            let position = self.size - self.left;
-            let padding = position.next_multiple_of(alignment) - position;
+        header.length = self.size - self.left;
+        if count > 0 {
+            let padding = header.length.next_multiple_of(alignment) - header.length;
             self.claim(padding.saturating_add(data_bytes))?;
         }
         Ok(header)
@@ -136,8 +147,8 @@ impl Reader {
         Ok(None)
     }
 
-    /// Where a tensor ends, counted from the start of the data.
-    fn tensor_end(&mut self) -> Result<u64, Flaw> {
+    /// Where a tensor lies, counted from the start of the data.
+    fn tensor_span(&mut self) -> Result<Range<u64>, Flaw> {
         let dimensions = self.u32()?;
         if dimensions > MOST_DIMENSIONS {
             return Err(Flaw::Invalid("a tensor has too many dimensions"));
@@ -151,7 +162,7 @@ impl Reader {
             return Err(Flaw::Unknown(format!("tensor format {format}")));
         }
         let end = numaserve_llama::tensor_bytes(format, elements).and_then(|bytes| bytes.checked_add(offset));
-        end.ok_or(Flaw::Invalid("a tensor has an impossible size"))
+        end.map(|end| offset..end).ok_or(Flaw::Invalid("a tensor has an impossible size"))
     }
 
     fn name(&mut self, longest: u64) -> Result<Vec<u8>, Flaw> {

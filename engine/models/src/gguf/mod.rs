@@ -39,7 +39,7 @@ pub fn check(path: &Path) -> Result<PathBuf> {
     let header = Header::read(path)?;
     let (first, tensors) = match header.integer("split.count") {
         Some(count @ 2..) => check_parts(path, count)?,
-        _ => (path.to_owned(), header.tensors),
+        _ => (path.to_owned(), header.tensors.len()),
     };
     if tensors == 0 {
         return Err(ModelError::permanent(format!(
@@ -51,7 +51,7 @@ pub fn check(path: &Path) -> Result<PathBuf> {
 }
 
 /// Gives the first part, and the number of tensors in all of them.
-fn check_parts(path: &Path, count: u64) -> Result<(PathBuf, u64)> {
+fn check_parts(path: &Path, count: u64) -> Result<(PathBuf, usize)> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let Some(part) = Part::of(&name).filter(|part| part.count == count) else {
         return Err(ModelError::permanent(format!(
@@ -73,7 +73,7 @@ fn check_parts(path: &Path, count: u64) -> Result<(PathBuf, u64)> {
         if (header.integer("split.no"), header.integer("split.count")) != (Some(index), Some(count)) {
             return Err(ModelError::damaged(&sibling, format!("it is not part {} of {count}", index + 1)));
         }
-        tensors += header.tensors;
+        tensors += header.tensors.len();
     }
     Ok((path.with_file_name(part.name(1)), tensors))
 }

@@ -12,6 +12,7 @@ use super::cache::{RepositoryCache, has_size};
 use super::client::Client;
 use super::listing::RemoteFile;
 use crate::error::{FileContext, ModelError, Result};
+use crate::gguf::Header;
 use crate::{digest, progress};
 
 /// The waits after successive attempts that gained nothing.
@@ -38,6 +39,28 @@ pub fn fetch(
         fs::rename(path, &blob).writing(&blob)?;
     }
     cache.link(commit, name, file)
+}
+
+/// Writes a file of the GGUF's size that holds its header, and a hole for the rest.
+pub fn fetch_header(client: &Client, commit: &str, name: &str, file: &RemoteFile, path: &Path) -> Result<()> {
+    const LONGEST_HEADER: u64 = 256 << 20;
+    let mut sparse = File::create(path).writing(path)?;
+    sparse.set_len(file.size).writing(path)?;
+    let mut body = client.open(commit, name, 0)?.into_body().into_reader();
+    let (mut received, most) = (0, file.size.min(LONGEST_HEADER));
+    while received < most {
+        let mut piece = vec![0; CHUNK_BYTES.min((most - received).try_into().unwrap_or(CHUNK_BYTES))];
+        body.read_exact(&mut piece).map_err(|error| client.unreachable(error))?;
+        sparse.write_all(&piece).writing(path)?;
+        received += piece.len() as u64;
+        // The hole's zeros can pass for the end of a header.
+        if Header::read(path).is_ok_and(|header| header.length <= received) {
+            return Ok(());
+        }
+    }
+    Err(ModelError::permanent(format!(
+        "`{name}` on the hub has no readable GGUF header; choose another file"
+    )))
 }
 
 struct Transfer<'a> {

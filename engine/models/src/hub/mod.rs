@@ -13,26 +13,43 @@ use std::path::PathBuf;
 use cache::RepositoryCache;
 use choice::Choice;
 use client::Client;
-use listing::Listing;
+use listing::{Listing, RemoteFile};
 
 use crate::environment::Environment;
-use crate::error::{ModelError, Result};
-use crate::gguf;
+use crate::error::{FileContext, ModelError, Result};
 use crate::import::{self, Blueprint, Slot};
+use crate::{ModelFiles, gguf};
 
 pub fn resolve(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {
-    let request =
-        Request { repository, quant, environment, cache: RepositoryCache::new(repository, environment)? };
-    if let Some(found) = request.cache.saved_listings().iter().find_map(|listing| request.cached(listing)) {
-        return found;
+    let request = Request::new(repository, quant, environment)?;
+    match request.find()? {
+        Found::Cached(path) => Ok(path),
+        Found::OnHub(client, listing) => request.download(&client, &listing),
     }
-    match request.ask_hub() {
-        Ok((client, listing)) => request.download(&client, &listing),
-        // Another client may have filled the cache.
-        Err(error) => {
-            request.cache.listing_of_snapshot().and_then(|listing| request.cached(&listing)).ok_or(error)?
-        }
+}
+
+/// A checkpoint has no GGUF header to read, so it is downloaded and imported.
+pub fn outline(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<ModelFiles> {
+    let request = Request::new(repository, quant, environment)?;
+    let (client, listing) = match request.find()? {
+        Found::Cached(path) => return ModelFiles::of(path),
+        Found::OnHub(client, listing) => (client, listing),
+    };
+    let Choice::Gguf { first, rest } = choice::choose(repository, &listing, quant)? else {
+        return ModelFiles::of(request.download(&client, &listing)?);
+    };
+    let folder = tempfile::Builder::new().prefix("numaserve-").tempdir().writing(&std::env::temp_dir())?;
+    let path = |name: &str| folder.path().join(name.rsplit('/').next().unwrap_or(name));
+    for name in rest.iter().chain([&first]) {
+        download::fetch_header(&client, &listing.commit, name, request.listed(&listing, name)?, &path(name))?;
     }
+    let files = ModelFiles::of(gguf::check(&path(&first))?)?;
+    Ok(ModelFiles { outline_folder: Some(folder), ..files })
+}
+
+enum Found {
+    Cached(PathBuf),
+    OnHub(Client, Listing),
 }
 
 struct Request<'a> {
@@ -42,7 +59,34 @@ struct Request<'a> {
     cache: RepositoryCache,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    fn new(repository: &'a str, quant: Option<&'a str>, environment: &'a Environment) -> Result<Self> {
+        Ok(Self { repository, quant, environment, cache: RepositoryCache::new(repository, environment)? })
+    }
+
+    fn find(&self) -> Result<Found> {
+        if let Some(found) = self.cache.saved_listings().iter().find_map(|listing| self.cached(listing)) {
+            return found.map(Found::Cached);
+        }
+        match self.ask_hub() {
+            Ok((client, listing)) => Ok(Found::OnHub(client, listing)),
+            // Another client may have filled the cache.
+            Err(error) => {
+                let found = self.cache.listing_of_snapshot().and_then(|listing| self.cached(&listing));
+                found.ok_or(error)?.map(Found::Cached)
+            }
+        }
+    }
+
+    fn listed<'l>(&self, listing: &'l Listing, name: &str) -> Result<&'l RemoteFile> {
+        listing.files.get(name).ok_or_else(|| {
+            ModelError::permanent(format!(
+                "`{}` lacks `{name}`; use another GGUF of this model",
+                self.repository
+            ))
+        })
+    }
+
     fn ask_hub(&self) -> Result<(Client, Listing)> {
         if self.environment.offline {
             let quant = self.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
@@ -78,13 +122,7 @@ impl Request<'_> {
             if self.cache.holds(listing, name) {
                 return Ok(());
             }
-            let file = listing.files.get(name).ok_or_else(|| {
-                ModelError::permanent(format!(
-                    "`{}` lacks `{name}`; use another GGUF of this model",
-                    self.repository
-                ))
-            })?;
-            download::fetch(client, &self.cache, &listing.commit, name, file)
+            download::fetch(client, &self.cache, &listing.commit, name, self.listed(listing, name)?)
         })
     }
 

@@ -1,0 +1,84 @@
+//! One model's settings.
+
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+
+use numaserve_models::ModelSource;
+use numaserve_protocol::KernelChoice;
+
+use super::file::ModelTable;
+use super::{ConfigError, Kernels};
+use crate::cli::ModelFlags;
+
+#[derive(Clone)]
+pub struct ModelConfig {
+    pub source: ModelSource,
+    /// Its id in the API, and then any other name that it answers to. No other model has one of them.
+    pub names: Vec<String>,
+    pub kernels: KernelChoice,
+    pub overrides: Overrides,
+}
+
+/// The choices that the plan is not to make.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Overrides {
+    pub replicas: Option<NonZeroUsize>,
+    pub context: Option<NonZeroUsize>,
+    pub nodes: Option<Vec<usize>>,
+    pub cpus: Option<Vec<usize>>,
+    /// For decode, and for prefill too unless that has its own.
+    pub threads: Option<NonZeroUsize>,
+    pub prefill_threads: Option<NonZeroUsize>,
+}
+
+impl Overrides {
+    pub(super) fn of(table: &ModelTable, flags: &ModelFlags) -> Self {
+        Self {
+            replicas: flags.replicas.or(table.replicas),
+            context: flags.context.or(table.context),
+            nodes: table.nodes.as_ref().map(|nodes| nodes.0.clone()),
+            cpus: table.cpus.as_ref().map(|cpus| cpus.0.clone()),
+            threads: table.threads,
+            prefill_threads: table.prefill_threads,
+        }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.nodes.is_some() || self.cpus.is_some()
+    }
+
+    /// How many cores the threads that it names take.
+    pub fn cores(&self) -> Option<usize> {
+        self.threads.max(self.prefill_threads).map(usize::from)
+    }
+}
+
+impl ModelConfig {
+    pub(super) fn resolve_all(
+        tables: impl Iterator<Item = ModelTable>,
+        flags: &ModelFlags,
+    ) -> Result<Vec<Self>, ConfigError> {
+        let (mut models, mut taken) = (Vec::new(), HashSet::new());
+        for table in tables {
+            let source: ModelSource = table.source.as_deref().ok_or(ConfigError::NoModel)?.parse()?;
+            let overrides = Overrides::of(&table, flags);
+            let mut names = vec![table.name.unwrap_or_else(|| source.name())];
+            names.extend(table.aliases);
+            if names.iter().any(|name| name.trim().is_empty()) {
+                return Err(ConfigError::BlankName);
+            }
+            if let Some(name) = names.iter().find(|name| taken.contains(&name.to_ascii_lowercase())) {
+                return Err(ConfigError::SameName(name.clone()));
+            }
+            taken.extend(names.iter().map(|name| name.to_ascii_lowercase()));
+            let kernels = flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into();
+            models.push(Self { source, names, kernels, overrides });
+        }
+        // Two tables may have one source, whose names then stand for the first.
+        for Self { source, names, .. } in &mut models {
+            let implied = [source.name(), source.to_string()];
+            names.extend(implied.into_iter().filter(|name| taken.insert(name.to_ascii_lowercase())));
+        }
+        Ok(models)
+    }
+}

@@ -1,0 +1,58 @@
+//! Why a command failed, and the exit status that says whether to try again.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use numaserve_bench::BenchError;
+use numaserve_models::ModelError;
+
+use crate::config::ConfigError;
+use crate::machine::{BindError, TopologyError};
+use crate::plan::PlanError;
+
+/// `EX_CONFIG`: starting again with the same input would fail again, so a service manager need not.
+pub const BAD_INPUT: u8 = 78;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Topology(#[from] TopologyError),
+    #[error(transparent)]
+    Plan(#[from] PlanError),
+    #[error(transparent)]
+    Bench(#[from] BenchError),
+    #[error("cannot load {}: {reason}", model.display())]
+    Load { model: PathBuf, reason: String, permanent: bool },
+    #[error("placement is strict, so replica {0} may not run: {1}")]
+    Unbound(usize, BindError),
+    #[error("stopped by a signal")]
+    Interrupted,
+    #[error("cannot listen on {0}: {1}; stop what holds the address, or choose another with --listen")]
+    Listen(String, std::io::Error),
+    #[error("no daemon gave its status at {0} ({1}); start one, or give its address with --listen")]
+    NoStatus(String, String),
+    #[error("cannot {0}: {1}")]
+    Host(&'static str, std::io::Error),
+}
+
+impl Error {
+    pub fn exit_code(&self) -> ExitCode {
+        let bad_input = match self {
+            Self::Config(_) | Self::Unbound(..) | Self::Topology(TopologyError::BadFile(..)) => true,
+            Self::Model(error) => error.is_permanent(),
+            Self::Plan(error) => error.is_permanent(),
+            Self::Bench(error) => error.is_permanent(),
+            Self::Load { permanent, .. } => *permanent,
+            Self::Topology(_)
+            | Self::Interrupted
+            | Self::Listen(..)
+            | Self::NoStatus(..)
+            | Self::Host(..) => false,
+        };
+        if bad_input { BAD_INPUT.into() } else { ExitCode::FAILURE }
+    }
+}

@@ -1,0 +1,135 @@
+//! Which replica gets which nodes, cores and context: a pure function of the machine and the models.
+
+mod cores;
+mod error;
+mod json;
+mod memory;
+mod reasons;
+mod seats;
+mod spans;
+mod text;
+
+use numaserve_protocol::Threads;
+use numaserve_protocol::measure::Footprint;
+
+use crate::config::Overrides;
+use crate::machine::{Machine, cpus_of};
+use cores::Pools;
+pub use error::PlanError;
+use seats::Seating;
+
+/// A model with at most one part in this many of the largest one's weights makes do with spare cores.
+const SMALL_PART: u64 = 8;
+
+/// What one model asks of the machine.
+#[derive(Clone, Debug, Default)]
+pub struct Demand {
+    pub name: String,
+    /// At each context that it may get, shortest first. Empty if no model was named.
+    pub footprints: Vec<Footprint>,
+    pub file_bytes: u64,
+    pub overrides: Overrides,
+}
+
+impl Demand {
+    fn least(&self) -> Footprint {
+        self.footprints.first().copied().unwrap_or_default()
+    }
+
+    fn is_small_among(&self, demands: &[Self]) -> bool {
+        demands.iter().any(|other| other.least().weights / SMALL_PART > self.least().weights)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub machine: Machine,
+    /// In the order of their models, and then of their nodes. A replica's id is its index.
+    pub replicas: Vec<ReplicaPlan>,
+    pub router_cpus: Vec<usize>,
+    /// About the machine as a whole.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReplicaPlan {
+    /// An index into the demands.
+    pub model: usize,
+    pub name: String,
+    /// Its memory is bound to one, or interleaved over several.
+    pub nodes: Vec<usize>,
+    /// How much of it lands on each.
+    pub bytes_by_node: Vec<u64>,
+    /// Every CPU that the worker may run on.
+    pub cpus: Vec<usize>,
+    pub threads: Threads,
+    pub footprint: Footprint,
+    /// Whether its nodes have room for the file's page cache as well.
+    pub has_room_for_file: bool,
+    pub reasons: Vec<String>,
+}
+
+impl ReplicaPlan {
+    /// As the kernel names it.
+    pub fn memory_policy(&self) -> &'static str {
+        if self.nodes.len() > 1 { "interleave" } else { "bind" }
+    }
+}
+
+impl Plan {
+    pub fn new(machine: &Machine, demands: &[Demand]) -> Result<Self, PlanError> {
+        Self::attempt(machine, demands).map_err(|error| match error {
+            PlanError::DoesNotFit(shortage) if Self::attempt(&machine.emptied(), demands).is_ok() => {
+                PlanError::DoesNotFitNow(shortage)
+            }
+            other => other,
+        })
+    }
+
+    fn attempt(machine: &Machine, demands: &[Demand]) -> Result<Self, PlanError> {
+        let pools = Pools::new(machine, demands)?;
+        let Seating { mut seats, mut room, .. } = Seating::fill(machine, demands, &pools)?;
+        seats.sort_by(|a, b| (a.model, &a.span.nodes).cmp(&(b.model, &b.span.nodes)));
+        let footprints = memory::grow_contexts(demands, &mut seats, &mut room);
+        let crews = pools.divide(&seats)?;
+
+        let spare = spare_cpus(machine, &cpus_of(crews.iter().flat_map(|crew| crew.decode_cores())));
+        let replica = |(seat, crew): (&seats::Seat, &cores::Crew)| {
+            let (demand, footprint) = (&demands[seat.model], footprints[seat.model]);
+            ReplicaPlan {
+                model: seat.model,
+                name: demand.name.clone(),
+                nodes: seat.span.nodes.iter().map(|&node| machine.nodes[node].id).collect(),
+                bytes_by_node: seat.bytes_by_node.clone(),
+                cpus: cpus_of(&crew.cores),
+                threads: crew.threads(),
+                footprint,
+                has_room_for_file: room.holds(&seat.span, demand.file_bytes),
+                reasons: reasons::of_replica(demands, seat, crew, footprint),
+            }
+        };
+        let replicas: Vec<_> = seats.iter().zip(&crews).map(replica).collect();
+        Ok(Self {
+            machine: machine.clone(),
+            notes: reasons::of_machine(machine, &replicas, !spare.is_empty()),
+            router_cpus: if spare.is_empty() { machine.cpus() } else { spare },
+            replicas,
+        })
+    }
+
+    pub fn planned_bytes(&self, node: usize) -> u64 {
+        let shares =
+            self.replicas.iter().flat_map(|replica| replica.nodes.iter().zip(&replica.bytes_by_node));
+        shares.filter(|&(&id, _)| id == node).map(|(_, bytes)| bytes).sum()
+    }
+}
+
+/// Those that share no core with any of `busy`.
+fn spare_cpus(machine: &Machine, busy: &[usize]) -> Vec<usize> {
+    let cores = machine.nodes.iter().flat_map(|node| &node.cores);
+    let siblings = cpus_of(cores.filter(|core| core.cpus.iter().any(|cpu| busy.contains(cpu))));
+    machine.cpus().into_iter().filter(|cpu| !siblings.contains(cpu)).collect()
+}
+
+#[cfg(test)]
+mod tests;

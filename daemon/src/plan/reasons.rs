@@ -1,0 +1,117 @@
+//! Why a plan is as it is, in sentences.
+
+use numaserve_protocol::Threads;
+use numaserve_protocol::measure::Footprint;
+
+use super::cores::Crew;
+use super::memory::is_proportionate;
+use super::seats::Seat;
+use super::spans::Reach;
+use super::{Demand, ReplicaPlan};
+use crate::display::{counted, listed, size};
+use crate::machine::{Machine, Node};
+
+pub fn of_replica(demands: &[Demand], seat: &Seat, crew: &Crew, footprint: Footprint) -> Vec<String> {
+    let demand = &demands[seat.model];
+    let mut reasons = vec![for_nodes(demand, seat), for_threads(demands, demand, &crew.threads())];
+    reasons.extend(for_context(demand, footprint));
+    reasons
+}
+
+fn for_nodes(demand: &Demand, seat: &Seat) -> String {
+    let (count, needed) = (seat.span.nodes.len(), size(demand.least().bytes()));
+    let cost = match seat.span.reach {
+        Reach::Node => {
+            let cause = match demand.footprints[..] {
+                _ if demand.overrides.is_pinned() => "the config chose its place",
+                [] => "no model was named, so its size is not checked",
+                _ => "the model fits one node",
+            };
+            return format!("{cause}; its memory is bound to that node, so every read is local");
+        }
+        Reach::Socket => "they share a socket, so a read costs little more, but there are fewer replicas",
+        Reach::Sockets => {
+            "many reads cross sockets, so decode gains far less than the cores suggest, and there are fewer replicas"
+        }
+        Reach::NodesWithoutCores => {
+            "some have none of its cores, so reads from those are slow and set decode's pace"
+        }
+    };
+    let cause = match demand.overrides.replicas {
+        Some(_) if demand.overrides.is_pinned() => "the config chose its place".into(),
+        _ => format!("no fewer neighbouring nodes have room for its {needed}"),
+    };
+    let remote = 100 * (count - 1) / count;
+    format!(
+        "{cause}; it is interleaved over {count} nodes, and about {remote}% of a thread's reads are from another: {cost}"
+    )
+}
+
+fn for_threads(demands: &[Demand], demand: &Demand, Threads { prefill, decode }: &Threads) -> String {
+    let (prefill, decode) = (prefill.len(), decode.len());
+    if demand.overrides.cores().is_some() {
+        "the config chose its threads, and each has a physical core".into()
+    } else if demand.is_small_among(demands) && !demand.overrides.is_pinned() {
+        "it is small beside the largest model, so it makes do with cores that the others can spare".into()
+    } else if decode < prefill {
+        format!(
+            "prefill is bound by arithmetic and takes all {prefill} cores; decode is bound by memory and takes {decode}"
+        )
+    } else {
+        format!("both phases have one thread on each physical core, {prefill} in all")
+    }
+}
+
+fn for_context(demand: &Demand, Footprint { context, .. }: Footprint) -> Option<String> {
+    let cause = match demand.footprints.iter().find(|longer| longer.context > context) {
+        _ if demand.footprints.is_empty() => return None,
+        _ if demand.overrides.context.is_some() => "as configured".into(),
+        None => "all that the model was trained for".into(),
+        Some(longer) if is_proportionate(longer) => {
+            format!("because {} would take over half of the memory that is left", longer.context)
+        }
+        Some(longer) => format!("because at {} the cache would outweigh the model", longer.context),
+    };
+    Some(format!("its context is {context} tokens, {cause}"))
+}
+
+pub fn of_machine(machine: &Machine, replicas: &[ReplicaPlan], router_has_spare_cpus: bool) -> Vec<String> {
+    let is_unused = |node: &Node| !replicas.iter().any(|replica| replica.nodes.contains(&node.id));
+    let about_nodes = |chosen: &dyn Fn(&Node) -> bool, note: &str| {
+        let ids: Vec<_> = machine.nodes.iter().filter(|node| chosen(node)).map(|node| node.id).collect();
+        (!ids.is_empty()).then(|| format!("{}: {note}", listed("node", &ids)))
+    };
+    let homeless = &machine.cpus_without_memory;
+    let notes = [
+        machine
+            .simulated
+            .then(|| "this machine is simulated, and all of its memory is taken to be free".into()),
+        about_nodes(&|node| node.memory.is_none(), "of unknown size, so nothing was checked to fit"),
+        about_nodes(
+            &Node::hides_sockets,
+            "the firmware shows several sockets as one node; turn node interleaving off to get a replica on each",
+        ),
+        about_nodes(
+            &|node| is_unused(node) && node.cores.is_empty(),
+            "unused, having no CPU that we may use",
+        ),
+        about_nodes(
+            &|node| is_unused(node) && !node.cores.is_empty(),
+            "unused, because no further replica fits there or is wanted",
+        ),
+        (!homeless.is_empty()).then(|| {
+            format!("{}: no replica, having no local memory that we may use", listed("CPU", homeless))
+        }),
+        machine.cpu_quota.map(|quota| {
+            format!(
+                "a CPU quota of {quota} allows {} in all",
+                counted(machine.most_threads(), "compute thread")
+            )
+        }),
+        machine
+            .memory_limit
+            .map(|limit| format!("the control group's memory limit leaves {}", size(limit.available))),
+        (!router_has_spare_cpus).then(|| "every core decodes, so the router shares them".into()),
+    ];
+    notes.into_iter().flatten().collect()
+}

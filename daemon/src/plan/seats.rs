@@ -1,0 +1,172 @@
+//! How many replicas each model gets, and on which nodes.
+
+use std::cmp::Reverse;
+
+use super::cores::Pools;
+use super::error::Shortage;
+use super::memory::Room;
+use super::spans::{Reach, Span, neighbourhoods, widenings};
+use super::{Demand, PlanError};
+use crate::machine::Machine;
+
+/// A replica's place, before it has its cores.
+pub struct Seat {
+    pub model: usize,
+    pub span: Span,
+    pub bytes_by_node: Vec<u64>,
+}
+
+pub struct Seating<'a> {
+    machine: &'a Machine,
+    demands: &'a [Demand],
+    pools: &'a Pools<'a>,
+    /// How many more replicas than were asked for could have a thread.
+    spare_threads: usize,
+    pub seats: Vec<Seat>,
+    pub room: Room,
+}
+
+impl<'a> Seating<'a> {
+    pub fn fill(
+        machine: &'a Machine,
+        demands: &'a [Demand],
+        pools: &'a Pools<'a>,
+    ) -> Result<Self, PlanError> {
+        let asked = |model: usize| demands[model].overrides.replicas.map_or(1, usize::from);
+        let (replicas, cores) =
+            ((0..demands.len()).map(asked).fold(0, usize::saturating_add), machine.most_threads());
+        let Some(spare_threads) = cores.checked_sub(replicas) else {
+            return Err(PlanError::TooManyReplicas {
+                replicas,
+                cores,
+                under_quota: machine.cpu_quota.is_some(),
+            });
+        };
+        let mut seating =
+            Self { machine, demands, pools, spare_threads, seats: Vec::new(), room: Room::new(machine) };
+
+        let mut models: Vec<_> = (0..demands.len()).collect();
+        models.sort_by_key(|&model| Reverse(demands[model].least().bytes()));
+        let (pinned, mut free): (Vec<_>, Vec<_>) =
+            models.into_iter().partition(|&model| demands[model].overrides.is_pinned());
+        for model in pinned {
+            (0..asked(model)).try_for_each(|_| seating.add_asked(model))?;
+            while seating.add_extra(model) {}
+        }
+        for round in 0..free.iter().map(|&model| asked(model)).max().unwrap_or_default() {
+            free.iter()
+                .filter(|&&model| round < asked(model))
+                .try_for_each(|&model| seating.add_asked(model))?;
+        }
+        free.retain(|&model| !demands[model].is_small_among(demands));
+        while !free.is_empty() {
+            free.retain(|&model| seating.add_extra(model));
+        }
+        Ok(seating)
+    }
+
+    fn add_asked(&mut self, model: usize) -> Result<(), PlanError> {
+        let (overrides, open) = (&self.demands[model].overrides, self.open_nodes(model));
+        if open.is_empty() {
+            return Err(PlanError::NoCoreLeft(self.demands[model].name.clone()));
+        }
+        // Given more nodes than replicas, the replicas cover them.
+        let fewest = match overrides.replicas {
+            Some(replicas) if overrides.is_pinned() => (open.len() / replicas).max(1),
+            _ => 1,
+        };
+        let span = self.best_span(model, &open, fewest).or_else(|| {
+            let others = self.permitted_nodes(model).filter(|node| !open.contains(node)).collect();
+            let bytes = self.demands[model].least().bytes();
+            widenings(&self.machine.nodes, &open, others)
+                .into_iter()
+                .find(|span| self.room.holds(span, bytes))
+        });
+        self.seat(model, span.ok_or_else(|| self.shortage(model))?);
+        Ok(())
+    }
+
+    /// Adds a replica that nobody asked for, on nodes that would otherwise stand idle.
+    fn add_extra(&mut self, model: usize) -> bool {
+        if self.demands[model].overrides.replicas.is_some() || self.spare_threads == 0 {
+            return false;
+        }
+        let vacant: Vec<_> =
+            self.open_nodes(model).into_iter().filter(|&node| self.is_vacant(model, node)).collect();
+        // One that crosses sockets would be much slower than a sibling that does not.
+        let siblings = self.seats.iter().filter(|seat| seat.model == model);
+        let farthest = siblings.map(|seat| seat.span.reach).fold(Reach::Socket, Reach::max);
+        let Some(span) = self.best_span(model, &vacant, 1).filter(|span| span.reach <= farthest) else {
+            return false;
+        };
+        self.spare_threads -= 1;
+        self.seat(model, span);
+        true
+    }
+
+    fn seat(&mut self, model: usize, span: Span) {
+        let bytes_by_node =
+            self.room.take(&span, self.demands[model].least().bytes()).expect("it was seen to fit");
+        self.seats.push(Seat { model, span, bytes_by_node });
+    }
+
+    fn best_span(&self, model: usize, candidates: &[usize], fewest: usize) -> Option<Span> {
+        let (nodes, bytes) = (&self.machine.nodes, self.demands[model].least().bytes());
+        let of_size = |size: usize| {
+            // A near node that is too full must not hide a farther one that is not.
+            let has_room = |node: &usize| self.room.on_node[*node] >= bytes.div_ceil(size as u64);
+            let roomy: Vec<_> = candidates.iter().copied().filter(has_room).collect();
+            [neighbourhoods(nodes, candidates, size), neighbourhoods(nodes, &roomy, size)].concat()
+        };
+        let cost = |span: &Span| {
+            let taken = span.nodes.iter().filter(|&&node| !self.is_vacant(model, node)).count();
+            let share =
+                |&node: &usize| self.pools.size(model, node) / (self.sharers(model, node).count() + 1);
+            let cores: usize = span.nodes.iter().map(share).sum();
+            (span.reach, span.nodes.len(), taken, span.total_distance(nodes), Reverse(cores))
+        };
+        let fitting =
+            |size| of_size(size).into_iter().filter(|span| self.room.holds(span, bytes)).min_by_key(cost);
+        // Nothing beats one node, and most models fit one.
+        let alone = fitting(fewest).filter(|span| span.reach == Reach::Node);
+        alone.or_else(|| (fewest..=candidates.len()).filter_map(fitting).min_by_key(cost))
+    }
+
+    fn permitted_nodes(&self, model: usize) -> impl Iterator<Item = usize> {
+        let (nodes, asked) = (&self.machine.nodes, &self.demands[model].overrides.nodes);
+        (0..nodes.len()).filter(move |&node| asked.as_ref().is_none_or(|ids| ids.contains(&nodes[node].id)))
+    }
+
+    /// Those with a core for one more replica.
+    fn open_nodes(&self, model: usize) -> Vec<usize> {
+        let has_core = |&node: &usize| self.sharers(model, node).count() < self.pools.size(model, node);
+        self.permitted_nodes(model).filter(has_core).collect()
+    }
+
+    fn sharers(&self, model: usize, node: usize) -> impl Iterator<Item = &Seat> {
+        self.seats.iter().filter(move |seat| self.pools.draws_on(seat, node, model))
+    }
+
+    fn is_vacant(&self, model: usize, node: usize) -> bool {
+        let is_pinned = self.demands[model].overrides.is_pinned();
+        let is_rival = |other: usize| !is_pinned && !self.demands[other].is_small_among(self.demands);
+        !self.sharers(model, node).any(|seat| seat.model == model || is_rival(seat.model))
+    }
+
+    fn shortage(&self, model: usize) -> PlanError {
+        let (demand, Room { on_node, under_limit }) = (&self.demands[model], &self.room);
+        let needed = demand.least().bytes();
+        let node = |node: usize| (format!("node {}", self.machine.nodes[node].id), on_node[node]);
+        PlanError::DoesNotFit(Shortage {
+            model: demand.name.clone(),
+            context: demand.least().context,
+            needed,
+            placed: self.seats.len(),
+            available: if *under_limit < needed {
+                vec![("the control group's memory limit".into(), *under_limit)]
+            } else {
+                self.permitted_nodes(model).map(node).collect()
+            },
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! What holds for every plan, on random machines with random models.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+
+use super::*;
+use crate::machine::{Core, Node};
+
+fn sometimes<T>(rng: &mut Rng, make: impl FnOnce(&mut Rng) -> T) -> Option<T> {
+    (rng.u8(..6) == 0).then(|| make(rng))
+}
+
+fn random_machine(rng: &mut Rng) -> Machine {
+    let mut cpus: Vec<_> = (0..400).collect();
+    rng.shuffle(&mut cpus);
+    let (siblings, per_socket) = (rng.usize(1..=2), rng.usize(1..=4));
+    let mut nodes = Vec::new();
+    for index in 0..rng.usize(1..=8) {
+        let (socket, total) = (index / per_socket, rng.u64(4..64) * GIB);
+        let core = |_| Core { socket, cpus: cpus.split_off(cpus.len() - siblings) };
+        nodes.push(Node {
+            id: 9 * index + rng.usize(..9),
+            sockets: vec![socket],
+            cores: (0..rng.usize(..24).saturating_sub(3)).map(core).collect(),
+            memory: Some(Memory::new(total, rng.u64(total / 4..=total))),
+            distances: Default::default(),
+        });
+    }
+    let cpu_quota = sometimes(rng, |rng| 40.0 * rng.f64());
+    let memory_limit = sometimes(rng, |rng| Memory::empty(rng.u64(8..200) * GIB));
+    Machine { nodes, cpu_quota, memory_limit, ..Machine::default() }
+}
+
+fn random_model(rng: &mut Rng, machine: &Machine) -> Demand {
+    let some_of = |rng: &mut Rng, all: Vec<usize>| all.into_iter().filter(|_| rng.u8(..3) == 0).collect();
+    let count = |rng: &mut Rng| NonZeroUsize::new(rng.usize(1..6)).unwrap();
+    let overrides = Overrides {
+        replicas: sometimes(rng, count),
+        context: None,
+        nodes: sometimes(rng, |rng| some_of(rng, machine.nodes.iter().map(|node| node.id).collect())),
+        cpus: sometimes(rng, |rng| some_of(rng, machine.cpus())),
+        threads: sometimes(rng, count),
+        prefill_threads: sometimes(rng, count),
+    };
+    let scale = rng.u32(1..8);
+    Demand { overrides, ..model(rng.u64(1..=1 << scale)) }
+}
+
+fn check(plan: &Plan, demands: &[Demand]) {
+    let Plan { machine, replicas, .. } = plan;
+    let cores: Vec<_> =
+        machine.nodes.iter().flat_map(|node| node.cores.iter().map(|core| (node.id, core))).collect();
+    let core_of =
+        |cpu: &usize| cores.iter().position(|(_, core)| core.cpus.contains(cpu)).expect("an allowed CPU");
+    let mut taken = BTreeSet::new();
+    for ReplicaPlan { model, nodes, cpus, threads, footprint, bytes_by_node, .. } in replicas {
+        let own: BTreeSet<_> = cpus.iter().map(core_of).collect();
+        assert!(own.iter().all(|&core| taken.insert(core) && nodes.contains(&cores[core].0)));
+        for phase in [&threads.prefill, &threads.decode] {
+            assert!(!phase.is_empty() && phase.iter().all(|cpu| cpus.contains(cpu)));
+            assert_eq!(phase.iter().map(core_of).collect::<BTreeSet<_>>().len(), phase.len());
+        }
+        assert_eq!(bytes_by_node.iter().sum::<u64>(), footprint.bytes());
+
+        let asked = &demands[*model].overrides;
+        let within = |got: &[usize], asked: &Option<Vec<usize>>| {
+            asked.iter().all(|asked| got.iter().all(|it| asked.contains(it)))
+        };
+        assert!(within(nodes, &asked.nodes) && within(cpus, &asked.cpus));
+        assert!(asked.threads.is_none_or(|count| count.get() == threads.decode.len()));
+        assert!(asked.prefill_threads.is_none_or(|count| count.get() == threads.prefill.len()));
+    }
+    for (model, demand) in demands.iter().enumerate() {
+        let count = replicas.iter().filter(|replica| replica.model == model).count();
+        assert!(demand.overrides.replicas.map_or(count > 0, |asked| asked.get() == count));
+    }
+    assert!(machine.cpu_quota.is_none_or(|quota| taken.len() as f64 <= quota.max(1.0)));
+    assert!(machine.nodes.iter().all(|node| plan.planned_bytes(node.id) <= node.memory.unwrap().available));
+    let bytes: u64 = replicas.iter().map(|replica| replica.footprint.bytes()).sum();
+    assert!(machine.memory_limit.is_none_or(|limit| bytes <= limit.available));
+
+    let decoding: BTreeSet<_> =
+        replicas.iter().flat_map(|replica| &replica.threads.decode).map(core_of).collect();
+    assert!(!plan.router_cpus.is_empty());
+    assert!(
+        decoding.len() == cores.len() || plan.router_cpus.iter().all(|cpu| !decoding.contains(&core_of(cpu)))
+    );
+}
+
+#[test]
+fn cpus_are_disjoint_and_allowed_and_no_node_is_overfilled() {
+    let (mut plans, mut spanning) = (0, 0);
+    for seed in 0..4000 {
+        println!("seed {seed}");
+        let rng = &mut Rng::with_seed(seed);
+        let machine = random_machine(rng);
+        let demands: Vec<_> = (0..rng.usize(1..=3)).map(|_| random_model(rng, &machine)).collect();
+        if let Ok(plan) = Plan::new(&machine, &demands) {
+            check(&plan, &demands);
+            plans += 1;
+            spanning += usize::from(plan.replicas.iter().any(|replica| replica.nodes.len() > 1));
+        }
+    }
+    assert!(plans > 1500 && spanning > 300, "only {plans} plans, and {spanning} that span nodes");
+}
+
+#[test]
+fn a_lone_model_is_refused_only_if_the_whole_machine_cannot_hold_it() {
+    for seed in 0..2000 {
+        let rng = &mut Rng::with_seed(seed);
+        let (machine, demand) = (random_machine(rng), model(rng.u64(1..200)));
+        let room: u64 = machine.nodes.iter().map(|node| node.memory.unwrap().available).sum();
+        let room = machine.memory_limit.map_or(room, |limit| limit.available.min(room));
+        let should_fit = demand.least().bytes() <= room && !machine.cpus().is_empty();
+        assert_eq!(Plan::new(&machine, &[demand]).is_ok(), should_fit, "seed {seed}");
+    }
+}

@@ -1,0 +1,84 @@
+//! Finds what each model would take, without loading it.
+
+use std::process::Stdio;
+
+use numaserve_models::ModelFiles;
+use numaserve_protocol::KernelChoice;
+use numaserve_protocol::measure::{Footprint, Measurement};
+
+use crate::config::{Config, ModelConfig, Overrides};
+use crate::error::Error;
+use crate::launcher::own_command;
+use crate::machine::Machine;
+use crate::plan::{Demand, Plan, PlanError};
+
+/// Both lists are in the config's order.
+pub struct Survey {
+    pub files: Vec<ModelFiles>,
+    pub demands: Vec<Demand>,
+}
+
+impl Survey {
+    /// Of a GGUF that is still on the hub, reads only the header.
+    pub fn outline(config: &Config) -> Result<Self, Error> {
+        let mut survey = Self { files: Vec::new(), demands: Vec::new() };
+        for ModelConfig { source, names, kernels, overrides } in &config.models {
+            let files = source.outline()?;
+            survey.demands.push(demand(&names[0], &files, *kernels, overrides.clone())?);
+            survey.files.push(files);
+        }
+        if config.models.is_empty() {
+            let overrides = config.unnamed.clone();
+            survey.demands.push(Demand { name: "MODEL".into(), overrides, ..Demand::default() });
+        }
+        Ok(survey)
+    }
+
+    /// Downloads what was only outlined.
+    pub fn fetch(&mut self, config: &Config) -> Result<(), Error> {
+        for (files, model) in
+            self.files.iter_mut().zip(&config.models).filter(|(files, _)| files.is_outline())
+        {
+            *files = model.source.fetch()?;
+        }
+        Ok(())
+    }
+
+    pub fn plan(&self, machine: &Machine) -> Result<Plan, PlanError> {
+        Plan::new(machine, &self.demands)
+    }
+}
+
+/// Asks llama.cpp, in a child process: a bad header can make it abort.
+pub fn demand(
+    name: &str,
+    files: &ModelFiles,
+    kernels: KernelChoice,
+    overrides: Overrides,
+) -> Result<Demand, Error> {
+    let model = &files.parts[0];
+    let question = Measurement::Footprints {
+        model: model.clone(),
+        kernels,
+        context: overrides.context.map(usize::from),
+    };
+    let ask =
+        || own_command().arg("measure").arg(serde_json::to_string(&question)?).stdin(Stdio::null()).output();
+    let output = ask().map_err(|error| Error::Host("size the model", error))?;
+    let shown = if files.is_outline() { name.into() } else { model.clone() };
+    let failed = |reason, permanent| Error::Load { model: shown, reason, permanent };
+    let answer = String::from_utf8_lossy(&output.stdout)
+        .lines()
+        .find_map(|line| serde_json::from_str::<Result<Vec<Footprint>, String>>(line).ok());
+    match answer {
+        Some(Ok(footprints)) => {
+            Ok(Demand { name: name.into(), footprints, file_bytes: files.bytes, overrides })
+        }
+        Some(Err(reason)) => Err(failed(reason, true)),
+        None => {
+            let errors = String::from_utf8_lossy(&output.stderr);
+            let last_words = errors.trim().lines().last().unwrap_or_default();
+            Err(failed(format!("sizing it ended ({}); {last_words}", output.status), false))
+        }
+    }
+}

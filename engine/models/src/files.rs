@@ -1,0 +1,71 @@
+//! The files of a checked model, and what their headers say of its size.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use crate::error::{FileContext, Result};
+use crate::gguf::{Header, Part};
+
+pub struct ModelFiles {
+    /// The model loads from the first.
+    pub parts: Vec<PathBuf>,
+    pub bytes: u64,
+    /// The weights that decoding one token reads.
+    pub active_bytes: u64,
+    /// Holds the parts while they are only headers, with holes for their weights.
+    pub(crate) outline_folder: Option<TempDir>,
+}
+
+impl ModelFiles {
+    pub(crate) fn of(first: PathBuf) -> Result<Self> {
+        let header = Header::read(&first)?;
+        let name = first.file_name().unwrap_or_default().to_string_lossy();
+        let parts = match Part::of(&name).filter(|_| header.integer("split.count") > Some(1)) {
+            Some(part) => part.all_names().map(|name| first.with_file_name(name)).collect(),
+            None => vec![first.clone()],
+        };
+        let experts = [header.own_integer("expert_used_count"), header.own_integer("expert_count")];
+        let (mut tensors, mut bytes) = (header.tensors, 0);
+        for (index, part) in parts.iter().enumerate() {
+            bytes += part.metadata().reading(part)?.len();
+            if index > 0 {
+                tensors.extend(Header::read(part)?.tensors);
+            }
+        }
+        let active_bytes = active_bytes(&tensors, experts.map(|count| count.unwrap_or(1).max(1)));
+        Ok(Self { parts, bytes, active_bytes, outline_folder: None })
+    }
+
+    pub fn is_outline(&self) -> bool {
+        self.outline_folder.is_some()
+    }
+}
+
+fn active_bytes(tensors: &HashMap<Vec<u8>, u64>, [used, experts]: [u64; 2]) -> u64 {
+    let has_own_head = tensors.contains_key(&b"output.weight"[..]);
+    let read = |(name, &bytes): (&Vec<u8>, &u64)| match &*String::from_utf8_lossy(name) {
+        "token_embd.weight" if !has_own_head => bytes,
+        name if name.ends_with("_embd.weight") => 0,
+        name if name.contains("_exps.") => bytes / experts * used.min(experts),
+        _ => bytes,
+    };
+    tensors.iter().map(read).fold(0, u64::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_reads_its_experts_and_the_head_but_not_the_embeddings() {
+        let mut tensors = HashMap::from(
+            [("token_embd.weight", 1000), ("blk.0.ffn_up_exps.weight", 800), ("blk.0.attn_q.weight", 30)]
+                .map(|(name, bytes)| (name.into(), bytes)),
+        );
+        assert_eq!(active_bytes(&tensors, [2, 8]), 1230);
+        tensors.insert("output.weight".into(), 500);
+        assert_eq!(active_bytes(&tensors, [2, 8]), 730);
+    }
+}

@@ -1,0 +1,72 @@
+//! What a worker would take in memory, from a model's header.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use numaserve_llama::{Context, ContextSettings, MemoryUse, Model};
+use numaserve_protocol::KernelChoice;
+use numaserve_protocol::measure::Footprint;
+
+use super::MeasureError;
+use crate::prompt::PromptReader;
+use crate::worker::{StartError, choose_kernels};
+
+/// A context that nobody chose is at least this long, or as long as the model's own.
+const SHORTEST_CONTEXT: usize = 4096;
+/// Code that has not run yet, graphs, and the operators' working memory.
+const LATER_BYTES: u64 = 40 << 20;
+/// A cell's record in the cache, and the token as text, as JSON and in the tokenizer.
+const BYTES_A_TOKEN: u64 = 512;
+
+pub(super) fn footprints(
+    path: &Path,
+    kernels: KernelChoice,
+    context: Option<usize>,
+) -> Result<Vec<Footprint>, MeasureError> {
+    let model = Arc::new(Model::outline(path, choose_kernels(kernels)?)?);
+    let trained = model.trained_context();
+    let contexts: Vec<_> = match context {
+        Some(context) if context > trained => return Err(MeasureError::BeyondTraining(trained)),
+        Some(context) => vec![context],
+        None => {
+            let doubling = std::iter::successors(Some(SHORTEST_CONTEXT), |context| context.checked_mul(2));
+            doubling.take_while(|&context| context < trained).chain([trained]).collect()
+        }
+    };
+    // By now this process holds all that a worker does before its weights.
+    let _reader = PromptReader::new(Arc::clone(&model), trained);
+    let resident = procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10;
+
+    let checkpoint = checkpoint_bytes(&model)?;
+    let footprint = |context| {
+        let MemoryUse { weights, state, compute } = memory_use(&model, context)?;
+        // The largest tensors load first, so only one that outweighs all the rest makes loading the peak.
+        let loading = (2 * model.largest_repacked_bytes()).saturating_sub(weights + state);
+        Ok(Footprint {
+            context,
+            weights,
+            state,
+            compute: compute.max(loading),
+            prompt_cache: checkpoint.min(state),
+            process: resident + LATER_BYTES + BYTES_A_TOKEN * context as u64,
+        })
+    };
+    contexts.into_iter().map(footprint).collect()
+}
+
+fn memory_use(model: &Model, context: usize) -> Result<MemoryUse, StartError> {
+    // Its one thread never runs, and so is never pinned.
+    Context::new(model, &ContextSettings::new(context, vec![0]))
+        .and_then(|context| context.memory_use())
+        .map_err(|error| StartError::Context(context, error))
+}
+
+/// The state that cannot be rewound is the part that does not grow with the context.
+fn checkpoint_bytes(model: &Model) -> Result<u64, StartError> {
+    if !model.is_recurrent() && model.sliding_window().is_none() {
+        return Ok(0);
+    }
+    let past_window = (2 * model.sliding_window().unwrap_or(0)).max(SHORTEST_CONTEXT).next_power_of_two();
+    let [short, long] = [past_window, 2 * past_window].map(|context| memory_use(model, context));
+    Ok((2 * short?.state).saturating_sub(long?.state))
+}

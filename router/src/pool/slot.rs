@@ -1,0 +1,95 @@
+//! The supervisor's side of a pool.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use numaserve_protocol::{Loaded, Progress};
+use tokio::sync::watch;
+
+use super::Pool;
+use crate::replica::{Proof, WorkerRecord};
+use crate::scheduler::{Decision, Event};
+use crate::worker::Worker;
+
+/// The supervisor's hold on one replica.
+#[derive(Clone)]
+pub struct Slot {
+    pub(super) pool: Arc<Pool>,
+    pub(super) replica: usize,
+}
+
+impl Slot {
+    /// Records a new worker process. Dropping the handle records its exit.
+    pub fn worker_started(&self, pid: u32) -> WorkerHandle {
+        let mut state = self.pool.lock();
+        let record = &mut state.replicas[self.replica];
+        (record.worker.pid, record.starts) = (Some(pid), record.starts + 1);
+        state.verdicts[self.replica] = watch::Sender::new(None);
+        state.apply(Event::WorkerStarted(self.replica));
+        WorkerHandle { slot: self.clone(), verdict: state.verdicts[self.replica].subscribe() }
+    }
+
+    pub fn failed(&self, cause: &'static str) {
+        self.pool.lock().replicas[self.replica].last_failure = Some(cause);
+    }
+}
+
+/// The supervisor's hold on one worker process.
+pub struct WorkerHandle {
+    slot: Slot,
+    verdict: watch::Receiver<Option<Decision>>,
+}
+
+impl WorkerHandle {
+    pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
+        self.record(|worker| worker.serving = Some((socket, loaded)));
+        self.apply(Event::WorkerReady);
+    }
+
+    pub fn proved(&self, proof: Proof) {
+        self.record(|worker| worker.proof = Some(proof));
+    }
+
+    /// Whether it has seen a request through.
+    pub fn has_answered(&self) -> bool {
+        self.record(|worker| worker.has_answered)
+    }
+
+    pub async fn progress(&self, socket: &Path) -> Option<Progress> {
+        self.record(|worker| worker.is_silent = true);
+        let progress = Worker::at(socket.into()).progress().await.ok()?;
+        self.record(|worker| worker.is_silent = false);
+        Some(progress)
+    }
+
+    /// Completes when the worker can no longer be trusted to be idle, and must be killed.
+    pub async fn condemned(&self) {
+        self.wait_for(Decision::Kill { replica: self.slot.replica }).await;
+    }
+
+    /// Gives it no more requests, and completes when it has none.
+    pub async fn retire(&self) {
+        self.apply(Event::Retire);
+        self.wait_for(Decision::Retired { replica: self.slot.replica }).await;
+    }
+
+    async fn wait_for(&self, verdict: Decision) {
+        drop(self.verdict.clone().wait_for(|&given| given == Some(verdict)).await);
+    }
+
+    fn record<T>(&self, access: impl FnOnce(&mut WorkerRecord) -> T) -> T {
+        access(&mut self.slot.pool.lock().replicas[self.slot.replica].worker)
+    }
+
+    fn apply(&self, event: fn(usize) -> Event) {
+        self.slot.pool.lock().apply(event(self.slot.replica));
+    }
+}
+
+impl Drop for WorkerHandle {
+    fn drop(&mut self) {
+        // In this order, so that a replica that can be leased always has a socket.
+        self.apply(Event::WorkerExited);
+        self.record(|worker| *worker = WorkerRecord::default());
+    }
+}
