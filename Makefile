@@ -32,7 +32,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
-	shellcheck .ci/run scripts/* tests/tools/*-vm
+	shellcheck .ci/run scripts/* tests/*.sh tests/tools/*-vm
 
 build-prerequisites test-prerequisites: %-prerequisites:
 	@scripts/install-prerequisites $*

@@ -1,5 +1,6 @@
 """Runs the real binary, and reads its state from outside."""
 
+import json
 import os
 import re
 import signal
@@ -16,6 +17,10 @@ ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/numaserve"
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+STAND_INS = ROOT / "target/stand-ins"
+TINY_MODELS = ROOT / "target/tiny-models"
+TINY = TINY_MODELS / "llama.gguf"
+BAD_INPUT = 78
 
 
 def wait_until(condition, seconds=120):
@@ -30,6 +35,18 @@ def run(*arguments, **options):
     return subprocess.run(
         [BINARY, *arguments], capture_output=True, text=True, timeout=900, check=False, **options
     )
+
+
+def reported(*arguments, **options):
+    result = run(*arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def assert_refused(result, status, *causes):
+    lines = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    assert (result.returncode, len(lines)) == (status, 1), result.stderr
+    assert lines[0].startswith("numaserve: ") and all(cause in lines[0] for cause in causes), lines[0]
 
 
 def pulled(model):
@@ -51,8 +68,12 @@ def cpu_ticks(pid):
 
 
 class Daemon:
-    def __init__(self, *arguments, environment=None, **options):
-        self.folder = tempfile.TemporaryDirectory()
+    def __init__(self, *arguments, config=None, wait=True, environment=None, **options):
+        self.folder, self.wait = tempfile.TemporaryDirectory(), wait
+        if config:
+            self.config = Path(self.folder.name) / "numaserve.toml"
+            self.config.write_text(config)
+            arguments = [*arguments, "--config", self.config]
         self.log_path = Path(self.folder.name) / "log"
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
@@ -65,9 +86,11 @@ class Daemon:
     def __enter__(self):
         try:
             self.url = wait_until(lambda: self.alive() and re.search(r"(http://\S+)/v1", self.log()), 900)[1]
+            self.address = self.url.removeprefix("http://")
             self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
             self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-            self.wait_until_idle()
+            if self.wait:
+                self.wait_until_idle()
         except BaseException:
             self.__exit__()
             raise
@@ -104,8 +127,10 @@ class Daemon:
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
-        [value] = [s.value for s in samples if s.name == f"numaserve_{name}" and s.labels == labels]
-        return value
+        named = [sample for sample in samples if sample.name == f"numaserve_{name}"]
+        values = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        assert values, f"no {name} has {labels}"
+        return sum(values)
 
     def complete(self, prompt="Once upon a time", **fields):
         return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0, **fields})

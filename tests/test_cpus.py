@@ -8,9 +8,8 @@ import subprocess
 import httpx
 import pytest
 
-from daemon import BINARY, ROOT
+from daemon import BINARY, TINY_MODELS
 
-TINY_MODELS = ROOT / "target/tiny-models"
 # All of Cascade Lake's extensions that compute, as GNU as names them. Each brings those that it builds on.
 CASCADE_LAKE = (
     "generic64+avx512f+avx512cd+avx512bw+avx512dq+avx512vl+avx512_vnni"
@@ -30,8 +29,9 @@ def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
         "model": str(TINY_MODELS / f"{architecture}.gguf"),
         "socket": str(tmp_path / "socket"),
         "context": 512,
-        "compute_cpus": [min(os.sched_getaffinity(0))],
+        "threads": {phase: [min(os.sched_getaffinity(0))] for phase in ("prefill", "decode")},
         "kernels": "Auto",
+        "uncached_files": [],
     }
     request = {
         "prompt": "Long enough for a prefill's kernels",

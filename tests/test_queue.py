@@ -101,10 +101,9 @@ def test_hundreds_of_aborts_at_random_moments_leak_nothing(server):
     assert server.replicas()[0]["pid"] == pid
 
 
-def test_a_wait_has_a_limit_and_a_long_one_carries_keep_alives(tmp_path):
-    config = tmp_path / "numaserve.toml"
-    config.write_text("max_wait_seconds = 32")
-    with Daemon(SMALL, "--replicas", "1", "--config", config) as server, ThreadPoolExecutor(2) as pool:
+def test_a_wait_has_a_limit_and_a_long_one_carries_keep_alives():
+    config = "max_wait_seconds = 32\nstall_seconds = 600"
+    with Daemon(SMALL, "--replicas", "1", config=config) as server, ThreadPoolExecutor(2) as pool:
         with request_that_hangs_up(server):
             wait_until(lambda: server.states() == ["busy"])
             whole, streamed = (pool.submit(server.complete, stream=stream) for stream in (False, True))

@@ -6,15 +6,7 @@ import socket
 import gguf
 import pytest
 
-from daemon import SMALL, Daemon, pulled, run
-
-BAD_INPUT = 78
-
-
-def assert_refused(result, status, *causes):
-    lines = [line for line in result.stderr.splitlines() if " INFO " not in line]
-    assert (result.returncode, len(lines)) == (status, 1), result.stderr
-    assert lines[0].startswith("numaserve: ") and all(cause in lines[0] for cause in causes), lines[0]
+from daemon import BAD_INPUT, SMALL, Daemon, assert_refused, pulled, run
 
 
 def serve(*arguments, **options):

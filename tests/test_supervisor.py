@@ -1,12 +1,16 @@
-"""Workers are placed, restarted and ended as promised."""
+"""Workers are watched, restarted and ended as promised."""
 
+import contextlib
 import ctypes
-import errno
+import json
 import os
+import random
 import re
+import shutil
 import signal
-import struct
+import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,28 +18,7 @@ import httpx
 import openai
 import pytest
 
-from daemon import SMALL, Daemon, cpu_ticks, is_running, pulled, wait_until
-
-
-def test_the_weights_are_anonymous_memory_marked_for_huge_pages(server):
-    model, pid = pulled(SMALL), server.replicas()[0]["pid"]
-    smaps = Path(f"/proc/{pid}/smaps").read_text()
-    assert model.name not in smaps
-    regions = re.findall(r"^Anonymous:\s+(\d+) kB.*?^VmFlags:([^\n]*)", smaps, re.MULTILINE | re.DOTALL)
-    marked = [int(size) << 10 for size, flags in regions if "hg" in flags.split()]
-    # The upper bound shows that the tied output head is stored once.
-    assert 0.95 < max(marked) / model.stat().st_size < 1.02
-
-
-def test_each_compute_thread_has_a_cpu_of_its_own(server):
-    [replica] = server.replicas()
-    masks = [os.sched_getaffinity(int(task.name)) for task in Path(f"/proc/{replica['pid']}/task").iterdir()]
-    pinned = [cpu for mask in masks if len(mask) == 1 for cpu in mask]
-    siblings = {
-        Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus").read_text() for cpu in replica["cpus"]
-    }
-    assert len(pinned) == len(set(pinned)) == len(siblings)
-    assert set().union(*masks) == set(replica["cpus"])
+from daemon import GRANITE, SMALL, TINY, Daemon, cpu_ticks, is_running, wait_until
 
 
 def test_an_idle_daemon_uses_no_cpu(server):
@@ -47,36 +30,7 @@ def test_an_idle_daemon_uses_no_cpu(server):
     pids = [server.process.pid, server.replicas()[0]["pid"]]
     server.complete(max_tokens=4)
     wait_until(lambda: ticks_in(0.5) == 0, 10)
-    assert ticks_in(3) == 0
-
-
-def test_taskset_is_respected():
-    cpu = max(os.sched_getaffinity(0))
-    with Daemon(SMALL, preexec_fn=lambda: os.sched_setaffinity(0, {cpu})) as server:
-        assert [replica["cpus"] for replica in server.replicas()] == [[cpu]]
-
-
-def forbid_memory_policy():
-    """As Docker does by default: a seccomp filter answers EPERM to set_mempolicy."""
-    load_call, if_equal, answer, set_mempolicy = 0x20, 0x15, 0x06, 238
-    refuse, allow = 0x50000 | errno.EPERM, 0x7FFF0000
-    steps = [
-        (load_call, 0, 0, 0),
-        (if_equal, 0, 1, set_mempolicy),
-        (answer, 0, 0, refuse),
-        (answer, 0, 0, allow),
-    ]
-    program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
-    prctl, no_new_privileges, set_seccomp = ctypes.CDLL(None).prctl, 38, 22
-    assert prctl(no_new_privileges, 1, 0, 0, 0) == 0
-    assert prctl(set_seccomp, 2, struct.pack("HP", len(steps), ctypes.addressof(program)), 0, 0) == 0
-
-
-def test_status_never_claims_a_binding_that_was_forbidden(server):
-    assert server.replicas()[0]["memory_bound"] is True
-    with Daemon(SMALL, "--replicas", "1", preexec_fn=forbid_memory_policy) as unbound:
-        assert unbound.replicas()[0]["memory_bound"] is False and "grant CAP_SYS_NICE" in unbound.log()
-        assert unbound.complete(max_tokens=1).status_code == 200
+    assert ticks_in(3) <= 2, "a probe may tip each process over a tick"
 
 
 def test_a_killed_worker_fails_its_stream_and_comes_back_ever_more_slowly():
@@ -93,16 +47,142 @@ def test_a_killed_worker_fails_its_stream_and_comes_back_ever_more_slowly():
         assert server.complete(max_tokens=2).status_code == 200
         assert re.findall(r"SIGKILL.*restarting it in (\S+)", server.log()) == ["250ms", "500ms", "1s"]
         assert server.metric("replica_restarts_total", replica="0") == 3
+        assert server.replicas()[0]["last_failure"] == "killed"
 
 
 def test_a_worker_that_will_not_stop_is_replaced():
-    with Daemon(SMALL, "--replicas", "1") as server:
+    with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 3") as server:
         pid = server.replicas()[0]["pid"]
         with server.endless_stream() as stream:
             next(stream)
             os.kill(pid, signal.SIGSTOP)
         server.wait_until_idle()
         assert not is_running(pid) and server.complete(max_tokens=2).status_code == 200
+
+
+def test_a_worker_that_passes_probes_but_makes_no_progress_is_replaced():
+    seize, interrupt = 0x4206, 0x4207
+    with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 3") as server:
+        pid, stream = server.replicas()[0]["pid"], server.endless_stream()
+        next(stream)
+        # A tracer can stop the computing thread alone.
+        assert all(ctypes.CDLL(None).ptrace(request, pid, None, None) == 0 for request in (seize, interrupt))
+        assert os.WIFSTOPPED(os.waitpid(pid, 0)[1])
+        too_long = server.complete([1] * 9000)
+        assert too_long.json()["error"]["code"] == "context_length_exceeded", "the worker still answers"
+        with pytest.raises(openai.APIError, match="the replica stopped"):
+            list(stream)
+        assert os.WTERMSIG(os.waitpid(pid, 0)[1]) == signal.SIGKILL
+        server.wait_until_idle()
+        assert server.replicas()[0]["last_failure"] == "stalled"
+
+
+@pytest.mark.parametrize("kernels", ["auto", "off"])
+def test_a_long_prompt_is_slow_and_not_dead(kernels):
+    with (
+        Daemon(SMALL, "--replicas", "1", "--kernels", kernels, config="stall_seconds = 2") as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        answer = pool.submit(server.complete, list(range(100, 4100)), max_tokens=1)
+        while not answer.done():
+            assert server.http.get("/health", timeout=5).status_code == 200
+            time.sleep(0.2)
+        assert answer.result().status_code == 200 and server.metric("replica_restarts_total") == 0
+
+
+def loading_worker(server, but=None):
+    def frozen():
+        [replica] = server.replicas()
+        if replica["pid"] not in (None, but):
+            os.kill(replica["pid"], signal.SIGSTOP)
+            assert server.states() == ["loading"]
+            return replica["pid"]
+
+    return wait_until(frozen)
+
+
+def test_a_load_gets_time_while_it_advances_and_a_stalled_one_is_tried_again():
+    with Daemon(GRANITE, "--replicas", "1", config="stall_seconds = 2", wait=False) as server:
+        stalled = loading_worker(server)
+        slow = loading_worker(server, but=stalled)
+        assert not is_running(stalled) and server.replicas()[0]["last_failure"] == "stalled"
+        for _ in range(20):
+            time.sleep(0.3)
+            assert server.http.get("/ready").status_code == 503
+            os.kill(slow, signal.SIGCONT)
+            time.sleep(0.01)
+            os.kill(slow, signal.SIGSTOP)
+        os.kill(slow, signal.SIGCONT)
+        server.wait_until_idle()
+        assert server.replicas()[0]["pid"] == slow
+
+
+def test_a_worker_that_aborts_while_loading_shows_its_last_lines():
+    with Daemon(GRANITE, "--replicas", "1", wait=False) as server:
+        pid = loading_worker(server)
+        Path(f"/proc/{pid}/fd/2").write_text("GGML_ASSERT(example) failed\n")
+        os.kill(pid, signal.SIGABRT)
+        os.kill(pid, signal.SIGCONT)
+        assert server.process.wait(30) == 1
+        assert re.search(r"cannot load .*SIGABRT.*GGML_ASSERT\(example\) failed", server.log())
+
+
+def test_a_crash_loop_backs_off_while_the_other_replica_serves(tmp_path):
+    model = Path(shutil.copy(TINY, tmp_path))
+    with Daemon(model, "--replicas", "2") as server:
+        model.write_bytes(TINY.read_bytes().replace(b"llama", b"yeti!", 1))
+        os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
+        wait_until(lambda: "restarting it in 2s" in server.log())
+        assert re.findall(r"architecture: 'yeti!'.* in (\S+)", server.log())[:3] == ["500ms", "1s", "2s"]
+        assert server.complete(max_tokens=2).headers["x-numaserve-replica"] == "1"
+        shutil.copy(TINY, model)
+        server.wait_until_idle()
+
+
+def outcome_of_request(server, stream):
+    response = server.complete(max_tokens=30, ignore_eos=True, stream=stream)
+    if stream and response.status_code == 200:
+        last = re.findall(r"^data: (.*)", response.text, re.MULTILINE)[-1]
+        return "answered" if last == "[DONE]" else json.loads(last)["error"]["code"]
+    body = response.json()
+    assert "error" in body or body["usage"]["completion_tokens"] == 30
+    return body["error"]["code"] if "error" in body else "answered"
+
+
+def test_a_hundred_kills_and_stops_under_load_hang_nothing():
+    rng, done, struck = random.Random(4), threading.Event(), set()
+
+    def keep_asking(stream):
+        outcomes = Counter()
+        while not done.wait(0.01):
+            outcomes[outcome_of_request(server, stream)] += 1
+        return outcomes
+
+    def targets():
+        serving = [replica for replica in server.replicas() if replica["state"] in ("idle", "busy")]
+        return [replica["pid"] for replica in serving if replica["pid"] not in struck]
+
+    with Daemon(TINY, "--replicas", "2", config="stall_seconds = 1") as server, ThreadPoolExecutor(4) as pool:
+        server.http.timeout = 60
+        clients = [pool.submit(keep_asking, stream) for stream in (False, True, False, True)]
+        try:
+            for _ in range(100):
+                pid = rng.choice(wait_until(targets))
+                time.sleep(rng.uniform(0.1, 0.4))
+                with contextlib.suppress(ProcessLookupError):  # a noisy host may have stalled it first
+                    os.kill(pid, rng.choice([signal.SIGKILL, signal.SIGSTOP]))
+                struck.add(pid)
+        finally:
+            done.set()
+        outcomes = sum((client.result() for client in clients), Counter())
+        wait_until(lambda: len(targets()) == 2)
+        server.wait_until_idle()
+        print(outcomes)
+        assert (
+            {"answered", "replica_failed"} <= outcomes.keys() <= {"answered", "replica_failed", "not_ready"}
+        )
+        assert not any(map(is_running, struck)) and server.metric("replica_restarts_total") >= 100
+        assert server.metric("requests_running") == 0 and outcome_of_request(server, False) == "answered"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -121,10 +201,8 @@ def test_a_signal_lets_running_and_waiting_requests_finish(stop):
             server.http.get("/ready")
 
 
-def test_draining_has_a_deadline_and_the_client_is_told(tmp_path):
-    config = tmp_path / "numaserve.toml"
-    config.write_text("drain_seconds = 1")
-    with Daemon(SMALL, "--config", config) as server:
+def test_draining_has_a_deadline_and_the_client_is_told():
+    with Daemon(SMALL, config="drain_seconds = 1") as server:
         stream = server.endless_stream()
         server.terminate()
         with pytest.raises(openai.APIError, match="the replica stopped"):
@@ -138,3 +216,5 @@ def test_no_worker_outlives_a_killed_daemon():
         assert all(map(is_running, pids))
         server.process.kill()
         wait_until(lambda: not any(map(is_running, pids)), 10)
+        with Daemon(TINY, environment={"TMPDIR": server.folder.name}) as successor:
+            assert successor.complete(max_tokens=1).status_code == 200

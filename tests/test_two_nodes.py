@@ -1,67 +1,102 @@
-"""Placement under a real kernel with two NUMA nodes, read from /proc and not from the daemon's word."""
+"""Placement under a real kernel with two NUMA nodes of 1 GiB, read from /proc as well as from the daemon."""
 
 import json
 import re
 import subprocess
 
-from daemon import BINARY, ROOT, SMALL, pulled
+import pytest
 
-# Runs in the guest, where Python would take minutes to start its libraries.
-JOB = r"""
-set -eu
-get() { busybox wget -qO- "$@"; }
-taskset -c 0 cat "$2" >/dev/null  # the page cache's copy is now on node 0
-"$1" serve "$2" --context 512 &
-until [ "$(get http://127.0.0.1:8080/status 2>/dev/null | grep -o '"idle"' | wc -l)" = 2 ]; do
-  kill -0 $!
-  sleep 1
-done
-for n in 0 1; do
-  busybox wget -SqO /tmp/answer$n --post-data '{"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}' \
-    http://127.0.0.1:8080/v1/completions 2>/tmp/headers$n &
-  asked="${asked-} $!"
-done
-wait $asked
-for n in 0 1; do echo "answer $(grep -i x-numaserve-replica /tmp/headers$n | tr -dc 0-9) $(cat /tmp/answer$n)"; done
-echo "status $(get http://127.0.0.1:8080/status)"
-for pid in $(get http://127.0.0.1:8080/status | grep -o '"pid":[0-9]*' | cut -d: -f2); do
-  grep -h Cpus_allowed_list /proc/$pid/task/*/status | sed "s/.*\t/thread $pid /"
-  sed "s/^/map $pid /" /proc/$pid/numa_maps
-done
-"""
+from daemon import BAD_INPUT, BINARY, GRANITE, ROOT, SMALL, STAND_INS, TINY, pulled
 
 
-def test_each_node_has_a_replica_with_its_own_threads_and_weights():
-    model = pulled(SMALL)
-    command = [
-        ROOT / "tests/tools/two-node-vm",
-        "--timeout",
-        "900",
-        "--",
-        "bash",
-        "-c",
-        JOB,
-        "job",
-        BINARY,
-        model,
-    ]
-    guest = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert guest.returncode == 0, guest.stderr
+class Guest:
+    def __init__(self, output):
+        self.output = output
 
-    def lines(prefix):
-        return re.findall(rf"^{prefix} (.*)$", guest.stdout, re.MULTILINE)
+    def lines(self, label):
+        return re.findall(rf"^{label} (.*)$", self.output, re.MULTILINE)
 
-    replicas = json.loads(lines("status")[0])["replicas"]
+    def replicas(self, label):
+        return json.loads("".join(self.lines(label)))["replicas"]
+
+    def answer(self, label):
+        return json.loads(self.lines(label)[0])["choices"][0]["text"]
+
+    def pages_by_node(self, label):
+        anonymous = " ".join(line for line in self.lines(label) if "file=" not in line)
+        return [sum(map(int, re.findall(rf" N{node}=(\d+)", anonymous))) for node in (0, 1)]
+
+    def policies(self, label):
+        return {line.split()[1] for line in self.lines(label)}
+
+
+@pytest.fixture(scope="module")
+def guest():
+    machine = [ROOT / "tests/tools/two-node-vm", "--node-memory", "1G", "--timeout", "1500", "--"]
+    models = [TINY, pulled(SMALL), pulled(f"{GRANITE}:Q8_0"), STAND_INS / "qwen3-next-80b-a3b.gguf"]
+    job = ["bash", ROOT / "tests/two_node_job.sh", BINARY, *models]
+    result = subprocess.run([*machine, *job], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return Guest(result.stdout)
+
+
+def test_each_node_has_a_replica_with_its_own_threads_and_weights(guest):
+    model, replicas = pulled(SMALL), guest.replicas("bound status")
     assert [(replica["nodes"], replica["cpus"]) for replica in replicas] == [([0], [0, 1]), ([1], [2, 3])]
     for node, replica in enumerate(replicas):
         pid, (first, second) = replica["pid"], replica["cpus"]
-        assert set(lines(f"thread {pid}")) == {str(first), str(second), f"{first}-{second}"}
-        maps = lines(f"map {pid}")
-        assert {line.split()[1] for line in maps} == {f"bind:{node}"}
-        assert not any(model.name in line for line in maps)
-        anonymous = " ".join(line for line in maps if "file=" not in line)
-        local, remote = (sum(map(int, re.findall(rf" N{n}=(\d+)", anonymous))) for n in (node, 1 - node))
-        print(f"node {node}: {local} local and {remote} remote pages")
-        assert local * 4096 > model.stat().st_size and local / (local + remote) >= 0.99
+        assert set(guest.lines(f"bound thread {pid}")) == {str(first), str(second), f"{first}-{second}"}
+        assert guest.policies(f"bound map {pid}") == {f"bind:{node}"}
+        assert not any(model.name in line for line in guest.lines(f"bound map {pid}"))
+        pages = guest.pages_by_node(f"bound map {pid}")
+        print(f"replica {node}: {pages} pages")
+        assert pages[node] * 4096 > model.stat().st_size and pages[node] / sum(pages) >= 0.99
         assert replica["local_memory_ratio"] >= 0.99 and replica["kernels"] in ("avx2", "avx512-vnni")
-        assert "Paris" in json.loads(lines(f"answer {node}")[0])["choices"][0]["text"]
+        assert "Paris" in guest.answer(f"bound answer {node}")
+
+
+def test_a_model_that_fits_no_node_spans_both_and_leaves_no_page_cache(guest):
+    [replica] = guest.replicas("wide status")
+    assert (replica["nodes"], replica["cpus"], replica["placement_problems"]) == ([0, 1], [0, 1, 2, 3], [])
+    assert guest.policies(f"wide map {replica['pid']}") == {replica["memory_policy"]} == {"interleave:0-1"}
+    pages = guest.pages_by_node(f"wide map {replica['pid']}")
+    assert sum(pages) * 4096 > 1 << 30 and min(pages) / sum(pages) > 0.45
+    assert "Paris" in guest.answer("wide answer 0")
+    assert guest.lines("wide cached") == ["0"]
+
+
+def test_a_model_that_fits_nowhere_is_refused_before_loading_with_the_bytes(guest):
+    message, status = guest.lines("refused")
+    needed, *available = map(int, re.findall(r"(\d+) bytes", message))
+    assert status == f"exit {BAD_INPUT}" and "node 0 has" in message and "node 1 has" in message
+    assert needed > (STAND_INS / "qwen3-next-80b-a3b.gguf").stat().st_size > sum(available) > 1 << 30
+
+
+def test_pages_that_were_moved_away_are_noticed(guest):
+    moved, other = guest.replicas("moved status")
+    pages = guest.pages_by_node(f"moved map {moved['pid']}")
+    assert max(moved["local_memory_ratio"], pages[0] / sum(pages)) < 0.95 and moved["state"] == "idle"
+    assert other["placement_problems"] == []
+    assert any(line.startswith("Replica 0 is misplaced: only") for line in guest.lines("moved table"))
+
+
+def test_strict_placement_replaces_a_worker_whose_pages_were_moved(guest):
+    replicas = guest.replicas("strict status")
+    assert [replica["last_failure"] for replica in replicas] == ["misplaced", None]
+    assert replicas[0]["local_memory_ratio"] >= 0.99
+
+
+def test_a_kill_for_memory_is_named(guest):
+    assert [replica["last_failure"] for replica in guest.replicas("starved status")] == [
+        None,
+        "out_of_memory",
+    ]
+
+
+def test_an_offline_cpu_is_left_out(guest):
+    assert [replica["cpus"] for replica in guest.replicas("offline")] == [[0], [2, 3]]
+
+
+def test_an_ancestors_quota_and_memory_limit_hold(guest):
+    assert [replica["prefill_threads"] for replica in guest.replicas("quota")] == [1, 1]
+    assert [replica["prefill_threads"] for replica in guest.replicas("limit")] == [2]

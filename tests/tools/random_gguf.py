@@ -26,11 +26,13 @@ SCALES = {
 }
 
 
-def start(architecture: str, name: str, layers: int, vocabulary: int) -> gguf.GGUFWriter:
+def start(
+    architecture: str, name: str, layers: int, vocabulary: int, context: int = 32768
+) -> gguf.GGUFWriter:
     w = gguf.GGUFWriter(None, architecture)
     w.add_name(name)
     w.add_block_count(layers)
-    w.add_context_length(32768)
+    w.add_context_length(context)
     w.add_layer_norm_rms_eps(1e-6)
     w.add_rope_freq_base(1e6)
     byte_vocabulary(w, vocabulary)

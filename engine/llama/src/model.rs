@@ -96,6 +96,9 @@ impl Model {
             NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
         };
         let raw = claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load))?;
+        // The loader's staging buffers are free now, but the heap would keep their pages.
+        // SAFETY: it has no precondition.
+        unsafe { nix::libc::malloc_trim(0) };
         // SAFETY: the model is live, and owns the vocabulary for as long as it is.
         Ok(Self { raw, kernels, extent, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
     }

@@ -1,0 +1,73 @@
+"""Times what surrounds a token: sampling from 250,000, detokenizing, and streaming through the router.
+
+    token_cost.py PATH/TO/numaserve
+
+The model is as small as a model can be, and its own time is included, so each figure is an upper bound.
+"""
+
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType as Q
+from random_gguf import attention, block, finish, start, weights
+
+VOCABULARY, WIDTH, TOKENS, ROUNDS = 250_000, 32, 400, 9
+LOGIT_DEVIATION = 3
+SETTINGS: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "the defaults": {},
+    "top_k off": {"top_k": 0},
+    "top_k and min_p off": {"top_k": 0, "min_p": 0},
+    "every filter off": {"top_k": 0, "min_p": 0, "top_p": 1},
+}
+
+
+def write_model(path: Path) -> None:
+    w, rng = start("llama", "a vocabulary and little else", 1, VOCABULARY), np.random.default_rng(0)
+    attention(w, width=WIDTH, heads=1, kv_heads=1, head=WIDTH)
+    w.add_feed_forward_length(WIDTH)
+    for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]:
+        w.add_tensor(f"{name}.weight", np.ones(WIDTH, np.float32))
+    names = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+    matrices = block(0, [(f"{name}.weight", (WIDTH, WIDTH), Q.Q4_0) for name in names])
+    for name, shape, kind in [("token_embd.weight", (WIDTH, VOCABULARY), Q.Q4_0), *matrices]:
+        w.add_tensor(name, weights(rng, shape, kind, LOGIT_DEVIATION / WIDTH**0.5), raw_dtype=kind)
+    finish(w, path)
+
+
+def milliseconds_a_token(url: str, settings: dict[str, float]) -> float:
+    body = {"prompt": "a", "max_tokens": TOKENS, "ignore_eos": True, "stream": True, **settings}
+    started = time.perf_counter()
+    with urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode()) as answer:
+        assert answer.read().endswith(b"[DONE]\n\n")
+    return 1000 * (time.perf_counter() - started) / TOKENS
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(folder) / "model.gguf"
+        write_model(model)
+        command = [sys.argv[1], "serve", str(model), "--replicas", "1", "--listen", "127.0.0.1:0"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+            assert daemon.stderr
+            try:
+                url = next(found[0] for line in daemon.stderr if (found := re.search(r"http://\S+", line)))
+                next(line for line in daemon.stderr if "is ready" in line)
+                time.sleep(0.1)
+                rounds = [[milliseconds_a_token(url, it) for it in SETTINGS.values()] for _ in range(ROUNDS)]
+            finally:
+                daemon.terminate()
+    for name, times in zip(SETTINGS, zip(*rounds, strict=True), strict=True):
+        print(f"{name:20} {statistics.median(times):.2f} ms ({min(times):.2f}-{max(times):.2f})")
+
+
+if __name__ == "__main__":
+    main()
