@@ -62,22 +62,22 @@ fn logits_with(path: &Path, kernels: Option<Kernels>, settings: &ContextSettings
     let model = Model::load(path, kernels).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
     let mut context = Context::new(&model, settings).unwrap();
     let mut tokens = random_tokens(&model, 0, 512).into_iter();
-    PHASES.map(|(_, batches)| {
+    let logits = PHASES.map(|(_, batches)| {
         let mut rows = Vec::new();
         for &size in batches {
             let batch: Vec<_> = tokens.by_ref().take(size).collect();
             let logits = context.decode(&batch, size, &NEVER).unwrap();
             rows.extend(logits.chunks(model.vocabulary_size()).map(<[f32]>::to_vec));
-            let ours_ran = context.own_nodes() > 0;
-            assert_eq!(
-                ours_ran,
-                kernels.is_some(),
-                "{}: the setting decides whose code runs",
-                path.display()
-            );
         }
         rows
-    })
+    });
+    // Or llama.cpp would be compared with itself.
+    let operators = context.profile(|context| context.decode(&[1], 1, &NEVER).map(drop)).unwrap().0;
+    let ran = |name: &str| operators.keys().any(|operator| operator.contains(name));
+    assert_eq!(ran("product"), kernels.is_some(), "{}: {operators:?}", path.display());
+    let has_alibi = path.ends_with("bloom.gguf");
+    assert!(has_alibi || !ran("FLASH_ATTN"), "{}: {operators:?}", path.display());
+    logits
 }
 
 /// The distance between two rows of logits, as a share of the reference's length.
@@ -136,6 +136,16 @@ fn the_bits_are_the_same_for_1_2_7_and_20_threads() {
         for parts in [2, 7, 20] {
             assert!(split(parts) == whole, "{name} in {parts} parts");
         }
+    }
+}
+
+#[test]
+fn the_bits_are_the_same_when_decode_has_threads_of_its_own() {
+    let (_cores, kernels) = (cores(), Some(Kernels::available()[0]));
+    for name in ["gpt-oss", "llama", "qwen35moe"] {
+        let path = generated(&format!("tiny-models/{name}.gguf"));
+        let apart = ContextSettings { decode_cpus: Some(settings(512).cpus[1..].to_vec()), ..settings(512) };
+        assert!(logits_with(&path, kernels, &apart) == logits(&path, kernels), "{name}");
     }
 }
 

@@ -50,7 +50,9 @@ impl Peer {
         command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(self.flags(&settings.threads, settings.context()));
         // A build with OpenMP takes its pinning from here.
-        let places: Vec<_> = settings.threads.prefill.iter().map(|cpu| format!("{{{cpu}}}")).collect();
+        let Threads { prefill, decode } = &settings.threads;
+        let decode_first = decode.iter().chain(prefill.iter().filter(|cpu| !decode.contains(cpu)));
+        let places: Vec<_> = decode_first.map(|cpu| format!("{{{cpu}}}")).collect();
         command.env("OMP_PLACES", places.join(",")).env("OMP_PROC_BIND", "close");
         command
     }
@@ -58,13 +60,15 @@ impl Peer {
     fn flags(&self, threads: &Threads, context: usize) -> Vec<String> {
         let [decode, prefill, context] =
             [threads.decode.len(), threads.prefill.len(), context].map(|n| n.to_string());
-        let mask = hexadecimal_mask(&threads.prefill);
+        let [decode_mask, prefill_mask] =
+            [&threads.decode, &threads.prefill].map(|cpus| hexadecimal_mask(cpus));
         // It was a switch before it took a value.
         let takes_value = self.entry("--flash-attn").is_some_and(|entry| entry.contains("on|off"));
-        let wanted: [&[&str]; 14] = [
+        let wanted: [&[&str]; 15] = [
             &["--threads", &decode],
             &["--threads-batch", &prefill],
-            &["--cpu-mask", &mask, "--cpu-strict", "1"],
+            &["--cpu-mask", &decode_mask, "--cpu-strict", "1"],
+            &["--cpu-mask-batch", &prefill_mask, "--cpu-strict-batch", "1"],
             &["--ctx-size", &context],
             &["--parallel", "1"],
             &["--ubatch-size", "512"],
@@ -122,7 +126,7 @@ mod tests {
         );
         assert_eq!(
             peer.flags(&Threads { prefill: vec![1, 4, 65], decode: vec![4, 65] }, 768).join(" "),
-            "--threads 2 --cpu-mask 20000000000000012 --cpu-strict 1 --flash-attn on --load-mode none \
+            "--threads 2 --cpu-mask 20000000000000010 --cpu-strict 1 --flash-attn on --load-mode none \
              --no-context-shift"
         );
         assert_eq!(peer.variants().collect::<Vec<_>>(), [None]);

@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use crate::accumulate::{CACHE_LINE, prefetch};
 use crate::floats::Floats;
 use crate::isa::{Isa, Kernel, Kernels, with_isa};
 use crate::rows::{F32, Heads, Row, dots};
@@ -89,6 +90,13 @@ impl<I: Isa> Kernel<I> for StateRows<'_> {
             }
             let parts = state.chunks_exact(PART_ROWS * size).zip(next_state.chunks_exact(PART_ROWS * size));
             for ((old, new), corrections) in parts.zip(corrections.as_chunks().0) {
+                if token + 1 == net.tokens {
+                    // This pass reads only the cache, so it can fetch the rows that come next.
+                    let later = old.as_ptr().wrapping_add(CACHED_ROWS * size).cast::<u8>();
+                    (0..size_of_val(old))
+                        .step_by(CACHE_LINE)
+                        .for_each(|byte| prefetch(later.wrapping_add(byte)));
+                }
                 update(isa, old, new, decay, corrections, key);
             }
             state = next_state;

@@ -36,6 +36,14 @@ impl Kernels {
     pub fn multiply(self, product: &Product, tiles: Range<usize>, scratch: &mut Scratch) {
         with_isa!(self, isa => product.multiply(isa, tiles, scratch));
     }
+
+    /// How many tiles a product of many inputs takes in one pass. Fewer take as long.
+    pub fn tiles_at_once(self) -> usize {
+        fn of<I: Isa>(_: I) -> usize {
+            tiles_of::<I>(VECTORS)
+        }
+        with_isa!(self, isa => of(isa))
+    }
 }
 
 impl Product<'_> {

@@ -18,7 +18,7 @@ pub(super) fn tasks(node: Tensor, workspace: &mut Workspace) -> Option<Vec<Task>
     };
     let has_position_bias = node.float_parameter(1) != 0.0;
     let fits = !has_position_bias
-        && node.sources().count() <= 5
+        && node.sources().count() == 4 + usize::from(node.optional_source(4).is_some())
         && queries.has_float_rows()
         && [queries, keys, values].iter().all(|tensor| tensor.element().is_some())
         && key_count.is_multiple_of(FLOAT_GROUP)
@@ -82,7 +82,7 @@ impl Operator for Attend {
         let scratch = &mut private.scratch;
         match pass {
             // Backwards, because a head's last tokens see the most keys and should not be left to the end.
-            Pass::Tiles(dealer) => team.deal(dealer, attention.tiles(), LONGEST_RUN_OF_TILES, |tiles| {
+            Pass::Tiles(dealer) => team.deal(dealer, attention.tiles(), 1..=LONGEST_RUN_OF_TILES, |tiles| {
                 kernels.attend(
                     &attention,
                     attention.tiles() - tiles.end..attention.tiles() - tiles.start,

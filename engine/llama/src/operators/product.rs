@@ -67,7 +67,7 @@ impl ProductNode {
         if self.experts.map_or(self.input.size()[1], Tensor::rows) <= MOST_STREAMED_TOKENS {
             multiply(team.share(tiles));
         } else {
-            team.deal(&self.dealer, tiles, LONGEST_RUN_OF_TILES, multiply);
+            team.deal(&self.dealer, tiles, team.kernels().tiles_at_once()..=LONGEST_RUN_OF_TILES, multiply);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The memory that operators share, and each thread's own.
 
 use std::cell::{Cell, UnsafeCell};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use numaserve_kernels::{InputBlock, Kernels, Routing, Scratch};
@@ -87,22 +87,28 @@ pub(crate) struct Team<'a> {
 }
 
 impl<'a> Team<'a> {
+    pub(crate) fn kernels(self) -> Kernels {
+        self.workspace.kernels
+    }
+
     /// This thread's even share of `total` items.
     pub(crate) fn share(self, total: usize) -> Range<usize> {
         total * self.index / self.count..total * (self.index + 1) / self.count
     }
 
-    /// Deals out `total` items in runs of at most `longest`, to whichever thread is free, until cancelled.
+    /// Deals out `total` items in runs of one of `lengths`, to whichever thread is free, until cancelled.
     /// Every thread must call this once, with the same arguments.
     pub(crate) fn deal(
         self,
         Dealer(tickets): &Dealer,
         total: usize,
-        longest: usize,
+        lengths: RangeInclusive<usize>,
         mut work: impl FnMut(Range<usize>),
     ) {
         const RUNS_PER_THREAD: usize = 8;
-        let length = (total / (self.count * RUNS_PER_THREAD)).next_multiple_of(2).max(1).min(longest);
+        let length = (total / (self.count * RUNS_PER_THREAD))
+            .next_multiple_of(2)
+            .clamp(*lengths.start(), *lengths.end());
         let runs = total.div_ceil(length);
         loop {
             // Read first: then whoever skips a run did so before the last ticket went, and ggml's own check
