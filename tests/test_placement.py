@@ -127,6 +127,15 @@ def test_a_thread_that_is_moved_is_noticed():
         assert server.replicas()[0]["pid"] == first["pid"] and "replica 0 is misplaced" in server.log()
 
 
+def test_threads_that_are_crowded_onto_one_cpu_are_noticed():
+    with Daemon(TINY, "--replicas", "1", config="placement_check_seconds = 1") as server:
+        [replica] = server.replicas()
+        for thread in threads_of(replica["pid"]):
+            os.sched_setaffinity(thread, replica["cpus"][:1])
+        [problem] = wait_until(lambda: server.replicas()[0]["placement_problems"])
+        assert problem.startswith("no thread may run on CPU")
+
+
 def test_under_strict_placement_a_moved_worker_finishes_its_request_and_is_replaced():
     own, *_, other = sorted(os.sched_getaffinity(0))
     config = f'placement = "strict"\nplacement_check_seconds = 1\n[[model]]\ncpus = [{own}]'

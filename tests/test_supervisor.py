@@ -6,8 +6,10 @@ import json
 import os
 import random
 import re
+import resource
 import shutil
 import signal
+import socket
 import threading
 import time
 from collections import Counter
@@ -137,6 +139,26 @@ def test_a_crash_loop_backs_off_while_the_other_replica_serves(tmp_path):
         assert server.complete(max_tokens=2).headers["x-numaserve-replica"] == "1"
         shutil.copy(TINY, model)
         server.wait_until_idle()
+
+
+def test_one_replicas_failed_first_load_leaves_the_other_its_chance():
+    with Daemon(GRANITE, "--replicas", "2", wait=False) as server:
+        os.kill(wait_until(lambda: server.replicas()[0]["pid"]), signal.SIGABRT)
+        server.wait_until_idle()
+        assert [replica["last_failure"] for replica in server.replicas()] == ["exited", None]
+
+
+def test_running_out_of_descriptors_condemns_no_worker():
+    with Daemon(TINY, "--replicas", "1", config="stall_seconds = 1") as server:
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.ExitStack() as connections:
+            for _ in range(100):
+                connections.enter_context(socket.create_connection(server.address.split(":")))
+            wait_until(lambda: len(os.listdir(f"/proc/{server.process.pid}/fd")) == 64)
+            assert server.complete(max_tokens=1).json()["error"]["code"] == "too_many_connections"
+            time.sleep(2.5)
+        wait_until(lambda: server.complete(max_tokens=1).status_code == 200)
+        assert server.metric("replica_restarts_total") == 0
 
 
 def outcome_of_request(server, stream):

@@ -80,6 +80,12 @@ def test_pages_that_were_moved_away_are_noticed(guest):
     assert any(line.startswith("Replica 0 is misplaced: only") for line in guest.lines("moved table"))
 
 
+def test_an_interleaved_replica_whose_pages_gather_on_one_node_is_noticed(guest):
+    [before], [after] = guest.replicas("even status"), guest.replicas("lopsided status")
+    assert before["placement_problems"] == []
+    assert after["placement_problems"] == ["under half of the planned share of its memory is on node 0"]
+
+
 def test_strict_placement_replaces_a_worker_whose_pages_were_moved(guest):
     replicas = guest.replicas("strict status")
     assert [replica["last_failure"] for replica in replicas] == ["misplaced", None]

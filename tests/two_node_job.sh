@@ -74,6 +74,15 @@ await '"idle"' 2
 report starved
 stop
 
+{ cat /tmp/config.toml && printf '[[model]]\nnodes = [0, 1]\nreplicas = 1\n'; } >/tmp/spanning.toml
+serve "$tiny" --config /tmp/spanning.toml
+await '"idle"' 1
+report even
+move_first_worker_to_node_1
+await 'under half' 1
+report lopsided
+stop
+
 echo 'placement = "strict"' >>/tmp/config.toml
 serve "$tiny" --config /tmp/config.toml
 await '"idle"' 2

@@ -34,6 +34,8 @@ fn main() -> ExitCode {
         Command::Worker { spec } => {
             // Started as /proc/self/exe, it would be "exe" in `top`.
             let _ = nix::sys::prctl::set_name(c"numaserve-work");
+            // The launcher asked for this too, but running a binary that has file capabilities clears it.
+            let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
             return numaserve_engine::run_worker(&spec);
         }
         Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),

@@ -22,8 +22,24 @@ pub fn prove(pid: u32, plan: &ReplicaPlan) -> Option<Proof> {
     let wanted = format!("{}:{}", plan.memory_policy(), ranges(&plan.nodes));
     let other_policy = numa_maps.lines().map(policy).find(|&policy| policy != wanted);
     let local_memory_ratio = local_ratio(&numa_maps, &plan.nodes);
-    let stray_cpus: Vec<_> = cpus.into_iter().filter(|cpu| !plan.cpus.contains(cpu)).collect();
+    let stray_cpus: Vec<_> = cpus.iter().copied().filter(|cpu| !plan.cpus.contains(cpu)).collect();
+    let idle_cpus: Vec<_> = [&plan.threads.prefill, &plan.threads.decode]
+        .into_iter()
+        .flatten()
+        .copied()
+        .filter(|cpu| !cpus.contains(cpu))
+        .collect();
+    let is_starved = |&(&node, &planned): &(&usize, &u64)| {
+        let planned = planned as f64 / plan.footprint.bytes() as f64;
+        plan.nodes.len() > 1 && local_ratio(&numa_maps, &[node]).is_some_and(|found| found < planned / 2.0)
+    };
+    let starved: Vec<_> =
+        plan.nodes.iter().zip(&plan.bytes_by_node).filter(is_starved).map(|(&node, _)| node).collect();
     let problems = [
+        (!idle_cpus.is_empty()).then(|| format!("no thread may run on {}", listed("CPU", &idle_cpus))),
+        (!starved.is_empty()).then(|| {
+            format!("under half of the planned share of its memory is on {}", listed("node", &starved))
+        }),
         (!stray_cpus.is_empty()).then(|| format!("some threads may run on {}", listed("CPU", &stray_cpus))),
         other_policy.map(|policy| {
             format!("its memory policy is {policy}, not {wanted}; in a container, grant CAP_SYS_NICE")
@@ -37,7 +53,7 @@ pub fn prove(pid: u32, plan: &ReplicaPlan) -> Option<Proof> {
         },
     ];
     Some(Proof {
-        cpus_bound: stray_cpus.is_empty(),
+        cpus_bound: stray_cpus.is_empty() && idle_cpus.is_empty(),
         memory_bound: local_memory_ratio.is_some() && other_policy.is_none(),
         memory_policy: local_memory_ratio.map(|_| other_policy.unwrap_or(&wanted).into()),
         local_memory_ratio,

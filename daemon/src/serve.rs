@@ -5,6 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use nix::sys::resource::{getrlimit, setrlimit};
 use numaserve_protocol::WorkerSpec;
 use numaserve_router::{Fleet, Seat, Settings};
 use tokio::net::TcpListener;
@@ -17,7 +19,7 @@ use crate::launcher::Launcher;
 use crate::machine::{Binder, Machine};
 use crate::plan::{Plan, ReplicaPlan};
 use crate::signals::StopSignals;
-use crate::supervisor::Supervisor;
+use crate::supervisor::{Siblings, Supervisor};
 use crate::survey::Survey;
 
 /// Once the workers are gone, how long requests get to tell their clients so.
@@ -27,6 +29,8 @@ pub fn serve(config: Config) -> Result<(), Error> {
     if config.models.is_empty() {
         return Err(ConfigError::NoModel.into());
     }
+    // Each connection takes a descriptor, and the usual soft limit is only 1,024.
+    let _best_effort = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
     // The router needs little, and may have to share its cores with a replica.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
     let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
@@ -67,7 +71,9 @@ async fn run(config: Arc<Config>) -> Result<(), Error> {
     let sockets = tempfile::Builder::new().prefix("numaserve-").permissions(private).tempdir();
     let sockets = sockets.map_err(|error| Error::Host("make a folder for the workers' sockets", error))?;
     let (stop, stopped) = watch::channel(false);
-    let have_loaded: Vec<_> = config.models.iter().map(|_| Arc::default()).collect();
+    let replicas_of = |model| plan.replicas.iter().filter(|replica| replica.model == model).count();
+    let siblings: Vec<_> =
+        (0..config.models.len()).map(|model| Arc::new(Siblings::new(replicas_of(model)))).collect();
     let supervisor = |(id, plan): (usize, ReplicaPlan)| {
         Ok(Supervisor {
             id,
@@ -75,7 +81,7 @@ async fn run(config: Arc<Config>) -> Result<(), Error> {
             slot: fleet.add_replica(plan.model, seat(id, &plan)),
             spec: worker_spec(&config, &survey, &plan, &sockets.path().join(format!("{id}.sock"))),
             settings: config.supervision,
-            model_has_loaded: Arc::clone(&have_loaded[plan.model]),
+            siblings: Arc::clone(&siblings[plan.model]),
             stop: stopped.clone(),
             plan,
         })

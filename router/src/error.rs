@@ -32,9 +32,14 @@ impl ApiError {
     }
 
     pub(crate) fn not_ready() -> Self {
-        let detail = ErrorDetail::server("no replica is ready: the model is loading; see /status");
+        let detail = ErrorDetail::server("no replica is ready: they are loading or down; see /status");
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail.with_code("not_ready"))
             .retry_after(Duration::from_secs(2))
+    }
+
+    pub(crate) fn too_many_connections() -> Self {
+        let message = "the server has too many open connections; try again later";
+        Self::overloaded("too_many_connections", message, Duration::ZERO)
     }
 
     pub(crate) fn worker_failed() -> Self {

@@ -16,6 +16,7 @@ use crate::pool::{Pool, Ticket};
 use crate::worker::{Worker, WorkerError};
 use crate::{RequestId, Settings};
 
+const WAIT_FOR_SOCKET: Duration = Duration::from_millis(100);
 /// How long a worker may take to check a request.
 const PREPARE_LIMIT: Duration = Duration::from_secs(60);
 
@@ -62,6 +63,7 @@ async fn prepare(pool: &Pool, id: &RequestId, request: &Generation) -> Result<Pr
                 return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
             }
             Ok(Err(WorkerError::Unreachable)) => {}
+            Ok(Err(WorkerError::NoSocket)) => return Err(ApiError::too_many_connections()),
             // The request may be the cause, so no other worker sees it.
             Ok(Err(WorkerError::Broken(_))) => return Err(ApiError::worker_failed()),
             Err(_) => {
@@ -128,6 +130,7 @@ impl Run {
         let answer = match relayed {
             Ok(answer) => answer.map_err(|detail| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, detail)),
             Err(WorkerError::Refused(detail)) => Err(ApiError::new(StatusCode::BAD_REQUEST, detail)),
+            Err(WorkerError::NoSocket) => Err(ApiError::too_many_connections()),
             Err(WorkerError::Unreachable) => return Err(ApiError::worker_failed()),
             Err(WorkerError::Broken(how)) => {
                 tracing::warn!(id = %self.id, "replica {} failed during a request: {how}", lease.replica);
@@ -182,9 +185,12 @@ impl Run {
         let cancel = async {
             // A cancel that overtook its request would be lost.
             accepted.notified().await;
-            match worker.cancel(&self.id).await {
-                Ok(()) => std::future::pending().await,
-                Err(error) => error,
+            loop {
+                match worker.cancel(&self.id).await {
+                    Ok(()) => std::future::pending().await,
+                    Err(WorkerError::NoSocket) => sleep(WAIT_FOR_SOCKET).await,
+                    Err(error) => return error,
+                }
             }
         };
         timeout(self.settings.stop_grace, cancel)

@@ -28,7 +28,7 @@ use tokio::net::TcpListener;
 
 use error::ApiError;
 pub use fleet::Fleet;
-pub use pool::{Slot, WorkerHandle};
+pub use pool::{Probe, Slot, WorkerHandle};
 pub use replica::{Proof, Seat};
 
 const MOST_BODY_BYTES: usize = 16 << 20;

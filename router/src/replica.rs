@@ -47,7 +47,5 @@ pub(crate) struct WorkerRecord {
     /// Its socket and its report, once it can serve.
     pub serving: Option<(PathBuf, Loaded)>,
     pub proof: Option<Proof>,
-    /// It has yet to answer the last question about its progress.
-    pub is_silent: bool,
     pub has_answered: bool,
 }

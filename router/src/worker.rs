@@ -14,7 +14,7 @@ use numaserve_protocol::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::UnixStream;
+use tokio::net::UnixSocket;
 
 const MOST_REPLY_BYTES: usize = 32 << 20;
 
@@ -24,6 +24,8 @@ pub(crate) enum WorkerError {
     Refused(ErrorDetail),
     /// The request was never sent.
     Unreachable,
+    /// It was never sent, because this process has no descriptor left.
+    NoSocket,
     /// The worker is gone or makes no sense. Says how, in words that hold nothing of the request.
     Broken(String),
 }
@@ -83,7 +85,8 @@ impl Worker {
             .header(REQUEST_ID_HEADER, id)
             .body(Body::from(serde_json::to_vec(body).map_err(broken)?))
             .map_err(broken)?;
-        let socket = UnixStream::connect(&self.socket).await.map_err(|_| WorkerError::Unreachable)?;
+        let socket = UnixSocket::new_stream().map_err(|_| WorkerError::NoSocket)?;
+        let socket = socket.connect(&self.socket).await.map_err(|_| WorkerError::Unreachable)?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.map_err(broken)?;
         tokio::spawn(connection);

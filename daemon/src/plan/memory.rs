@@ -14,6 +14,8 @@ pub const MODEST_CONTEXT: usize = 8192;
 pub struct Room {
     pub on_node: Vec<u64>,
     pub under_limit: u64,
+    /// How many replicas lie on each node.
+    tenants: Vec<usize>,
 }
 
 impl Room {
@@ -22,15 +24,23 @@ impl Room {
         Self {
             on_node: machine.nodes.iter().map(|node| available(node.memory)).collect(),
             under_limit: available(machine.memory_limit),
+            tenants: vec![0; machine.nodes.len()],
         }
     }
 
+    /// What is left after one more replica, and the bytes that each of its nodes took.
+    pub fn with_replica(&self, span: &Span, bytes: u64) -> Option<(Self, Vec<u64>)> {
+        let mut room = self.clone();
+        span.nodes.iter().for_each(|&node| room.tenants[node] += 1);
+        room.take(span, bytes).map(|shares| (room, shares))
+    }
+
+    /// Whether the replica on `span` could grow by `bytes`.
     pub fn holds(&self, span: &Span, bytes: u64) -> bool {
         self.shares(span, bytes).is_some()
     }
 
-    /// Gives the bytes that each of the span's nodes took.
-    pub fn take(&mut self, span: &Span, bytes: u64) -> Option<Vec<u64>> {
+    fn take(&mut self, span: &Span, bytes: u64) -> Option<Vec<u64>> {
         let shares = self.shares(span, bytes)?;
         span.nodes.iter().zip(&shares).for_each(|(&node, share)| self.on_node[node] -= share);
         self.under_limit -= bytes;
@@ -44,7 +54,9 @@ impl Room {
         let (mut shares, mut left) = (vec![0; span.nodes.len()], bytes);
         for (member, sharing) in fullest_first.into_iter().zip((1..=span.nodes.len() as u64).rev()) {
             let even = left.div_ceil(sharing);
-            if even > room(member) && !span.contains_overflow {
+            // The kernel turns to another node only once this one is full, which would starve a neighbour.
+            let may_fill = span.contains_overflow && self.tenants[span.nodes[member]] == 1;
+            if even > room(member) && !may_fill {
                 return None;
             }
             shares[member] = even.min(room(member));

@@ -18,8 +18,10 @@ use cores::Pools;
 pub use error::PlanError;
 use seats::Seating;
 
-/// A model with at most one part in this many of the largest one's weights makes do with spare cores.
+/// A model makes do with spare cores if it has under one part in this many of the largest one's weights,
 const SMALL_PART: u64 = 8;
+/// and at most this many bytes of them.
+const SMALL_BYTES: u64 = 2 << 30;
 
 /// What one model asks of the machine.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +39,8 @@ impl Demand {
     }
 
     fn is_small_among(&self, demands: &[Self]) -> bool {
-        demands.iter().any(|other| other.least().weights / SMALL_PART > self.least().weights)
+        let weights = self.least().weights;
+        weights <= SMALL_BYTES && demands.iter().any(|other| other.least().weights / SMALL_PART > weights)
     }
 }
 
@@ -105,7 +108,7 @@ impl Plan {
                 threads: crew.threads(),
                 footprint,
                 has_room_for_file: room.holds(&seat.span, demand.file_bytes),
-                reasons: reasons::of_replica(demands, seat, crew, footprint),
+                reasons: reasons::of_replica(machine, demands, seat, crew, footprint),
             }
         };
         let replicas: Vec<_> = seats.iter().zip(&crews).map(replica).collect();

@@ -11,23 +11,33 @@ use super::{Demand, ReplicaPlan};
 use crate::display::{counted, listed, size};
 use crate::machine::{Machine, Node};
 
-pub fn of_replica(demands: &[Demand], seat: &Seat, crew: &Crew, footprint: Footprint) -> Vec<String> {
+pub fn of_replica(
+    machine: &Machine,
+    demands: &[Demand],
+    seat: &Seat,
+    crew: &Crew,
+    footprint: Footprint,
+) -> Vec<String> {
     let demand = &demands[seat.model];
-    let mut reasons = vec![for_nodes(demand, seat), for_threads(demands, demand, &crew.threads())];
+    let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, &crew.threads())];
     reasons.extend(for_context(demand, footprint));
     reasons
 }
 
-fn for_nodes(demand: &Demand, seat: &Seat) -> String {
+fn for_nodes(machine: &Machine, demand: &Demand, seat: &Seat) -> String {
     let (count, needed) = (seat.span.nodes.len(), size(demand.least().bytes()));
     let cost = match seat.span.reach {
         Reach::Node => {
+            let node = &machine.nodes[seat.span.nodes[0]];
             let cause = match demand.footprints[..] {
                 _ if demand.overrides.is_pinned() => "the config chose its place",
                 [] => "no model was named, so its size is not checked",
+                _ if node.memory.is_none() => "the model is taken to fit one node",
                 _ => "the model fits one node",
             };
-            return format!("{cause}; its memory is bound to that node, so every read is local");
+            let reads =
+                if node.hides_sockets() { "but its reads cross sockets" } else { "so every read is local" };
+            return format!("{cause}; its memory is bound to its node, {reads}");
         }
         Reach::Socket => "they share a socket, so a read costs little more, but there are fewer replicas",
         Reach::Sockets => {

@@ -7,7 +7,10 @@ use super::error::Shortage;
 use super::memory::Room;
 use super::spans::{Reach, Span, neighbourhoods, widenings};
 use super::{Demand, PlanError};
+use crate::config::Overrides;
 use crate::machine::Machine;
+
+const MOST_TIMES_FEWER_CORES: usize = 3;
 
 /// A replica's place, before it has its cores.
 pub struct Seat {
@@ -20,8 +23,6 @@ pub struct Seating<'a> {
     machine: &'a Machine,
     demands: &'a [Demand],
     pools: &'a Pools<'a>,
-    /// How many more replicas than were asked for could have a thread.
-    spare_threads: usize,
     pub seats: Vec<Seat>,
     pub room: Room,
 }
@@ -35,32 +36,29 @@ impl<'a> Seating<'a> {
         let asked = |model: usize| demands[model].overrides.replicas.map_or(1, usize::from);
         let (replicas, cores) =
             ((0..demands.len()).map(asked).fold(0, usize::saturating_add), machine.most_threads());
-        let Some(spare_threads) = cores.checked_sub(replicas) else {
+        if replicas > cores {
             return Err(PlanError::TooManyReplicas {
                 replicas,
                 cores,
                 under_quota: machine.cpu_quota.is_some(),
             });
-        };
-        let mut seating =
-            Self { machine, demands, pools, spare_threads, seats: Vec::new(), room: Room::new(machine) };
+        }
+        let mut seating = Self { machine, demands, pools, seats: Vec::new(), room: Room::new(machine) };
 
         let mut models: Vec<_> = (0..demands.len()).collect();
-        models.sort_by_key(|&model| Reverse(demands[model].least().bytes()));
-        let (pinned, mut free): (Vec<_>, Vec<_>) =
-            models.into_iter().partition(|&model| demands[model].overrides.is_pinned());
-        for model in pinned {
-            (0..asked(model)).try_for_each(|_| seating.add_asked(model))?;
-            while seating.add_extra(model) {}
-        }
-        for round in 0..free.iter().map(|&model| asked(model)).max().unwrap_or_default() {
-            free.iter()
+        models.sort_by_key(|&model| {
+            (!demands[model].overrides.is_pinned(), Reverse(demands[model].least().bytes()))
+        });
+        for round in 0..models.iter().map(|&model| asked(model)).max().unwrap_or_default() {
+            models
+                .iter()
                 .filter(|&&model| round < asked(model))
                 .try_for_each(|&model| seating.add_asked(model))?;
         }
-        free.retain(|&model| !demands[model].is_small_among(demands));
-        while !free.is_empty() {
-            free.retain(|&model| seating.add_extra(model));
+        models
+            .retain(|&model| demands[model].overrides.is_pinned() || !demands[model].is_small_among(demands));
+        while !models.is_empty() {
+            models.retain(|&model| seating.add_extra(model));
         }
         Ok(seating)
     }
@@ -80,7 +78,7 @@ impl<'a> Seating<'a> {
             let bytes = self.demands[model].least().bytes();
             widenings(&self.machine.nodes, &open, others)
                 .into_iter()
-                .find(|span| self.room.holds(span, bytes))
+                .find(|span| self.room.with_replica(span, bytes).is_some())
         });
         self.seat(model, span.ok_or_else(|| self.shortage(model))?);
         Ok(())
@@ -88,25 +86,34 @@ impl<'a> Seating<'a> {
 
     /// Adds a replica that nobody asked for, on nodes that would otherwise stand idle.
     fn add_extra(&mut self, model: usize) -> bool {
-        if self.demands[model].overrides.replicas.is_some() || self.spare_threads == 0 {
+        if self.demands[model].overrides.replicas.is_some() {
             return false;
         }
         let vacant: Vec<_> =
             self.open_nodes(model).into_iter().filter(|&node| self.is_vacant(model, node)).collect();
-        // One that crosses sockets would be much slower than a sibling that does not.
-        let siblings = self.seats.iter().filter(|seat| seat.model == model);
-        let farthest = siblings.map(|seat| seat.span.reach).fold(Reach::Socket, Reach::max);
-        let Some(span) = self.best_span(model, &vacant, 1).filter(|span| span.reach <= farthest) else {
-            return false;
+        // One that crosses sockets, or has far fewer cores, would be much slower than its siblings.
+        let first = &self.seats.iter().find(|seat| seat.model == model).expect("one was asked for").span;
+        let cores =
+            |span: &Span| span.with_cores.iter().map(|&node| self.pools.size(model, node)).sum::<usize>();
+        let keeps_up = |span: &Span| {
+            span.reach <= first.reach.max(Reach::Socket)
+                && cores(span) * MOST_TIMES_FEWER_CORES >= cores(first)
         };
-        self.spare_threads -= 1;
+        let Some(span) = self.best_span(model, &vacant, 1).filter(keeps_up) else { return false };
+        let room_before = self.room.clone();
         self.seat(model, span);
+        if self.pools.divide(&self.seats).is_err() {
+            self.seats.pop();
+            self.room = room_before;
+            return false;
+        }
         true
     }
 
     fn seat(&mut self, model: usize, span: Span) {
-        let bytes_by_node =
-            self.room.take(&span, self.demands[model].least().bytes()).expect("it was seen to fit");
+        let (room, bytes_by_node) =
+            self.room.with_replica(&span, self.demands[model].least().bytes()).expect("it was seen to fit");
+        self.room = room;
         self.seats.push(Seat { model, span, bytes_by_node });
     }
 
@@ -125,8 +132,12 @@ impl<'a> Seating<'a> {
             let cores: usize = span.nodes.iter().map(share).sum();
             (span.reach, span.nodes.len(), taken, span.total_distance(nodes), Reverse(cores))
         };
-        let fitting =
-            |size| of_size(size).into_iter().filter(|span| self.room.holds(span, bytes)).min_by_key(cost);
+        let fitting = |size| {
+            of_size(size)
+                .into_iter()
+                .filter(|span| self.room.with_replica(span, bytes).is_some())
+                .min_by_key(cost)
+        };
         // Nothing beats one node, and most models fit one.
         let alone = fitting(fewest).filter(|span| span.reach == Reach::Node);
         alone.or_else(|| (fewest..=candidates.len()).filter_map(fitting).min_by_key(cost))
@@ -150,11 +161,17 @@ impl<'a> Seating<'a> {
     fn is_vacant(&self, model: usize, node: usize) -> bool {
         let is_pinned = self.demands[model].overrides.is_pinned();
         let is_rival = |other: usize| !is_pinned && !self.demands[other].is_small_among(self.demands);
+        let will_come = |other: usize| {
+            let Overrides { nodes, cpus, replicas, .. } = &self.demands[other].overrides;
+            let is_named = nodes.as_ref().is_some_and(|ids| ids.contains(&self.machine.nodes[node].id));
+            is_named && cpus.is_none() && replicas.is_none()
+        };
         !self.sharers(model, node).any(|seat| seat.model == model || is_rival(seat.model))
+            && !(0..self.demands.len()).any(|other| is_rival(other) && will_come(other))
     }
 
     fn shortage(&self, model: usize) -> PlanError {
-        let (demand, Room { on_node, under_limit }) = (&self.demands[model], &self.room);
+        let (demand, Room { on_node, under_limit, .. }) = (&self.demands[model], &self.room);
         let needed = demand.least().bytes();
         let node = |node: usize| (format!("node {}", self.machine.nodes[node].id), on_node[node]);
         PlanError::DoesNotFit(Shortage {

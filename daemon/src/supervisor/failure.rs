@@ -42,8 +42,7 @@ impl Failure {
         }
     }
 
-    /// Whether, with no worker of the model loaded yet, it points at the model or the settings.
-    pub fn makes_a_restart_futile(&self) -> bool {
+    pub fn may_be_the_models_fault(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::Process(_) | Self::Exited { .. } | Self::OutOfMemory)
     }
 

@@ -6,12 +6,13 @@ mod process;
 mod stall;
 
 use std::future::ready;
+use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use numaserve_protocol::{Loaded, Progress, WorkerSpec};
-use numaserve_router::{Proof, Slot, WorkerHandle};
+use numaserve_router::{Probe, Proof, Slot, WorkerHandle};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -36,10 +37,21 @@ pub struct Supervisor {
     pub settings: Supervision,
     pub launcher: Launcher,
     pub slot: Slot,
-    /// Set by the first of the model's workers that loads.
-    pub model_has_loaded: Arc<AtomicBool>,
+    pub siblings: Arc<Siblings>,
     /// Set when the workers are to end.
     pub stop: watch::Receiver<bool>,
+}
+
+/// What the supervisors of one model's replicas share.
+pub struct Siblings {
+    one_has_loaded: AtomicBool,
+    yet_to_fail: AtomicUsize,
+}
+
+impl Siblings {
+    pub fn new(count: usize) -> Self {
+        Self { one_has_loaded: false.into(), yet_to_fail: count.into() }
+    }
 }
 
 /// How far one worker got.
@@ -52,11 +64,16 @@ struct Career {
 impl Supervisor {
     /// Returns once told to stop, with the worker ended and reaped.
     pub async fn run(self) -> Result<(), Error> {
-        let mut backoff = Backoff::default();
+        let (mut backoff, mut has_failed) = (Backoff::default(), false);
         loop {
             let mut career = Career::default();
             let Err(failure) = self.run_one_worker(&mut career).await else { return Ok(()) };
-            if failure.makes_a_restart_futile() && !self.model_has_loaded.load(Ordering::Relaxed) {
+            let is_last_to_fail = failure.may_be_the_models_fault()
+                && !std::mem::replace(&mut has_failed, true)
+                && self.siblings.yet_to_fail.fetch_sub(1, Ordering::Relaxed) == 1;
+            if (is_last_to_fail || failure.is_permanent())
+                && !self.siblings.one_has_loaded.load(Ordering::Relaxed)
+            {
                 let (reason, permanent) = (failure.to_string(), failure.is_permanent());
                 return Err(Error::Load { model: self.spec.model, reason, permanent });
             }
@@ -81,8 +98,8 @@ impl Supervisor {
         };
         career.has_answered = handle.has_answered();
         drop(handle);
-        // A worker has nothing to save, so it needs no gentler signal.
-        let status = worker.kill().await?;
+        let Some(status) = self.kill(worker).await else { return Ok(()) };
+        let status = status?;
         ended.map_err(|failure| match failure {
             // Freeing a large model outlasts the wait for its exit.
             Failure::Killed | Failure::Unresponsive if oom_kills.could_explain(status) => {
@@ -90,6 +107,23 @@ impl Supervisor {
             }
             other => other,
         })
+    }
+
+    /// A worker has nothing to save, so it needs no gentler signal. `None` if we are to stop before it is gone.
+    async fn kill(&self, worker: WorkerProcess) -> Option<std::io::Result<ExitStatus>> {
+        let give_up = async {
+            sleep(self.settings.stall).await;
+            self.slot.failed(Failure::Unresponsive.name());
+            tracing::error!(
+                "replica {}'s worker is stuck in the kernel, and holds its memory until it dies",
+                self.id
+            );
+            self.told_to_stop().await;
+        };
+        tokio::select! {
+            status = worker.kill() => Some(status),
+            () = give_up => None,
+        }
     }
 
     async fn watch(
@@ -108,9 +142,10 @@ impl Supervisor {
             },
             () = stalled(limit, || ready(sign_of_loading(pid))) => return Failure::Stalled(limit),
         };
-        self.model_has_loaded.store(true, Ordering::Relaxed);
+        self.siblings.one_has_loaded.store(true, Ordering::Relaxed);
         let serve = async {
-            let proof = self.prove(pid, handle).await;
+            let proof = self.first_proof(pid).await;
+            handle.proved(proof.clone());
             if let Some(failure) = self.judge(&proof, &[]) {
                 return failure;
             }
@@ -129,16 +164,23 @@ impl Supervisor {
 
     async fn sign_of_serving(&self, handle: &WorkerHandle, oom_kills: &OomKills) -> Sign<Progress> {
         let before = OomKills::now();
-        let Some(progress) = handle.progress(&self.spec.socket).await else { return Sign::Silence };
-        oom_kills.survived(&before);
-        if progress == Progress::Idle { Sign::Resting } else { Sign::Mark(progress) }
+        match handle.probe(&self.spec.socket).await {
+            Probe::Silence => Sign::Silence,
+            Probe::NotSent => Sign::Resting,
+            Probe::Answer(progress) => {
+                oom_kills.survived(&before);
+                if progress == Progress::Idle { Sign::Resting } else { Sign::Mark(progress) }
+            }
+        }
     }
 
     /// Completes only under strict placement, once a misplaced worker has finished its request.
     async fn keep_proving(&self, pid: u32, handle: &WorkerHandle, mut last: Proof) -> Failure {
         loop {
             sleep(self.settings.placement_check).await;
-            let proof = self.prove(pid, handle).await;
+            // It could be read before, so the worker is dying or we are short of descriptors.
+            let Some(proof) = self.prove(pid).await else { continue };
+            handle.proved(proof.clone());
             if let Some(failure) = self.judge(&proof, &last.problems) {
                 handle.retire().await;
                 return failure;
@@ -147,21 +189,21 @@ impl Supervisor {
         }
     }
 
-    async fn prove(&self, pid: u32, handle: &WorkerHandle) -> Proof {
+    async fn first_proof(&self, pid: u32) -> Proof {
+        if let Some(proof) = self.prove(pid).await {
+            return proof;
+        }
+        // Most likely it is dying, and then its exit is the news.
+        sleep(WAIT_FOR_EXIT).await;
+        Proof {
+            problems: vec!["the kernel's account of it in /proc cannot be read".into()],
+            ..Proof::default()
+        }
+    }
+
+    async fn prove(&self, pid: u32) -> Option<Proof> {
         let plan = self.plan.clone();
-        let proof = match tokio::task::spawn_blocking(move || prove(pid, &plan)).await {
-            Ok(Some(proof)) => proof,
-            _ => {
-                // Most likely it is dying, and then its exit is the news.
-                sleep(WAIT_FOR_EXIT).await;
-                Proof {
-                    problems: vec!["the kernel's account of it in /proc cannot be read".into()],
-                    ..Proof::default()
-                }
-            }
-        };
-        handle.proved(proof.clone());
-        proof
+        tokio::task::spawn_blocking(move || prove(pid, &plan)).await.ok()?
     }
 
     fn judge(&self, Proof { problems, .. }: &Proof, known: &[String]) -> Option<Failure> {

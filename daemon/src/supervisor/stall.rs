@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 const LOOKS: u32 = 4;
 
 pub enum Sign<T> {
-    /// It has nothing to do, and says so.
+    /// It has nothing to do, or cannot be blamed.
     Resting,
     /// It has progressed if this differs from the last one.
     Mark(T),

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::path::Path;
 use std::ptr::NonNull;
 
+use nix::libc;
 use numaserve_kernels::Kernels;
 
 use crate::log::{TextSink, explained};
@@ -44,6 +45,17 @@ unsafe impl Send for Model {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Model {}
 
+/// Once the loader has freed a staging buffer, glibc would serve blocks of its size from the heap, where their
+/// pages stay resident.
+fn keep_large_blocks_off_the_heap() {
+    const LARGE: i32 = 2 << 20;
+    // SAFETY: neither setting has a precondition.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * LARGE);
+    }
+}
+
 impl Model {
     /// Reads the weights into anonymous memory. A mapped file would be one copy shared by all nodes.
     /// Without `kernels`, llama.cpp does all the arithmetic.
@@ -81,6 +93,7 @@ impl Model {
             unsafe { (*progress.cast::<&mut dyn FnMut(f32)>())(share) };
             true
         }
+        keep_large_blocks_off_the_heap();
         let path = c_path(path)?;
         // SAFETY: `path` is terminated and outlives the call; the loader catches its own exceptions.
         let load = || unsafe {
@@ -96,9 +109,6 @@ impl Model {
             NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
         };
         let raw = claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load))?;
-        // The loader's staging buffers are free now, but the heap would keep their pages.
-        // SAFETY: it has no precondition.
-        unsafe { nix::libc::malloc_trim(0) };
         // SAFETY: the model is live, and owns the vocabulary for as long as it is.
         Ok(Self { raw, kernels, extent, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
     }

@@ -13,8 +13,10 @@ use crate::worker::{StartError, choose_kernels};
 
 /// A context that nobody chose is at least this long, or as long as the model's own.
 const SHORTEST_CONTEXT: usize = 4096;
-/// Code that has not run yet, graphs, and the operators' working memory.
-const LATER_BYTES: u64 = 40 << 20;
+/// Our operators' rounded copies of their inputs take at most one part in this many of llama.cpp's buffers.
+const WORKSPACE_PART: u64 = 5;
+/// Code that has not run yet, graphs, and each thread's stack and scratch.
+const LATER_BYTES: u64 = 28 << 20;
 /// A cell's record in the cache, and the token as text, as JSON and in the tokenizer.
 const BYTES_A_TOKEN: u64 = 512;
 
@@ -33,9 +35,12 @@ pub(super) fn footprints(
             doubling.take_while(|&context| context < trained).chain([trained]).collect()
         }
     };
-    // By now this process holds all that a worker does before its weights.
-    let _reader = PromptReader::new(Arc::clone(&model), trained);
-    let resident = procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10;
+    let resident = {
+        // With these, this process holds all that a worker does but its buffers.
+        let _reader = PromptReader::new(Arc::clone(&model), trained);
+        let _context = outline_context(&model, contexts[0].min(SHORTEST_CONTEXT))?;
+        procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
+    };
 
     let checkpoint = checkpoint_bytes(&model)?;
     let footprint = |context| {
@@ -46,7 +51,7 @@ pub(super) fn footprints(
             context,
             weights,
             state,
-            compute: compute.max(loading),
+            compute: (compute + compute / WORKSPACE_PART).max(loading),
             prompt_cache: checkpoint.min(state),
             process: resident + LATER_BYTES + BYTES_A_TOKEN * context as u64,
         })
@@ -54,11 +59,14 @@ pub(super) fn footprints(
     contexts.into_iter().map(footprint).collect()
 }
 
-fn memory_use(model: &Model, context: usize) -> Result<MemoryUse, StartError> {
+fn outline_context(model: &Model, tokens: usize) -> Result<Context<'_>, StartError> {
     // Its one thread never runs, and so is never pinned.
-    Context::new(model, &ContextSettings::new(context, vec![0]))
-        .and_then(|context| context.memory_use())
-        .map_err(|error| StartError::Context(context, error))
+    Context::new(model, &ContextSettings::new(tokens, vec![0]))
+        .map_err(|error| StartError::Context(tokens, error))
+}
+
+fn memory_use(model: &Model, tokens: usize) -> Result<MemoryUse, StartError> {
+    outline_context(model, tokens)?.memory_use().map_err(|error| StartError::Context(tokens, error))
 }
 
 /// The state that cannot be rewound is the part that does not grow with the context.

@@ -13,7 +13,7 @@ use crate::metrics::Metrics;
 use crate::replica::{Replica, Seat};
 use crate::scheduler::{Decision, Event, ReplicaState, Scheduler, TicketId};
 use crate::worker::Worker;
-pub use slot::{Slot, WorkerHandle};
+pub use slot::{Probe, Slot, WorkerHandle};
 
 pub(crate) struct Snapshot<'a> {
     pub model: &'a str,
@@ -90,9 +90,10 @@ impl Pool {
 
     pub(crate) fn add_replica(self: &Arc<Self>, seat: Seat) -> Slot {
         let mut state = self.lock();
+        let replica = state.scheduler.add_replica(seat.prefill_threads);
         state.replicas.push(Replica { seat, ..Replica::default() });
         state.verdicts.push(watch::Sender::new(None));
-        Slot { pool: Arc::clone(self), replica: state.scheduler.add_replica() }
+        Slot { pool: Arc::clone(self), replica }
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot<'_> {
@@ -108,7 +109,7 @@ impl Pool {
         let states = state.scheduler.replicas();
         let mut replicas: Vec<_> = (0..states.len()).filter(|&replica| states[replica].can_serve()).collect();
         replicas.sort_by_key(|&replica| {
-            (state.replicas[replica].worker.is_silent, states[replica] != ReplicaState::Idle)
+            (state.scheduler.is_silent(replica), states[replica] != ReplicaState::Idle)
         });
         replicas.into_iter().filter_map(|replica| state.worker(replica)).collect()
     }

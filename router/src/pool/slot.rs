@@ -9,7 +9,14 @@ use tokio::sync::watch;
 use super::Pool;
 use crate::replica::{Proof, WorkerRecord};
 use crate::scheduler::{Decision, Event};
-use crate::worker::Worker;
+use crate::worker::{Worker, WorkerError};
+
+pub enum Probe {
+    Answer(Progress),
+    Silence,
+    /// Through no fault of the worker's.
+    NotSent,
+}
 
 /// The supervisor's hold on one replica.
 #[derive(Clone)]
@@ -55,11 +62,16 @@ impl WorkerHandle {
         self.record(|worker| worker.has_answered)
     }
 
-    pub async fn progress(&self, socket: &Path) -> Option<Progress> {
-        self.record(|worker| worker.is_silent = true);
-        let progress = Worker::at(socket.into()).progress().await.ok()?;
-        self.record(|worker| worker.is_silent = false);
-        Some(progress)
+    /// Until it answers, other replicas get requests first.
+    pub async fn probe(&self, socket: &Path) -> Probe {
+        self.apply(Event::Probed);
+        let probe = match Worker::at(socket.into()).progress().await {
+            Ok(progress) => Probe::Answer(progress),
+            Err(WorkerError::NoSocket) => Probe::NotSent,
+            Err(_) => return Probe::Silence,
+        };
+        self.apply(Event::ProbeEnded);
+        probe
     }
 
     /// Completes when the worker can no longer be trusted to be idle, and must be killed.

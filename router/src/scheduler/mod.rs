@@ -1,5 +1,6 @@
 //! Who runs where. A state machine with no clock, I/O or await: events go in and decisions come out.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
@@ -57,6 +58,8 @@ pub(crate) enum Event {
     WorkerExited(usize),
     /// The worker is to get no further request.
     Retire(usize),
+    Probed(usize),
+    ProbeEnded(usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +71,9 @@ pub(crate) enum Decision {
 
 pub(crate) struct Scheduler {
     replicas: Vec<ReplicaState>,
+    threads: Vec<usize>,
+    /// Those that have yet to answer their last probe.
+    silent: BTreeSet<usize>,
     retiring: BTreeSet<usize>,
     being_checked: BTreeSet<TicketId>,
     queue: BTreeSet<TicketId>,
@@ -81,6 +87,8 @@ impl Scheduler {
     pub(crate) fn new(queue_places: usize) -> Self {
         Self {
             replicas: Vec::new(),
+            threads: Vec::new(),
+            silent: BTreeSet::new(),
             retiring: BTreeSet::new(),
             being_checked: BTreeSet::new(),
             queue: BTreeSet::new(),
@@ -91,7 +99,8 @@ impl Scheduler {
     }
 
     /// Gives its index.
-    pub(crate) fn add_replica(&mut self) -> usize {
+    pub(crate) fn add_replica(&mut self, threads: usize) -> usize {
+        self.threads.push(threads);
         self.replicas.push(ReplicaState::Loading);
         self.replicas.len() - 1
     }
@@ -103,6 +112,10 @@ impl Scheduler {
 
     pub(crate) fn replicas(&self) -> &[ReplicaState] {
         &self.replicas
+    }
+
+    pub(crate) fn is_silent(&self, replica: usize) -> bool {
+        self.silent.contains(&replica)
     }
 
     pub(crate) fn waiting(&self) -> usize {
@@ -152,6 +165,8 @@ impl Scheduler {
                 self.replicas[replica] = ReplicaState::Down;
                 self.retiring.remove(&replica);
             }
+            Event::Probed(replica) => drop(self.silent.insert(replica)),
+            Event::ProbeEnded(replica) => drop(self.silent.remove(&replica)),
             Event::Retire(replica) => drop(self.retiring.insert(replica)),
         }
         if let Some(&replica) =
@@ -160,7 +175,9 @@ impl Scheduler {
             self.replicas[replica] = ReplicaState::Down;
             return Some(Decision::Retired { replica });
         }
-        let replica = self.replicas.iter().position(|&replica| replica == ReplicaState::Idle)?;
+        let idle = (0..self.replicas.len()).filter(|&replica| self.replicas[replica] == ReplicaState::Idle);
+        let replica =
+            idle.min_by_key(|&replica| (self.is_silent(replica), Reverse(self.threads[replica])))?;
         let ticket = self.queue.pop_first()?;
         self.replicas[replica] = ReplicaState::Busy(ticket);
         self.started.insert(replica, now);

@@ -5,7 +5,7 @@ use super::*;
 fn ready(replicas: usize, queue_places: usize, now: Instant) -> Scheduler {
     let mut scheduler = Scheduler::new(queue_places);
     for _ in 0..replicas {
-        let replica = scheduler.add_replica();
+        let replica = scheduler.add_replica(1);
         assert_eq!(scheduler.handle(WorkerReady(replica), now), None);
     }
     scheduler
@@ -55,6 +55,19 @@ fn an_unconfirmed_stop_kills_the_worker_but_never_its_successor() {
 }
 
 #[test]
+fn the_widest_idle_replica_goes_first_and_a_silent_one_last() {
+    let (now, mut scheduler) = (Instant::now(), Scheduler::new(0));
+    for threads in [20, 4, 18] {
+        let replica = scheduler.add_replica(threads);
+        scheduler.handle(WorkerReady(replica), now);
+    }
+    scheduler.handle(Probed(0), now);
+    for (ticket, replica) in [(1, 2), (2, 1), (3, 0)] {
+        assert_eq!(scheduler.handle(Arrived(ticket), now), Some(Start { ticket, replica }));
+    }
+}
+
+#[test]
 fn a_retiring_worker_finishes_its_request_and_gets_no_other() {
     let now = Instant::now();
     let mut scheduler = ready(1, 4, now);
@@ -94,7 +107,7 @@ fn under_random_events_no_replica_has_two_requests_and_none_idles_beside_a_queue
             Broke(ticket) => drop(open.remove(&ticket)),
             WorkerExited(replica) => (alive[replica], computing[replica]) = (false, None),
             WorkerReady(replica) => alive[replica] = true,
-            Admitted(_) | Abandoned(_) | WorkerStarted(_) | Retire(_) => {}
+            Admitted(_) | Abandoned(_) | WorkerStarted(_) | Retire(_) | Probed(_) | ProbeEnded(_) => {}
         }
         match scheduler.handle(event, now) {
             Some(Start { ticket, replica }) => {

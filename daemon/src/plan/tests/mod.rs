@@ -111,6 +111,33 @@ fn unequal_nodes_hold_unequal_shares_only_where_the_overflow_stays_among_them() 
 }
 
 #[test]
+fn an_interleaved_replica_never_counts_on_overflowing_a_node_that_it_shares() {
+    let machine = machine("pack:2 [numa(memory=32GiB)] core:8 pu:1");
+    let bound = |gib| with(model(gib), |overrides| overrides.nodes = Some(vec![0]));
+    assert_eq!(planned(&machine, &[model(36), bound(10)]).len(), 2);
+    assert!(refusal(&machine, &[model(36), bound(18)]).contains("`36 GiB` does not fit"));
+}
+
+#[test]
+fn a_replica_that_nobody_asked_for_spoils_nothing() {
+    let small_nodes = machine("pack:2 [numa(memory=32GiB)] core:8 pu:1");
+    let on = |gib, ids: &[usize]| with(model(gib), |overrides| overrides.nodes = Some(ids.into()));
+    assert_eq!(
+        planned(&small_nodes, &[on(20, &[0, 1]), on(14, &[1])]),
+        ["0: 0 / 0-7 / 8 / 8", "1: 1 / 8-15 / 8 / 8"]
+    );
+
+    let eight_threads = with(model(18), |overrides| overrides.threads = NonZeroUsize::new(8));
+    assert_eq!(nodes(&Machine { cpu_quota: Some(10.0), ..machine(XEON) }, eight_threads), [[0]]);
+    assert_eq!(nodes(&Machine::synthetic(XEON, &CpuSet::from_range(19..=39)), model(18)), [[1]]);
+    let plan = Plan::new(&machine(XEON_SUB_NUMA), &[on(20, &[0, 1]), model(14)]).unwrap();
+    assert_eq!(
+        Vec::from_iter(plan.replicas.iter().map(|it| (it.model, it.nodes[0]))),
+        [(0, 0), (0, 1), (1, 2), (1, 3)]
+    );
+}
+
+#[test]
 fn memory_without_cores_is_the_last_resort() {
     let machine = machine("pack:2 [numa(memory=16GiB)] [numa(memory=64GiB)] core:4 pu:1");
     assert_eq!(nodes(&machine, model(8)), [[0], [2]]);
@@ -185,7 +212,7 @@ fn more_replicas_than_nodes_divide_the_cores() {
 fn two_models_get_a_socket_each_and_a_small_one_spare_cores() {
     let machine = machine(XEON);
     assert_eq!(
-        planned(&machine, &[model(18), model(12)]),
+        planned(&machine, &[model(42), model(5)]),
         ["0: 0 / 0-19,40-59 / 20 / 16", "1: 1 / 20-39,60-79 / 20 / 16"]
     );
     assert_eq!(
