@@ -23,7 +23,7 @@ LAYER = [
 
 def write_hollow_model(path, layers):
     """Each layer has 459 MiB."""
-    writer, total = start("llama", "hollow", layers, VOCABULARY, context=1 << 26), 0
+    writer, total = start("llama", "hollow", layers, VOCABULARY, context=1 << 22), 0
     attention(writer, width=WIDTH, heads=64, kv_heads=8, head=128)
     writer.add_feed_forward_length(HIDDEN)
     tensors = [("token_embd.weight", (WIDTH, VOCABULARY), Q.Q4_0), ("output_norm.weight", (WIDTH,), Q.F32)]

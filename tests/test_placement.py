@@ -39,9 +39,10 @@ def test_the_weights_are_anonymous_memory_marked_for_huge_pages(server):
     assert 0.95 < max(marked) / model.stat().st_size < 1.02
 
 
-def test_each_compute_thread_has_a_cpu_of_its_own(server):
-    [replica] = server.replicas()
-    masks = [os.sched_getaffinity(thread) for thread in threads_of(replica["pid"])]
+def test_each_compute_thread_has_a_cpu_of_its_own():
+    with Daemon(TINY, "--replicas", "1", config="[[model]]\nthreads = 2") as server:
+        [replica] = server.replicas()
+        masks = [os.sched_getaffinity(thread) for thread in threads_of(replica["pid"])]
     pinned = [cpu for mask in masks if len(mask) == 1 for cpu in mask]
     siblings = {
         Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus").read_text() for cpu in replica["cpus"]

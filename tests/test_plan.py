@@ -76,7 +76,7 @@ def test_a_model_on_the_hub_is_planned_from_its_header(hub):
 
 
 def test_a_model_that_cannot_fit_is_not_downloaded(hub):
-    arguments = ["org/big", "--listen", "127.0.0.1:0", "--context", str(1 << 26)]
+    arguments = ["org/big", "--listen", "127.0.0.1:0", "--context", str(1 << 22)]
     result = run("serve", *arguments, env={**os.environ, **hub.variables})
     assert_refused(result, BAD_INPUT, "`org/big` does not fit", "bytes")
     assert hub.sent < 32 * MIB
@@ -108,8 +108,10 @@ def test_predicted_memory_is_just_above_the_peak_at_full_context(model):
 
 def test_the_doctor_checks_everything_and_gives_a_fix_for_each_warning():
     report = reported("doctor", SMALL)
-    checks = "instruction_set sockets binding cpu_quota huge_pages numa_balancing governor swap memlock fit bandwidth"
-    assert {finding["check"] for finding in report["findings"]} == set(checks.split())
+    assert {finding["check"] for finding in report["findings"]} == {
+        *("instruction_set", "sockets", "binding", "cpu_quota", "huge_pages", "numa_balancing"),
+        *("governor", "swap", "memlock", "fit", "bandwidth"),
+    }
     assert all(bool(finding["fix"]) == (finding["level"] == "warning") for finding in report["findings"])
     node = report["nodes"][0]
     bytes_a_token = node["read_bytes_per_second"] / node["decode_ceiling_tokens_per_second"][SMALL]

@@ -24,8 +24,8 @@ stop() {
   wait "$daemon"
 }
 ask() {
-  busybox wget -SqO "/tmp/answer$1" --post-data '{"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}' \
-    $url/v1/completions 2>"/tmp/headers$1"
+  local body='{"prompt": "The capital of France is", "max_tokens": 3, "temperature": 0}'
+  busybox wget -SqO "/tmp/answer$1" --post-data "$body" $url/v1/completions 2>"/tmp/headers$1"
   echo "$(grep -i x-numaserve-replica "/tmp/headers$1" | tr -dc 0-9) $(cat "/tmp/answer$1")"
 }
 report() {

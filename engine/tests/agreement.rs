@@ -65,10 +65,11 @@ fn assert_agrees(path: &Path, most_divergence: f64) {
     }
 }
 
+/// Rounding gives up to 1.3e-5, and one row in 16 dropped from the expert products alone at least 3.8e-5.
 #[test]
 fn the_stand_ins_agree() {
     for name in ["qwen3-30b-a3b", "qwen3.5-35b-a3b", "qwen3-next-80b-a3b", "qwen3.5-2b", "gpt-oss-20b"] {
-        assert_agrees(&stand_in(name), 1e-4);
+        assert_agrees(&stand_in(name), 3e-5);
     }
 }
 

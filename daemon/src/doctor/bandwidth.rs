@@ -76,7 +76,7 @@ impl NodeRate {
             .filter_map(|peer| peer.read_bytes_per_second)
             .any(|theirs| rate < LEAST_SHARE_OF_PEER * theirs)
         {
-            let fix = "another node is much faster: stop what else runs here, and fill every memory channel of this one";
+            let fix = "another node is much faster: stop what else runs here, and fill every memory channel";
             return Finding::warning("bandwidth", found, fix);
         }
         Finding::ok("bandwidth", found)

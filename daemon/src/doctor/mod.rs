@@ -93,7 +93,8 @@ fn instruction_set() -> Finding {
         _ => Finding::warning(
             "instruction_set",
             "AVX2 but no AVX-512 VNNI, so the slower kernels run",
-            "in a virtual machine, pass the host's CPU model through; otherwise it takes Cascade Lake, Zen 4 or later",
+            "in a virtual machine, pass the host's CPU model through; \
+             otherwise it takes Cascade Lake, Zen 4 or later",
         ),
     }
 }
@@ -103,7 +104,8 @@ fn sockets(machine: &Machine) -> Finding {
         Some(node) => Finding::warning(
             "sockets",
             format!("the firmware shows {} as the one node {}", listed("socket", &node.sockets), node.id),
-            "turn node interleaving off (or NUMA on) in the firmware; give a virtual machine a node for each socket",
+            "turn node interleaving off (or NUMA on) in the firmware; \
+             give a virtual machine a node for each socket",
         ),
         None => Finding::ok(
             "sockets",
@@ -134,7 +136,8 @@ fn cpu_quota(machine: &Machine) -> Finding {
                 machine.most_threads(),
                 counted(cores, "core")
             ),
-            "lift it (CPUQuota= in systemd, --cpus in Docker), and limit by a cpuset instead (AllowedCPUs=, --cpuset-cpus)",
+            "lift it (CPUQuota= in systemd, --cpus in Docker), \
+             and limit by a cpuset instead (AllowedCPUs=, --cpuset-cpus)",
         ),
         None if !machine.simulated && Path::new("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").exists() => {
             Finding::unknown("cpu_quota", "this host has cgroup v1, whose limits a plan does not read")

@@ -23,7 +23,10 @@ pub enum PlanError {
     Unusable { model: String, kind: &'static str, asked: Vec<usize>, usable: Vec<usize> },
     #[error("`{model}` asks for {} outside its `nodes`; leave out one of the two keys", listed("CPU", cpus))]
     CpusOutsideNodes { model: String, cpus: Vec<usize> },
-    #[error("`{}` and `{}` both ask for the core of CPU {cpu}, and replicas never share one", models[0], models[1])]
+    #[error(
+        "`{}` and `{}` both ask for the core of CPU {cpu}, and replicas never share one",
+        models[0], models[1]
+    )]
     SharedCore { models: [String; 2], cpu: usize },
     #[error(
         "`{model}` asks for {threads} threads, but a replica of it can have only {}; lower `threads` and \

@@ -41,7 +41,8 @@ fn for_nodes(machine: &Machine, demand: &Demand, seat: &Seat) -> String {
         }
         Reach::Socket => "they share a socket, so a read costs little more, but there are fewer replicas",
         Reach::Sockets => {
-            "many reads cross sockets, so decode gains far less than the cores suggest, and there are fewer replicas"
+            "many reads cross sockets, so decode gains far less than the cores suggest, \
+             and there are fewer replicas"
         }
         Reach::NodesWithoutCores => {
             "some have none of its cores, so reads from those are slow and set decode's pace"
@@ -53,7 +54,8 @@ fn for_nodes(machine: &Machine, demand: &Demand, seat: &Seat) -> String {
     };
     let remote = 100 * (count - 1) / count;
     format!(
-        "{cause}; it is interleaved over {count} nodes, and about {remote}% of a thread's reads are from another: {cost}"
+        "{cause}; it is interleaved over {count} nodes, \
+         and about {remote}% of a thread's reads are from another: {cost}"
     )
 }
 
@@ -65,7 +67,8 @@ fn for_threads(demands: &[Demand], demand: &Demand, Threads { prefill, decode }:
         "it is small beside the largest model, so it makes do with cores that the others can spare".into()
     } else if decode < prefill {
         format!(
-            "prefill is bound by arithmetic and takes all {prefill} cores; decode is bound by memory and takes {decode}"
+            "prefill is bound by arithmetic and takes all {prefill} cores; \
+             decode is bound by memory and takes {decode}"
         )
     } else {
         format!("both phases have one thread on each physical core, {prefill} in all")
@@ -99,7 +102,8 @@ pub fn of_machine(machine: &Machine, replicas: &[ReplicaPlan], router_has_spare_
         about_nodes(&|node| node.memory.is_none(), "of unknown size, so nothing was checked to fit"),
         about_nodes(
             &Node::hides_sockets,
-            "the firmware shows several sockets as one node; turn node interleaving off to get a replica on each",
+            "the firmware shows several sockets as one node; \
+             turn node interleaving off to get a replica on each",
         ),
         about_nodes(
             &|node| is_unused(node) && node.cores.is_empty(),

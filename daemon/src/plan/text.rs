@@ -97,6 +97,9 @@ fn memory_by_use(ReplicaPlan { footprint, .. }: &ReplicaPlan) -> Option<String> 
         [footprint.weights, footprint.state, footprint.compute, footprint.prompt_cache, footprint.process];
     let [weights, state, compute, prompt_cache, process] = parts.map(size);
     (footprint.context > 0).then(|| {
-        format!("weights take {weights}, the KV cache and state {state}, compute buffers {compute}, the prompt cache {prompt_cache} and the program {process}")
+        format!(
+            "weights take {weights}, the KV cache and state {state}, compute buffers {compute}, \
+             the prompt cache {prompt_cache} and the program {process}"
+        )
     })
 }

@@ -16,7 +16,7 @@ pub enum Measurement {
     Costs { subject: Subject, depths: Vec<usize>, decoded_tokens: usize },
     /// Answered with [`Ceilings`].
     Ceilings { compute_cpus: Vec<usize> },
-    /// Answered, without loading, with the [`Footprint`] at `context`, or else at rising ones that the model takes.
+    /// Answered, without loading, with the [`Footprint`] at `context`, or else at rising contexts.
     Footprints { model: PathBuf, kernels: KernelChoice, context: Option<usize> },
 }
 

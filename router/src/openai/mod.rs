@@ -47,8 +47,9 @@ pub(crate) async fn completions(
 
 pub(crate) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
     let created = app.started_unix_seconds;
-    let model = |pool: &Arc<Pool>| json!({"id": pool.names[0], "object": "model", "created": created, "owned_by": "numaserve"});
-    Json(json!({"object": "list", "data": app.fleet.pools.iter().map(model).collect::<Vec<_>>()}))
+    let model = |id: &str| json!({"id": id, "object": "model", "created": created, "owned_by": "numaserve"});
+    let models: Vec<_> = app.fleet.pools.iter().map(|pool| model(&pool.names[0])).collect();
+    Json(json!({"object": "list", "data": models}))
 }
 
 async fn answer(app: &App, id: &RequestId, route: Route, body: Body) -> Result<Response, ApiError> {
