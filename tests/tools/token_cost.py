@@ -2,7 +2,7 @@
 
     token_cost.py PATH/TO/numaserve
 
-The model is as small as a model can be, and its own time is included, so each figure is an upper bound.
+Each figure is a streamed token's whole time, on a model as small as can be, less that model's operators.
 """
 
 import json
@@ -19,7 +19,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Q
 from random_gguf import attention, block, finish, start, weights
 
-VOCABULARY, WIDTH, TOKENS, ROUNDS = 250_000, 32, 400, 9
+VOCABULARY, WIDTH, TOKENS, ROUNDS = 250_000, 32, 400, 5
 LOGIT_DEVIATION = 3
 SETTINGS: dict[str, dict[str, float]] = {
     "greedy": {"temperature": 0},
@@ -51,6 +51,17 @@ def milliseconds_a_token(url: str, settings: dict[str, float]) -> float:
     return 1000 * (time.perf_counter() - started) / TOKENS
 
 
+def milliseconds_in_operators(numaserve: str, model: Path) -> float:
+    command = [numaserve, "bench", str(model), "--depth", "200", "--rounds", "1", "--profile", "--json"]
+    _, decode = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["figures"]
+    return 1000 * float(sum(decode["seconds_by_operator"].values()))
+
+
+def one_round(url: str, numaserve: str, model: Path) -> list[float]:
+    own = milliseconds_in_operators(numaserve, model)
+    return [milliseconds_a_token(url, settings) - own for settings in SETTINGS.values()]
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
@@ -62,7 +73,7 @@ def main() -> None:
                 url = next(found[0] for line in daemon.stderr if (found := re.search(r"http://\S+", line)))
                 next(line for line in daemon.stderr if "is ready" in line)
                 time.sleep(0.1)
-                rounds = [[milliseconds_a_token(url, it) for it in SETTINGS.values()] for _ in range(ROUNDS)]
+                rounds = [one_round(url, sys.argv[1], model) for _ in range(ROUNDS)]
             finally:
                 daemon.terminate()
     for name, times in zip(SETTINGS, zip(*rounds, strict=True), strict=True):
