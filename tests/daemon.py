@@ -4,9 +4,11 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -65,6 +67,10 @@ def is_running(pid):
 def cpu_ticks(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
     return int(fields[11]) + int(fields[12])
+
+
+def peak_bytes(pid):
+    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
 class Daemon:
@@ -132,8 +138,24 @@ class Daemon:
         assert values, f"no {name} has {labels}"
         return sum(values)
 
-    def complete(self, prompt="Once upon a time", **fields):
-        return self.http.post("/v1/completions", json={"prompt": prompt, "temperature": 0, **fields})
+    def complete(self, prompt="Once upon a time", key="none", **fields):
+        body, headers = {"prompt": prompt, "temperature": 0, **fields}, {"authorization": f"Bearer {key}"}
+        return self.http.post("/v1/completions", json=body, headers=headers)
+
+    def chat(self, messages, key="none", **fields):
+        body, headers = {"messages": messages, "temperature": 0, **fields}, {"authorization": f"Bearer {key}"}
+        response = self.http.post("/v1/chat/completions", json=body, headers=headers)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    @contextmanager
+    def unread_request(self, key="none", **fields):
+        """An endless completion, whose client hangs up at the end of the block."""
+        body = json.dumps({"prompt": "1 2 3", "ignore_eos": True, **fields})
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {key}\r\n"
+        with socket.create_connection(self.address.split(":")) as connection:
+            connection.sendall(f"{head}content-length: {len(body)}\r\n\r\n{body}".encode())
+            yield connection
 
     def endless_stream(self, **fields):
         """A streamed answer that runs to the end of the context unless `max_tokens` is given."""
@@ -141,6 +163,12 @@ class Daemon:
         return self.client.completions.create(
             model=self.model, prompt="1 2 3", stream=True, extra_body=extra, **fields
         )
+
+    @staticmethod
+    def worker_is_saving(pid):
+        spec = json.loads(Path(f"/proc/{pid}/cmdline").read_text().split("\0")[2])
+        with httpx.Client(transport=httpx.HTTPTransport(uds=spec["socket"])) as worker:
+            return worker.post("http://worker/progress").json() == "Saving"
 
     def terminate(self):
         self.process.send_signal(signal.SIGTERM)

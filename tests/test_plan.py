@@ -10,7 +10,18 @@ from pathlib import Path
 import pytest
 from hollow_model import write_hollow_model
 
-from daemon import BAD_INPUT, GRANITE, SMALL, STAND_INS, Daemon, assert_refused, pulled, reported, run
+from daemon import (
+    BAD_INPUT,
+    GRANITE,
+    SMALL,
+    STAND_INS,
+    Daemon,
+    assert_refused,
+    peak_bytes,
+    pulled,
+    reported,
+    run,
+)
 
 XEON = {**os.environ, "HWLOC_SYNTHETIC": "pack:2 [numa(memory=192GiB)] core:20 pu:2(indexes=2*40:1*2)"}
 MIB = 1 << 20
@@ -93,15 +104,14 @@ def test_a_model_that_cannot_fit_is_not_downloaded(hub):
 )
 def test_predicted_memory_is_just_above_the_peak_at_full_context(model):
     context = 4096
-    arguments = [model, "--replicas", "1", "--context", str(context)]
+    arguments = [model, "--replicas", "1", "--context", str(context), "--prompt-cache-mib", "16"]
     predicted = reported("plan", *arguments)["replicas"][0]["memory"]["total_bytes"]
     with Daemon(*arguments) as server:
         prompt = [300 + index % 1000 for index in range(context - 20)]
         assert (
             server.complete(prompt, ignore_eos=True, temperature=1).json()["usage"]["total_tokens"] == context
         )
-        status = Path(f"/proc/{server.replicas()[0]['pid']}/status").read_text()
-    peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10
+        peak = peak_bytes(server.replicas()[0]["pid"])
     print(f"predicted {predicted / MIB:.0f} MiB, peak {peak / MIB:.0f} MiB")
     assert peak <= predicted <= peak + max(peak // 10, 64 * MIB)
 

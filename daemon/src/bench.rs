@@ -74,12 +74,13 @@ fn measure(arguments: BenchArguments, scratch: PathBuf) -> Result<Report, Error>
 
     let (source, kernels) = (arguments.model.parse::<ModelSource>()?, arguments.kernels.into());
     let (files, depths) = (source.fetch()?, Vec::from_iter(arguments.depth.into_iter().map(usize::from)));
-    let overrides = Overrides { replicas: Some(NonZeroUsize::MIN), ..Overrides::default() };
+    let overrides =
+        Overrides { replicas: Some(NonZeroUsize::MIN), prompt_cache_bytes: Some(0), ..Overrides::default() };
     let mut demand = survey::demand(&source.name(), &files, kernels, overrides)?;
     let context = context_for(depths.iter().copied().max().unwrap_or_default());
     let too_short = demand.footprints.partition_point(|footprint| footprint.context < context);
     demand.footprints.drain(..too_short.min(demand.footprints.len() - 1));
-    let replica = Plan::new(&machine, &[demand])?.replicas.swap_remove(0);
+    let replica = Plan::new(&Machine::detect()?, &[demand])?.replicas.swap_remove(0);
 
     let host = host_on(&replica.cpus, &replica.nodes);
     if let Some(error) = &host.launcher.unbound {

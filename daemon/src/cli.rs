@@ -65,6 +65,9 @@ pub struct ModelFlags {
     /// The most tokens of prompt and answer together [default: chosen by the memory that there is]
     #[arg(long, env = "NUMASERVE_CONTEXT", value_name = "N")]
     pub context: Option<NonZeroUsize>,
+    /// Each replica's memory for the states of past prompts [default: chosen by the memory that there is]
+    #[arg(long, env = "NUMASERVE_PROMPT_CACHE_MIB", value_name = "N")]
+    pub prompt_cache_mib: Option<u32>,
     /// Whose arithmetic to use [default: auto]
     #[arg(long, env = "NUMASERVE_KERNELS", ignore_case = true)]
     pub kernels: Option<Kernels>,

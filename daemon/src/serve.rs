@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
-use numaserve_protocol::WorkerSpec;
-use numaserve_router::{Fleet, Seat, Settings};
+use numaserve_protocol::{CacheSpec, WorkerSpec};
+use numaserve_router::{Fleet, Keys, Seat, Settings};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
@@ -28,6 +28,10 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub fn serve(config: Config) -> Result<(), Error> {
     if config.models.is_empty() {
         return Err(ConfigError::NoModel.into());
+    }
+    if let Some(disk) = &config.prompt_cache_disk {
+        numaserve_engine::prepare_cache_folder(&disk.folder)
+            .map_err(|error| ConfigError::CacheFolder(disk.folder.clone(), error))?;
     }
     // Each connection takes a descriptor, and the usual soft limit is only 1,024.
     let _best_effort = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
@@ -50,7 +54,8 @@ async fn run(config: Arc<Config>) -> Result<(), Error> {
     let listener = TcpListener::bind(&config.listen).await.map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?;
     let (stop_accepting, told_to_stop) = oneshot::channel::<()>();
-    let settings = Settings { max_wait: config.max_wait, stop_grace: config.supervision.stall };
+    let keys = Keys::new(config.keys.iter().cloned(), config.share_prompt_cache);
+    let settings = Settings { keys, stop_grace: config.supervision.stall };
     let shutdown = async move { drop(told_to_stop.await) };
     let mut router = JoinSet::new();
     router.spawn(numaserve_router::serve(listener, settings, Arc::clone(&fleet), shutdown));
@@ -109,6 +114,7 @@ async fn run(config: Arc<Config>) -> Result<(), Error> {
             () = signals.next() => {}
         }
     }
+    fleet.close();
     stop.send_replace(true);
     supervisors.join_all().await;
     drop(tokio::time::timeout(LAST_WORDS, router.join_next()).await);
@@ -118,8 +124,10 @@ async fn run(config: Arc<Config>) -> Result<(), Error> {
 /// Plans before a download, which may be in vain, and again with the memory that is free after it.
 fn fetch_and_plan(config: &Config) -> Result<(Survey, Plan), Error> {
     let mut survey = Survey::outline(config)?;
-    survey.plan(&Machine::detect()?)?;
-    survey.fetch(config)?;
+    if survey.has_downloads() {
+        survey.plan(&Machine::detect()?)?;
+        survey.fetch(config)?;
+    }
     let plan = survey.plan(&Machine::detect()?)?;
     Ok((survey, plan))
 }
@@ -150,13 +158,16 @@ fn seat(id: usize, plan: &ReplicaPlan) -> Seat {
 }
 
 fn worker_spec(config: &Config, survey: &Survey, plan: &ReplicaPlan, socket: &Path) -> WorkerSpec {
-    let parts = &survey.files[plan.model].parts;
     WorkerSpec {
-        model: parts[0].clone(),
+        model_files: survey.files[plan.model].parts.clone(),
         socket: socket.into(),
         context: plan.footprint.context,
         threads: plan.threads.clone(),
         kernels: config.models[plan.model].kernels,
-        uncached_files: if plan.has_room_for_file { Vec::new() } else { parts.clone() },
+        drops_page_cache: !plan.has_room_for_file,
+        prompt_cache: CacheSpec {
+            memory_bytes: plan.footprint.prompt_cache,
+            disk: config.prompt_cache_disk.clone().filter(|_| plan.footprint.prompt_cache > 0),
+        },
     }
 }

@@ -44,6 +44,10 @@ impl Survey {
         Ok(())
     }
 
+    pub fn has_downloads(&self) -> bool {
+        self.files.iter().any(ModelFiles::is_outline)
+    }
+
     pub fn plan(&self, machine: &Machine) -> Result<Plan, PlanError> {
         Plan::new(machine, &self.demands)
     }
@@ -71,7 +75,10 @@ pub fn demand(
         .lines()
         .find_map(|line| serde_json::from_str::<Result<Vec<Footprint>, String>>(line).ok());
     match answer {
-        Some(Ok(footprints)) => {
+        Some(Ok(mut footprints)) => {
+            if let Some(bytes) = overrides.prompt_cache_bytes {
+                footprints.iter_mut().for_each(|footprint| footprint.prompt_cache = bytes);
+            }
             Ok(Demand { name: name.into(), footprints, file_bytes: files.bytes, overrides })
         }
         Some(Err(reason)) => Err(failed(reason, true)),

@@ -12,12 +12,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
-use numaserve_llama::Token;
 use numaserve_protocol::{
     CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, END_OF_STREAM, ErrorBody, ErrorDetail, Generation, PREPARE_PATH,
     PROGRESS_PATH, Prepared, Progress, REQUEST_ID_HEADER,
 };
 
+use crate::Catalog;
 use crate::generate::Job;
 use crate::prompt::PromptReader;
 
@@ -27,6 +27,7 @@ const READER_STACK_BYTES: usize = 512 << 20;
 struct Api {
     /// Waited for without a thread, so that a request whose client has left never starts.
     reader: Arc<tokio::sync::Mutex<PromptReader>>,
+    catalog: Arc<Catalog>,
     prompts_begun: AtomicU64,
     jobs: mpsc::Sender<Job>,
     /// The last job's request id and cancel flag. The flag is gone once the job has ended.
@@ -41,7 +42,12 @@ impl IntoResponse for Refusal {
     }
 }
 
-pub(crate) fn start(socket: &Path, reader: PromptReader, jobs: mpsc::Sender<Job>) -> std::io::Result<()> {
+pub(crate) fn start(
+    socket: &Path,
+    reader: PromptReader,
+    catalog: Arc<Catalog>,
+    jobs: mpsc::Sender<Job>,
+) -> std::io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(1)
@@ -59,6 +65,7 @@ pub(crate) fn start(socket: &Path, reader: PromptReader, jobs: mpsc::Sender<Job>
         .layer(DefaultBodyLimit::disable())
         .with_state(Arc::new(Api {
             reader: Arc::new(reader.into()),
+            catalog,
             prompts_begun: 0.into(),
             jobs,
             running: Mutex::default(),
@@ -67,30 +74,34 @@ pub(crate) fn start(socket: &Path, reader: PromptReader, jobs: mpsc::Sender<Job>
     std::thread::Builder::new().name("api".into()).spawn(serve).map(drop)
 }
 
-async fn read_prompt(api: &Api, mut request: Generation) -> Result<(Generation, Vec<Token>), Refusal> {
-    if let Some(prompt) = request.prepared_tokens.take() {
-        return Ok((request, prompt));
-    }
-    let reader = Arc::clone(&api.reader).lock_owned().await;
+async fn read_prompt(api: &Api, request: Generation) -> Result<Prepared, Refusal> {
+    let (reader, catalog) = (Arc::clone(&api.reader).lock_owned().await, Arc::clone(&api.catalog));
     api.prompts_begun.fetch_add(1, Ordering::Relaxed);
-    let read = tokio::task::spawn_blocking(move || reader.read(&request).map(|prompt| (request, prompt)));
-    read.await.expect("a panic ends the process").map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
+    let read = move || {
+        let prompt = reader.read(&request)?;
+        let most_output = request.most_output(&prompt, reader.context);
+        Ok(catalog.describe(prompt, &request.cache_scope, most_output))
+    };
+    let prepared = tokio::task::spawn_blocking(read).await.expect("a panic ends the process");
+    prepared.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
 }
 
 async fn prepare(
     State(api): State<Arc<Api>>,
     Json(request): Json<Generation>,
 ) -> Result<Json<Prepared>, Refusal> {
-    let (_, tokens) = read_prompt(&api, request).await?;
-    Ok(Json(Prepared { tokens }))
+    read_prompt(&api, request).await.map(Json)
 }
 
 async fn generate(
     State(api): State<Arc<Api>>,
     headers: HeaderMap,
-    Json(request): Json<Generation>,
+    Json(mut request): Json<Generation>,
 ) -> Result<Response, Refusal> {
-    let (request, prompt) = read_prompt(&api, request).await?;
+    let prompt = match request.tokenized.take() {
+        Some(prompt) => prompt,
+        None => read_prompt(&api, request.clone()).await?.prompt,
+    };
     let mut running = api.running.lock().expect("a panic ends the process");
     if running.1.strong_count() > 0 {
         return Err(Refusal(StatusCode::CONFLICT, ErrorDetail::server("the replica is already generating")));
@@ -114,6 +125,8 @@ async fn progress(State(api): State<Arc<Api>>) -> Json<Progress> {
         Progress::Generating { steps: numaserve_llama::steps_computed() }
     } else if api.reader.try_lock().is_err() {
         Progress::ReadingPrompt { number: api.prompts_begun.load(Ordering::Relaxed) }
+    } else if api.catalog.is_writing() {
+        Progress::Saving
     } else {
         Progress::Idle
     })

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use numaserve_llama::{DecodeError, Model, Token};
+use numaserve_llama::{DecodeError, Model};
 use numaserve_protocol::{
-    Chunk, ChunkChoice, Delta, ErrorDetail, FinishReason, Generation, Prompt, PromptDetails, Timings, Usage,
+    Chunk, ChunkChoice, Delta, ErrorDetail, FinishReason, Generation, Prompt, PromptDetails, Timings,
+    TokenizedPrompt, Usage,
 };
 use tokio::sync::mpsc::UnboundedSender;
 
@@ -16,7 +17,7 @@ use crate::text::TextStream;
 
 pub(crate) struct Job {
     pub request: Generation,
-    pub prompt: Vec<Token>,
+    pub prompt: TokenizedPrompt,
     /// Dropped before `output`, so the worker is free by the time that the stream ends.
     pub cancel: Arc<AtomicBool>,
     /// Bounded by the context: there is at most a chunk for each token.
@@ -49,31 +50,25 @@ pub(crate) struct Generator<'model> {
 }
 
 impl<'model> Generator<'model> {
-    /// Computes one token, so that a model that loads but cannot run fails now and not on a client's request.
-    pub(crate) fn new(
-        model: &'model Model,
-        mut sequence: Sequence<'model>,
-        context: usize,
-    ) -> Result<Self, DecodeError> {
-        sequence.prefill(&[0], &AtomicBool::new(false))?;
-        sequence.clear();
-        Ok(Self { model, sequence, defaults: SamplerDefaults::of(model), context })
+    pub(crate) fn new(model: &'model Model, sequence: Sequence<'model>, context: usize) -> Self {
+        Self { model, sequence, defaults: SamplerDefaults::of(model), context }
     }
 
     pub(crate) fn run(&mut self, job: Job) {
         if let Err(DecodeError::Failed(error)) = self.generate(&job) {
             job.send(Chunk { error: Some(ErrorDetail::server(error.to_string())), ..Chunk::default() });
         }
+        job.send(Chunk { cache: Some(self.sequence.cache_report()), ..Chunk::default() });
     }
 
     fn generate(&mut self, job: &Job) -> Result<(), DecodeError> {
-        let Job { request, prompt, cancel, .. } = job;
-        let limit = request.max_tokens.unwrap_or(usize::MAX).min(self.context - prompt.len());
+        let (Job { request, cancel, .. }, prompt) = (job, &job.prompt.tokens);
+        let limit = request.most_output(&job.prompt, self.context);
         let mut sampler = Sampler::new(&request.sampling, &self.defaults, prompt);
         let mut text = TextStream::new(&request.stop);
 
         let started = Instant::now();
-        let (cached_tokens, mut logits) = self.sequence.prefill(prompt, cancel)?;
+        let (cached_tokens, mut logits) = self.sequence.prefill(&job.prompt, &request.cache_scope, cancel)?;
         let prefilled = Instant::now();
         let mut generated = 0;
         let last_chunk = loop {
@@ -105,6 +100,7 @@ impl<'model> Generator<'model> {
             predicted_ms: prefilled.elapsed().as_secs_f64() * 1e3,
         };
         job.send(Chunk { usage: Some(usage), timings: Some(timings), ..last_chunk });
+        self.sequence.finish();
         Ok(())
     }
 }

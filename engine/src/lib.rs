@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod cache;
 mod generate;
 mod measure;
 mod prompt;
@@ -11,6 +12,7 @@ mod sequence;
 mod text;
 mod worker;
 
+pub use cache::{Catalog, Identity, PromptCache, prepare_cache_folder};
 pub use measure::{divergence, run_measurement};
 pub use sequence::Sequence;
 pub use worker::{fastest_kernels, run_worker};

@@ -1,110 +1,193 @@
-//! The tokens that a context holds, and the reuse of their prefix by the next prompt.
+//! The tokens that a context holds, and the shortest way from there, or from the cache, to the next prompt.
 
-use std::sync::atomic::AtomicBool;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use numaserve_llama::{BATCH_TOKENS, Context, ContextSettings, DecodeError, LlamaError, Model, Token};
+use numaserve_llama::{BATCH_TOKENS, Context, DecodeError, Model, Token};
+use numaserve_protocol::{BLOCK_TOKENS, CacheReport, TokenizedPrompt};
 
-/// The next turn often changes a prompt's last few tokens, such as an opened thinking block.
-const TOKENS_AFTER_CHECKPOINT: usize = 8;
+use crate::PromptCache;
+use crate::cache::Audience;
+
+/// Saving a checkpoint costs about as much as computing this many tokens.
+const FEWEST_TOKENS_BETWEEN_CHECKPOINTS: usize = 8;
+/// So that a long prompt which is cancelled, or edited in the middle, is not all lost.
+const MOST_TOKENS_BETWEEN_CHECKPOINTS: usize = 4096;
 
 pub struct Sequence<'model> {
     model: &'model Model,
     context: Context<'model>,
+    cache: PromptCache,
+    /// Those whose rows the context has.
     tokens: Vec<Token>,
-    /// False after a batch that did not finish, which leaves its tokens in a recurrent state.
+    /// False after a batch or a restore that did not finish, when nothing but those rows can be trusted.
     intact: bool,
-    /// For models that cannot rewind: the state after the first `checkpoint_length` tokens, if that is not zero.
-    checkpoint: Vec<u8>,
-    checkpoint_length: usize,
+    /// The length of the last checkpoint of `tokens`.
+    saved: usize,
+    known: usize,
 }
 
 impl<'model> Sequence<'model> {
-    pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
-        let context = Context::new(model, settings)?;
-        Ok(Self {
-            model,
-            context,
-            tokens: Vec::new(),
-            intact: true,
-            checkpoint: Vec::new(),
-            checkpoint_length: 0,
-        })
+    /// Computes one token, so a model that loads but cannot run fails now and not on a client's request.
+    pub fn new(
+        model: &'model Model,
+        mut context: Context<'model>,
+        cache: PromptCache,
+    ) -> Result<Self, DecodeError> {
+        context.find_state_layout()?;
+        cache.set_shape(context.state_shape());
+        Ok(Self { model, context, cache, tokens: Vec::new(), intact: true, saved: 0, known: 0 })
     }
 
     /// Makes the sequence equal to `prompt`. Gives how many tokens were reused, and the next token's logits.
     pub fn prefill(
         &mut self,
-        prompt: &[Token],
+        prompt: &TokenizedPrompt,
+        scope: &str,
         cancel: &AtomicBool,
     ) -> Result<(usize, &mut [f32]), DecodeError> {
-        let common = self.tokens.iter().zip(prompt).take_while(|(held, wanted)| held == wanted).count();
-        // The last token is always computed, for its logits.
-        self.rewind(common.min(prompt.len() - 1));
-        let reused = self.tokens.len();
-
-        let needs_checkpoint = self.model.is_recurrent() || self.model.sliding_window().is_some();
-        let checkpoint_length = prompt.len().saturating_sub(TOKENS_AFTER_CHECKPOINT);
-        if needs_checkpoint && checkpoint_length > reused {
-            self.append_all(&prompt[reused..checkpoint_length], cancel)?;
-            self.context.save_partial_state(&mut self.checkpoint);
-            self.checkpoint_length = checkpoint_length;
+        let tokens = &prompt.tokens[..];
+        if !self.cache.begin(scope, tokens) {
+            self.clear();
         }
-        let rest = &prompt[self.tokens.len()..];
-        let (body, tail) = rest.split_at((rest.len() - 1) / BATCH_TOKENS * BATCH_TOKENS);
-        self.append_all(body, cancel)?;
-        Ok((reused, self.append(tail, 1, cancel)?))
+        // The last token is always computed, for its logits.
+        self.go_towards(&tokens[..tokens.len() - 1], cancel)?;
+        let reused = self.tokens.len();
+        self.saved = if self.cache.touch_end(&self.tokens, Audience::NextTurn) { reused } else { 0 };
+        let mut ends = self.ends(prompt);
+        let to_come = ends.split_off(&reused);
+        for (&length, &audience) in &ends {
+            self.cache.touch_end(&tokens[..length], audience);
+        }
+        self.cache.save_lost_blocks(&mut self.context, reused);
+
+        if self.context.state_shape().has_checkpoints {
+            for (length, audience) in to_come {
+                if length == self.saved || length >= self.saved + FEWEST_TOKENS_BETWEEN_CHECKPOINTS {
+                    self.append(&tokens[self.tokens.len()..length], 0, cancel)?;
+                    self.save_end(audience);
+                }
+            }
+            self.append(&tokens[self.tokens.len()..], 1, cancel)?;
+        } else {
+            self.append(&tokens[reused..], 1, cancel)?;
+            // Rows stay as they are, so no batch had to stop at these.
+            for (length, audience) in ends.into_iter().chain(to_come) {
+                self.cache.save_end(&mut self.context, &tokens[..length], audience);
+            }
+        }
+        Ok((reused, self.context.logits()))
     }
 
     /// Adds one generated token, and gives the next one's logits.
     pub fn push(&mut self, token: Token, cancel: &AtomicBool) -> Result<&mut [f32], DecodeError> {
         assert!(self.intact, "a prefill must follow a failed batch");
-        self.append(&[token], 1, cancel)
+        self.append(&[token], 1, cancel)?;
+        Ok(self.context.logits())
     }
 
-    pub fn clear(&mut self) {
+    /// Lets the next turn go on from the end of the answer, whatever comes between.
+    pub fn finish(&mut self) {
+        if self.intact && self.tokens.len() >= self.saved + FEWEST_TOKENS_BETWEEN_CHECKPOINTS {
+            self.save_end(Audience::AfterAnswer);
+        }
+    }
+
+    /// What has changed in the cache since the last report.
+    pub fn cache_report(&mut self) -> CacheReport {
+        self.cache.report(self.tokens.len(), self.known)
+    }
+
+    fn clear(&mut self) {
         self.context.clear();
         self.tokens.clear();
-        (self.intact, self.checkpoint_length) = (true, 0);
-    }
-
-    fn append_all(&mut self, tokens: &[Token], cancel: &AtomicBool) -> Result<(), DecodeError> {
-        tokens.chunks(BATCH_TOKENS).try_for_each(|batch| self.append(batch, 0, cancel).map(drop))
-    }
-
-    fn append(
-        &mut self,
-        batch: &[Token],
-        outputs: usize,
-        cancel: &AtomicBool,
-    ) -> Result<&mut [f32], DecodeError> {
-        self.intact = false;
-        let logits = self.context.decode(batch, outputs, cancel)?;
         self.intact = true;
-        self.tokens.extend(batch);
-        Ok(logits)
     }
 
-    /// Goes back to `length` tokens, or to the nearest earlier point that this model can reach.
-    fn rewind(&mut self, length: usize) {
-        if self.intact && length == self.tokens.len() {
-            return;
+    fn save_end(&mut self, audience: Audience) {
+        self.cache.save_end(&mut self.context, &self.tokens, audience);
+        self.saved = self.tokens.len();
+    }
+
+    /// The lengths that later prompts may want to go on from.
+    fn ends(&self, prompt: &TokenizedPrompt) -> BTreeMap<usize, Audience> {
+        if self.cache.is_off() {
+            return BTreeMap::new();
         }
-        if self.checkpoint_length > length {
-            self.checkpoint_length = 0;
+        let mut for_anyone = vec![prompt.opening];
+        if self.context.state_shape().has_checkpoints {
+            for_anyone.extend((0..prompt.tokens.len()).step_by(MOST_TOKENS_BETWEEN_CHECKPOINTS));
+            // Two prompts have really parted here, with no checkpoint near.
+            for_anyone
+                .extend(Some(self.known).filter(|&known| known >= self.tokens.len() + 2 * BLOCK_TOKENS));
         }
-        let reached = if self.can_truncate(length) {
-            Some(length)
-        } else {
-            Some(self.checkpoint_length)
-                .filter(|&at| at > 0 && self.context.restore_partial_state(&self.checkpoint))
-        };
-        match reached.filter(|&length| self.context.truncate(length)) {
-            Some(length) => {
-                self.tokens.truncate(length);
-                self.intact = true;
+        let turns = prompt.turns.iter().map(|&length| (length, Audience::NextTurn));
+        let all = turns.chain(for_anyone.into_iter().map(|length| (length, Audience::Anyone)));
+        all.filter(|(length, _)| (1..prompt.tokens.len()).contains(length)).collect()
+    }
+
+    /// `outputs` is for the last batch.
+    fn append(&mut self, tokens: &[Token], outputs: usize, cancel: &AtomicBool) -> Result<(), DecodeError> {
+        let batches = tokens.chunks(BATCH_TOKENS);
+        for (left, batch) in (0..batches.len()).rev().zip(batches) {
+            self.intact = false;
+            self.context.decode(batch, if left == 0 { outputs } else { 0 }, cancel)?;
+            self.intact = true;
+            self.tokens.extend(batch);
+            self.cache.save_new_blocks(&mut self.context, &self.tokens, self.tokens.len() - batch.len());
+        }
+        Ok(())
+    }
+
+    /// Makes the sequence the longest prefix of `wanted` that takes no computing.
+    fn go_towards(&mut self, mut wanted: &[Token], cancel: &AtomicBool) -> Result<(), DecodeError> {
+        let common = self.tokens.iter().zip(wanted).take_while(|(held, wanted)| held == wanted).count();
+        if !self.intact || common < self.tokens.len() {
+            self.tokens.truncate(common);
+            self.intact = self.can_truncate(common) && self.context.truncate(common);
+        }
+        self.known = 0;
+        loop {
+            let rows = self.tokens.len().min(wanted.len());
+            let at_hand = if self.intact { self.tokens.len() } else { 0 };
+            let reach = self.cache.reach(wanted, rows, at_hand);
+            self.known = self.known.max(reach.known);
+            self.cache.go_on_from(&wanted[..reach.resumable]);
+            if reach.resumable == at_hand {
+                if !self.intact {
+                    self.clear();
+                }
+                return Ok(());
             }
-            None => self.clear(),
+            match self.restore(&wanted[..reach.resumable], cancel)? {
+                Some(failed_at) => wanted = &wanted[..failed_at - 1],
+                None => return Ok(()),
+            }
         }
+    }
+
+    /// Gives the length at which an entry proved to be lost or damaged, if one did.
+    fn restore(&mut self, tokens: &[Token], cancel: &AtomicBool) -> Result<Option<usize>, DecodeError> {
+        // Or what is left of another conversation's window could later pass for this one's.
+        self.context.clear();
+        self.intact = false;
+        self.tokens.truncate(tokens.len());
+        for index in self.cache.blocks_in(self.tokens.len()..tokens.len()) {
+            let end = (index + 1) * BLOCK_TOKENS;
+            if cancel.load(Ordering::Relaxed) {
+                return Err(DecodeError::Cancelled);
+            } else if !self.cache.restore_block(&mut self.context, index) {
+                return Ok(Some(end));
+            }
+            self.tokens.extend(&tokens[self.tokens.len()..end]);
+        }
+        if !self.cache.restore_end(&mut self.context, tokens) {
+            self.context.clear();
+            return Ok(Some(tokens.len()));
+        }
+        self.tokens.extend(&tokens[self.tokens.len()..]);
+        self.intact = true;
+        Ok(None)
     }
 
     /// Whether every layer still holds all that the token at `length` looks back at.

@@ -6,12 +6,12 @@ use std::sync::{Arc, mpsc};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
-use numaserve_llama::{ContextSettings, DecodeError, LlamaError, Model};
+use numaserve_llama::{Context, ContextSettings, DecodeError, LlamaError, Model};
 use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, Threads, WorkerSpec};
 
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
-use crate::{Sequence, api};
+use crate::{Catalog, Identity, PromptCache, Sequence, api};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum StartError {
@@ -25,6 +25,8 @@ pub(crate) enum StartError {
     FirstToken(DecodeError),
     #[error("cannot listen on the worker's socket ({0}); set TMPDIR to a short, writable path")]
     Socket(std::io::Error),
+    #[error("cannot set up the prompt cache: {0}")]
+    Cache(std::io::Error),
 }
 
 /// Loads the model, prints a [`StartReport`], and serves until the process is killed.
@@ -38,7 +40,8 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
     if let Err(error) = serve(spec) {
         let reason = error.to_string();
         // llama.cpp's errors are only text.
-        let permanent = !matches!(error, StartError::Socket(_)) && !reason.contains("alloc");
+        let permanent =
+            !matches!(error, StartError::Socket(_) | StartError::Cache(_)) && !reason.contains("alloc");
         report(&Err(StartFailure { reason, permanent }));
     }
     ExitCode::FAILURE
@@ -48,14 +51,20 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let kernels = choose_kernels(spec.kernels)?;
     let (model, context) = (Arc::new(load(spec, kernels).map_err(StartError::Load)?), spec.context);
 
-    // Before the context pins this thread, or the new one would inherit its single CPU.
+    // Before the context pins this thread, or the new ones would inherit its single CPU.
+    let catalog = Identity::of_files(&spec.model_files).and_then(|files| {
+        Catalog::new(files.with_settings(&model, context), spec.prompt_cache.disk.as_ref())
+    });
+    let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
     let (jobs, next_job) = mpsc::channel();
-    api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), jobs)
+    api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), Arc::clone(&catalog), jobs)
         .map_err(StartError::Socket)?;
 
     let settings = context_settings(context, &spec.threads);
-    let sequence = Sequence::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
-    let mut generator = Generator::new(&model, sequence, context).map_err(StartError::FirstToken)?;
+    let state = Context::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
+    let cache = PromptCache::new(catalog, spec.prompt_cache.memory_bytes);
+    let sequence = Sequence::new(&model, state, cache).map_err(StartError::FirstToken)?;
+    let mut generator = Generator::new(&model, sequence, context);
     report(&Ok(Loaded { kernels: kernels.map_or("off", Kernels::name).into(), context }));
     next_job.into_iter().for_each(|job| generator.run(job));
     Ok(())
@@ -65,12 +74,13 @@ fn load(spec: &WorkerSpec, kernels: Option<Kernels>) -> Result<Model, LlamaError
     /// Each drop also loses the kernel's read-ahead, so they are few.
     const SHARE_BETWEEN_DROPS: f32 = 1.0 / 32.0;
     let drop_page_cache = || {
-        for file in spec.uncached_files.iter().filter_map(|path| File::open(path).ok()) {
+        let paths = spec.model_files.iter().filter(|_| spec.drops_page_cache);
+        for file in paths.filter_map(|path| File::open(path).ok()) {
             let _only_advice = posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
         }
     };
     let mut next_drop = 0.0;
-    let model = Model::load_with(&spec.model, kernels, &mut |share| {
+    let model = Model::load_with(&spec.model_files[0], kernels, &mut |share| {
         if share >= next_drop {
             drop_page_cache();
             next_drop = share + SHARE_BETWEEN_DROPS;

@@ -5,72 +5,73 @@ mod support;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use numaserve_engine::{Sequence, divergence};
+use numaserve_engine::divergence;
 use numaserve_llama::{DecodeError, Model, Token};
+use support::cached::*;
 use support::*;
 
-fn prefill(sequence: &mut Sequence, prompt: &[Token]) -> (usize, Vec<f32>) {
-    let (reused, logits) = sequence.prefill(prompt, &NEVER).unwrap();
-    (reused, logits.to_vec())
-}
-
 /// Starts from `earlier`, and cancels `prompt` part of the way through the time that it `takes`.
-fn cancel_midway(sequence: &mut Sequence, earlier: &[Token], prompt: &[Token], takes: Duration) {
+fn cancel_midway<'a>(model: &'a Model, earlier: &[Token], prompt: &[Token], takes: Duration) -> Cached<'a> {
     // If this thread's neighbour is late, the prefill ends first; then the next try is sooner.
     for delay in [takes / 2, takes / 4, takes / 8] {
-        sequence.clear();
-        if !earlier.is_empty() {
-            prefill(sequence, earlier);
-        }
-        let cancel = AtomicBool::new(false);
+        let (mut cached, cancel) = (after(model, earlier), AtomicBool::new(false));
         let result = std::thread::scope(|scope| {
             scope.spawn(|| {
                 std::thread::sleep(delay);
                 cancel.store(true, Ordering::Relaxed);
             });
-            sequence.prefill(prompt, &cancel).map(drop)
+            cached.sequence.prefill(&marked(prompt, 0), "", &cancel).map(drop)
         });
         if matches!(result, Err(DecodeError::Cancelled)) {
-            return;
+            return cached;
         }
     }
     panic!("the prefill was never cancelled");
 }
 
+fn after<'a>(model: &'a Model, earlier: &[Token]) -> Cached<'a> {
+    let mut cached = Cached::new(model, AMPLE, None);
+    if !earlier.is_empty() {
+        cached.prefill(earlier);
+    }
+    cached
+}
+
 fn assert_cancelling_leaves_no_trace(model: &Model) {
-    let sequence = &mut Sequence::new(model, &settings(1024)).unwrap();
     let prompt = random_tokens(model, 1, 400);
     // A first turn whose last tokens the second one replaces.
     let first_turn = [&prompt[..150], &random_tokens(model, 2, 3)].concat();
     for earlier in [&[][..], &first_turn] {
-        sequence.clear();
-        if !earlier.is_empty() {
-            prefill(sequence, earlier);
-        }
-        let started = Instant::now();
-        let undisturbed = prefill(sequence, &prompt);
+        let (mut cached, started) = (after(model, earlier), Instant::now());
+        let (undisturbed, takes) = (cached.prefill(&prompt), started.elapsed());
+        drop(cached);
         assert!(undisturbed.0 + 8 >= earlier.len(), "only {} tokens were reused", undisturbed.0);
-        cancel_midway(sequence, earlier, &prompt, started.elapsed());
-        assert!(prefill(sequence, &prompt) == undisturbed, "after {} earlier tokens", earlier.len());
+        let disturbed = cancel_midway(model, earlier, &prompt, takes).prefill(&prompt);
+        assert!(disturbed == undisturbed, "after {} earlier tokens", earlier.len());
     }
 }
 
 /// `rewinds` is how much is reused when a prompt departs early from the one before.
 fn assert_reuse_agrees_with_a_cold_run(model: &Model, rewinds: usize, most_divergence: f64) {
-    let sequence = &mut Sequence::new(model, &settings(2048)).unwrap();
     let first = random_tokens(model, 3, 900);
     let next_turn = [&first[..], &[5, 6], &random_tokens(model, 4, 20)].concat();
     let departing = [&first[..100], &random_tokens(model, 5, 20)].concat();
-    prefill(sequence, &first);
+    let third_turn = [&next_turn[..], &random_tokens(model, 6, 20)].concat();
+    let mut cached = after(model, &first);
     for token in [5, 6] {
-        sequence.push(token, &NEVER).unwrap();
+        cached.sequence.push(token, &NEVER).unwrap();
     }
-    let prompts = [(&next_turn, 902..=902), (&next_turn, 914..=921), (&departing, rewinds..=rewinds)];
-    let warm = prompts.clone().map(|(prompt, _)| prefill(sequence, prompt));
+    let prompts = [
+        (&next_turn, 902..=902),
+        (&next_turn, 914..=921),
+        (&departing, rewinds..=rewinds),
+        (&third_turn, 914..=914),
+    ];
+    let warm = prompts.clone().map(|(prompt, _)| cached.prefill(prompt));
+    drop(cached);
     for ((prompt, expected), (reused, logits)) in prompts.into_iter().zip(warm) {
         assert!(expected.contains(&reused), "{reused} tokens were reused, not {expected:?}");
-        sequence.clear();
-        let divergence = divergence(&prefill(sequence, prompt).1, &logits, model.vocabulary_size());
+        let divergence = divergence(&after(model, &[]).prefill(prompt).1, &logits, model.vocabulary_size());
         assert!(divergence < most_divergence, "{divergence} after reusing {reused}");
     }
 }

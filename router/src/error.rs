@@ -9,24 +9,45 @@ use axum::response::{IntoResponse, Response};
 use numaserve_protocol::{ErrorBody, ErrorDetail};
 
 use crate::metrics::Outcome;
+use crate::scheduler::Refusal;
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
     pub status: StatusCode,
     pub detail: Box<ErrorDetail>,
     retry_after_seconds: Option<u64>,
+    /// The SDKs repeat a 5xx unless told not to.
+    is_final: bool,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, detail: ErrorDetail) -> Self {
-        Self { status, detail: Box::new(detail), retry_after_seconds: None }
+        Self { status, detail: Box::new(detail), retry_after_seconds: None, is_final: false }
     }
 
     pub(crate) fn invalid(param: &str, message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_param(param))
     }
 
-    pub(crate) fn overloaded(code: &str, message: &str, retry_after: Duration) -> Self {
+    pub(crate) fn refused(why: Refusal, retry_after: Duration) -> Self {
+        let (code, cause) = match why {
+            Refusal::NoReplica => return Self::not_ready(),
+            Refusal::QueueFull => ("queue_full", "every replica is busy and the queue is full".into()),
+            Refusal::WouldWait(wait) => {
+                let seconds = wait.as_secs() + 1;
+                (
+                    "queue_too_long",
+                    format!("the request would wait about {seconds} s, over the server's limit"),
+                )
+            }
+            Refusal::WaitedTooLong => {
+                ("queue_timeout", "no replica came free within the server's wait limit".into())
+            }
+        };
+        Self::overloaded(code, &format!("{cause}; try again later"), retry_after)
+    }
+
+    fn overloaded(code: &str, message: &str, retry_after: Duration) -> Self {
         let detail = ErrorDetail { kind: "rate_limit_error".into(), ..ErrorDetail::server(message) };
         Self::new(StatusCode::TOO_MANY_REQUESTS, detail.with_code(code)).retry_after(retry_after)
     }
@@ -47,6 +68,14 @@ impl ApiError {
         Self::new(StatusCode::BAD_GATEWAY, detail.with_code("replica_failed"))
     }
 
+    pub(crate) fn killed_two_workers() -> Self {
+        let message =
+            "two replicas stopped while they had this request, which may be the cause; do not send it again";
+        let error =
+            Self::new(StatusCode::BAD_GATEWAY, ErrorDetail::server(message).with_code("replica_failed"));
+        Self { is_final: true, ..error }
+    }
+
     /// The SDKs ignore, or give up on, a wait of more than a minute.
     fn retry_after(self, wait: Duration) -> Self {
         Self { retry_after_seconds: Some((wait.as_secs() + 1).min(60)), ..self }
@@ -64,6 +93,7 @@ impl ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry_after = self.retry_after_seconds.map(|seconds| [(RETRY_AFTER, seconds)]);
-        (self.status, retry_after, Json(ErrorBody { error: *self.detail })).into_response()
+        let is_final = self.is_final.then_some([("x-should-retry", "false")]);
+        (self.status, retry_after, is_final, Json(ErrorBody { error: *self.detail })).into_response()
     }
 }

@@ -7,6 +7,7 @@ use prometheus::Registry;
 use crate::metrics::{Metrics, RequestCounts};
 use crate::pool::{Pool, Slot, Snapshot};
 use crate::replica::Seat;
+use crate::scheduler::Limits;
 
 pub struct Fleet {
     /// At least one.
@@ -18,11 +19,11 @@ pub struct Fleet {
 
 impl Fleet {
     /// Takes each model's id, and then any other names that it answers to.
-    pub fn new(models: impl IntoIterator<Item = Vec<String>>, queue_places: usize) -> Self {
+    pub fn new(models: impl IntoIterator<Item = Vec<String>>, limits: Limits) -> Self {
         let registry = Registry::new();
         let pool = |names: Vec<String>| {
             let metrics = Metrics::new(&registry, &names[0]);
-            Arc::new(Pool::new(names, queue_places, metrics))
+            Arc::new(Pool::new(names, limits, metrics))
         };
         let pools = models.into_iter().map(pool).collect();
         Self { pools, requests_without_model: RequestCounts::new(&registry, ""), registry }
@@ -31,6 +32,11 @@ impl Fleet {
     /// `model` is an index into those that it was made with.
     pub fn add_replica(&self, model: usize, seat: Seat) -> Slot {
         self.pools[model].add_replica(seat)
+    }
+
+    /// Refuses all who wait, and from now on lets nobody wait.
+    pub fn close(&self) {
+        self.pools.iter().for_each(|pool| pool.close());
     }
 
     /// Without a name, the first.

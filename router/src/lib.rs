@@ -5,6 +5,7 @@
 mod error;
 mod fleet;
 mod generation;
+mod keys;
 mod metrics;
 mod monitoring;
 mod openai;
@@ -25,18 +26,19 @@ use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEADER};
 use tokio::net::TcpListener;
+use tokio::task::JoinSet;
 
 use error::ApiError;
 pub use fleet::Fleet;
+pub use keys::{Key, Keys};
 pub use pool::{Probe, Slot, WorkerHandle};
 pub use replica::{Proof, Seat};
+pub use scheduler::Limits;
 
 const MOST_BODY_BYTES: usize = 16 << 20;
 
-#[derive(Clone, Copy)]
 pub struct Settings {
-    /// How long a request may wait for a replica.
-    pub max_wait: Duration,
+    pub keys: Keys,
     /// A worker that has not stopped this long after a cancel is killed.
     pub stop_grace: Duration,
 }
@@ -57,10 +59,13 @@ pub async fn serve(
     fleet: Arc<Fleet>,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> std::io::Result<()> {
+    let _alarms: JoinSet<()> = fleet.pools.iter().map(|pool| Arc::clone(pool).keep_time()).collect();
+    let app = Arc::new(App { settings, fleet, started_unix_seconds: unix_seconds() });
     let routes = Router::new()
         .route(CHAT_PATH, post(openai::chat_completions))
         .route(COMPLETION_PATH, post(openai::completions))
         .route("/v1/models", get(openai::models))
+        .route_layer(middleware::from_fn_with_state(Arc::clone(&app), keys::authenticate))
         .route("/health", get(monitoring::health))
         .route("/ready", get(monitoring::ready))
         .route("/status", get(monitoring::status))
@@ -69,7 +74,7 @@ pub async fn serve(
         .method_not_allowed_fallback(wrong_method)
         .layer(DefaultBodyLimit::max(MOST_BODY_BYTES))
         .layer(middleware::from_fn(identify))
-        .with_state(Arc::new(App { settings, fleet, started_unix_seconds: unix_seconds() }));
+        .with_state(app);
     // Nagle's algorithm would hold each token back for the last one's acknowledgement.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     axum::serve(listener, routes).with_graceful_shutdown(shutdown).await

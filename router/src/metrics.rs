@@ -61,6 +61,7 @@ pub(crate) struct Metrics {
     prompt_tokens: IntCounter,
     cached_tokens: IntCounter,
     generated_tokens: IntCounter,
+    pub retries: IntCounter,
     duration: Histogram,
     pub queue_wait: Histogram,
     pub time_to_first_token: Histogram,
@@ -97,6 +98,10 @@ impl Metrics {
                 "Prompt tokens that were reused, not computed.",
             ),
             generated_tokens: counter("generated_tokens_total", "Tokens generated for completed requests."),
+            retries: counter(
+                "retried_requests_total",
+                "Requests that were tried again after a worker failed.",
+            ),
             duration: histogram(
                 "request_duration_seconds",
                 "From arrival to the end of a completed request.",
@@ -150,6 +155,8 @@ fn of_pools(pools: &[Snapshot]) -> Registry {
     let states =
         gauge("replica_state", "1 for the state that a replica is in.", &["model", "replica", "state"]);
     let proved = PROOF_GAUGES.map(|(name, help, value)| (gauge(name, help, &["model", "replica"]), value));
+    let cached =
+        gauge("replica_prompt_cache_bytes", "The memory that its prompt cache holds.", &["model", "replica"]);
     let restarts = options("replica_restarts_total", "Workers started after a replica's first.");
     let restarts = add(&registry, IntCounterVec::new(restarts, &["model", "replica"]));
     for &Snapshot { model, ref replicas, waiting: queued } in pools {
@@ -161,6 +168,7 @@ fn of_pools(pools: &[Snapshot]) -> Registry {
             for name in ReplicaState::NAMES {
                 states.with_label_values(&[model, &id, name]).set(f64::from(name == state.name()));
             }
+            cached.with_label_values(&[model, &id]).set(replica.worker.cache_bytes as f64);
             restarts.with_label_values(&[model, &id]).inc_by(replica.starts.saturating_sub(1));
             for (gauge, value) in &proved {
                 if let Some(value) = replica.worker.proof.as_ref().and_then(value) {

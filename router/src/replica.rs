@@ -48,4 +48,5 @@ pub(crate) struct WorkerRecord {
     pub serving: Option<(PathBuf, Loaded)>,
     pub proof: Option<Proof>,
     pub has_answered: bool,
+    pub cache_bytes: u64,
 }

@@ -6,8 +6,6 @@ Each figure is a streamed token's whole time, on a model as small as can be, les
 """
 
 import json
-import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +14,7 @@ import urllib.request
 from pathlib import Path
 
 import numpy as np
+import served
 from gguf import GGMLQuantizationType as Q
 from random_gguf import attention, block, finish, start, weights
 
@@ -46,7 +45,7 @@ def write_model(path: Path) -> None:
 def milliseconds_a_token(url: str, settings: dict[str, float]) -> float:
     body = {"prompt": "a", "max_tokens": TOKENS, "ignore_eos": True, "stream": True, **settings}
     started = time.perf_counter()
-    with urllib.request.urlopen(f"{url}/completions", json.dumps(body).encode()) as answer:
+    with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as answer:
         assert answer.read().endswith(b"[DONE]\n\n")
     return 1000 * (time.perf_counter() - started) / TOKENS
 
@@ -66,18 +65,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         write_model(model)
-        command = [sys.argv[1], "serve", str(model), "--replicas", "1", "--listen", "127.0.0.1:0"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
-            assert daemon.stderr
-            try:
-                url = next(found[0] for line in daemon.stderr if (found := re.search(r"http://\S+", line)))
-                next(line for line in daemon.stderr if "is ready" in line)
-                time.sleep(0.1)
-                rounds = [one_round(url, sys.argv[1], model) for _ in range(ROUNDS)]
-            finally:
-                daemon.terminate()
+        with served.numaserve(sys.argv[1], str(model), "--replicas", "1") as url:
+            rounds = [one_round(url, sys.argv[1], model) for _ in range(ROUNDS)]
     for name, times in zip(SETTINGS, zip(*rounds, strict=True), strict=True):
-        print(f"{name:20} {statistics.median(times):.2f} ms ({min(times):.2f}-{max(times):.2f})")
+        print(f"{name:20} {served.spread(times)} ms")
 
 
 if __name__ == "__main__":

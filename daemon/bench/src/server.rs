@@ -34,6 +34,8 @@ impl Server {
         Self::start(host, "numaserve".into(), None, |port| {
             let mut command = host.numaserve();
             command.args(["serve", "--replicas", "1", "--kernels", kernels]);
+            // The peers run without theirs too.
+            command.args(["--prompt-cache-mib", "0"]);
             command.args(["--context", &settings.context().to_string()]);
             command.args(["--listen", &format!("127.0.0.1:{port}"), "--"]).arg(&settings.model);
             command

@@ -1,12 +1,14 @@
 //! The TOML file.
 
 use std::num::{NonZeroU32, NonZeroUsize};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use numaserve_router::Key;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::indexes::Indexes;
+use super::keys::{self, KeyTable};
 use super::{ConfigError, Kernels, Placement};
 
 const FORMAT_VERSION: u32 = 1;
@@ -17,12 +19,20 @@ pub struct ConfigFile {
     version: Option<Spanned<u32>>,
     pub listen: Option<String>,
     pub queue: Option<usize>,
+    pub queue_mib: Option<NonZeroU32>,
     pub max_wait_seconds: Option<u32>,
     pub drain_seconds: Option<u32>,
     pub placement: Option<Placement>,
     pub placement_check_seconds: Option<NonZeroU32>,
     pub stall_seconds: Option<NonZeroU32>,
+    pub prompt_cache_folder: Option<PathBuf>,
+    pub prompt_cache_disk_mib: Option<NonZeroU32>,
+    pub share_prompt_cache: bool,
     pub model: Vec<Spanned<ModelTable>>,
+    key: Vec<Spanned<KeyTable>>,
+    /// What the `key` tables come to.
+    #[serde(skip)]
+    pub keys: Vec<Key>,
 }
 
 #[derive(Default, Deserialize)]
@@ -38,6 +48,7 @@ pub struct ModelTable {
     pub prefill_threads: Option<NonZeroUsize>,
     pub replicas: Option<NonZeroUsize>,
     pub context: Option<NonZeroUsize>,
+    pub prompt_cache_mib: Option<u32>,
     pub kernels: Option<Kernels>,
 }
 
@@ -49,9 +60,10 @@ impl ConfigFile {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
             ConfigError::Invalid { path: path.into(), line, problem }
         };
-        let file: Self = toml::from_str(&text).map_err(|error| {
+        let mut file: Self = toml::from_str(&text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
-            let line = text.get(..offset).and_then(|before| before.rsplit('\n').next());
+            let start = text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |at| at + 1);
+            let line = text[start..].lines().next();
             invalid(offset, explain(error.message(), line.unwrap_or_default()))
         })?;
         if let Some(version) = file.version.as_ref().filter(|version| *version.get_ref() != FORMAT_VERSION) {
@@ -63,12 +75,18 @@ impl ConfigFile {
         if let Some(table) = file.model.iter().skip(1).find(|table| table.get_ref().source.is_none()) {
             return Err(invalid(table.span().start, "this [[model]] table lacks `source = \"...\"`".into()));
         }
+        for table in std::mem::take(&mut file.key) {
+            let start = table.span().start;
+            let key =
+                keys::resolve(table.into_inner(), &file.keys).map_err(|problem| invalid(start, problem))?;
+            file.keys.push(key);
+        }
         Ok(file)
     }
 }
 
 /// Puts serde's complaints in the terms of the file.
-fn explain(message: &str, start_of_line: &str) -> String {
+fn explain(message: &str, line: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
         Some(key) if message.starts_with("unknown field") => {
@@ -80,8 +98,15 @@ fn explain(message: &str, start_of_line: &str) -> String {
                 known.join(", ")
             )
         }
-        _ if message.ends_with("expected a sequence") && start_of_line.contains("aliases") => {
+        _ if message.ends_with("expected a sequence") && line.contains("aliases") => {
             "`aliases` is a list, as in `aliases = [\"gpt-4o\"]`".into()
+        }
+        // For these two, serde would quote a secret.
+        _ if message.ends_with("KeyTable") || message.ends_with("a sequence") && !line.contains("model") => {
+            "a key is a [[key]] table, with two brackets, that holds a `name` and a `secret`".into()
+        }
+        _ if message.starts_with("invalid") && line.contains("secret") => {
+            "a value here is of the wrong kind; a secret is written in quotes".into()
         }
         _ if message.ends_with("expected a sequence") => {
             "a model is a [[model]] table, with two brackets, that holds `source = \"...\"`".into()
@@ -91,6 +116,7 @@ fn explain(message: &str, start_of_line: &str) -> String {
             .replace("a nonzero u32", "a whole number above 0")
             .replace("usize", "a whole number")
             .replace("u32", "a whole number")
+            .replace("f64", "a number")
             .replace('\n', "; "),
     }
 }

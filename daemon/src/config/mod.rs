@@ -2,14 +2,17 @@
 
 mod file;
 mod indexes;
+mod keys;
 mod model;
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueEnum;
 use numaserve_models::ModelError;
-use numaserve_protocol::KernelChoice;
+use numaserve_protocol::{DiskSpec, KernelChoice};
+use numaserve_router::{Key, Limits};
 use serde::Deserialize;
 
 use crate::cli::ServeArguments;
@@ -30,6 +33,8 @@ pub enum ConfigError {
     SameName(String),
     #[error("a model's `name` and `aliases` cannot be blank")]
     BlankName,
+    #[error("cannot keep prompts in {}: {}; choose another `prompt_cache_folder`", .0.display(), .1)]
+    CacheFolder(PathBuf, std::io::Error),
     #[error(transparent)]
     Model(#[from] ModelError),
 }
@@ -91,8 +96,10 @@ pub struct Supervision {
 
 pub struct Config {
     pub listen: String,
-    pub queue: usize,
-    pub max_wait: Duration,
+    pub queue: Limits,
+    pub keys: Vec<Key>,
+    pub share_prompt_cache: bool,
+    pub prompt_cache_disk: Option<DiskSpec>,
     pub drain: Duration,
     pub supervision: Supervision,
     /// Empty if none was named.
@@ -115,10 +122,19 @@ impl Config {
             _ => ModelConfig::resolve_all(std::iter::once(first).chain(tables), &flags)?,
         };
         let seconds = |given: Option<u32>, default| Duration::from_secs(given.unwrap_or(default).into());
+        let bytes = |mib: Option<NonZeroU32>, default| u64::from(mib.map_or(default, u32::from)) << 20;
         Ok(Self {
             listen: listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
-            queue: queue.or(file.queue).unwrap_or(64),
-            max_wait: seconds(file.max_wait_seconds, 300),
+            queue: Limits {
+                places: queue.or(file.queue).unwrap_or(64),
+                bytes: bytes(file.queue_mib, 256).try_into().unwrap_or(usize::MAX),
+                max_wait: seconds(file.max_wait_seconds, 300),
+            },
+            keys: file.keys,
+            share_prompt_cache: file.share_prompt_cache,
+            prompt_cache_disk: file
+                .prompt_cache_folder
+                .map(|folder| DiskSpec { folder, bytes: bytes(file.prompt_cache_disk_mib, 32 << 10) }),
             drain: seconds(file.drain_seconds, 80),
             supervision: Supervision {
                 placement: file.placement.unwrap_or(Placement::Warn),

@@ -24,6 +24,7 @@ pub struct ModelConfig {
 pub struct Overrides {
     pub replicas: Option<NonZeroUsize>,
     pub context: Option<NonZeroUsize>,
+    pub prompt_cache_bytes: Option<u64>,
     pub nodes: Option<Vec<usize>>,
     pub cpus: Option<Vec<usize>>,
     /// For decode, and for prefill too unless that has its own.
@@ -36,6 +37,10 @@ impl Overrides {
         Self {
             replicas: flags.replicas.or(table.replicas),
             context: flags.context.or(table.context),
+            prompt_cache_bytes: flags
+                .prompt_cache_mib
+                .or(table.prompt_cache_mib)
+                .map(|mib| u64::from(mib) << 20),
             nodes: table.nodes.as_ref().map(|nodes| nodes.0.clone()),
             cpus: table.cpus.as_ref().map(|cpus| cpus.0.clone()),
             threads: table.threads,

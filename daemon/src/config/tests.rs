@@ -21,11 +21,35 @@ fn version_1_opens_whole_however_it_was_saved() {
     let shouted = VERSION_1.replace("avx2", "AVX2").replace("strict", "Strict");
     let from_windows = format!("\u{feff}{}", shouted.replace('\n', "\r\n\r\n"));
     for text in [VERSION_1, &from_windows] {
-        let Config { listen, queue, max_wait, drain, supervision, models, .. } =
-            resolve(text, ServeArguments::default()).unwrap();
+        let Config {
+            listen,
+            queue,
+            keys,
+            share_prompt_cache,
+            prompt_cache_disk,
+            drain,
+            supervision,
+            models,
+            ..
+        } = resolve(text, ServeArguments::default()).unwrap();
+        assert_eq!((listen.as_str(), drain.as_secs(), share_prompt_cache), ("127.0.0.1:9000", 13, true));
+        assert_eq!(queue, Limits { places: 7, bytes: 3 << 20, max_wait: Duration::from_secs(11) });
         assert_eq!(
-            (listen.as_str(), queue, max_wait.as_secs(), drain.as_secs()),
-            ("127.0.0.1:9000", 7, 11, 13)
+            prompt_cache_disk,
+            Some(DiskSpec { folder: "/var/cache/numaserve".into(), bytes: 5 << 20 })
+        );
+        let keys = keys.iter().map(|key| {
+            (
+                key.name.as_str(),
+                key.secret.as_str(),
+                key.weight,
+                key.is_background,
+                key.cache_group.as_deref(),
+            )
+        });
+        assert_eq!(
+            Vec::from_iter(keys),
+            [("batch", "first", 2.5, true, Some("team")), ("agents", "second", 1.0, false, None)]
         );
         let [placement_check, stall] = [17, 19].map(Duration::from_secs);
         assert_eq!(supervision, Supervision { placement: Placement::Strict, placement_check, stall });
@@ -35,7 +59,15 @@ fn version_1_opens_whole_however_it_was_saved() {
         let (nodes, cpus) = (Some(vec![0, 1]), Some(vec![0, 1, 2, 40]));
         assert_eq!(
             models[0].overrides,
-            Overrides { replicas, context, nodes, cpus, threads, prefill_threads }
+            Overrides {
+                replicas,
+                context,
+                prompt_cache_bytes: Some(9 << 20),
+                nodes,
+                cpus,
+                threads,
+                prefill_threads
+            }
         );
         assert_eq!(
             (&models[1].names[..], &models[1].overrides),
@@ -47,8 +79,8 @@ fn version_1_opens_whole_however_it_was_saved() {
 #[test]
 fn the_shipped_example_holds_the_defaults() {
     let example = resolve(include_str!("../../../config/numaserve.toml"), ServeArguments::default()).unwrap();
-    let settings = |Config { listen, queue, max_wait, drain, supervision, models, .. }| {
-        (listen, queue, max_wait, drain, supervision, models[0].kernels)
+    let settings = |Config { listen, queue, share_prompt_cache, drain, supervision, models, .. }| {
+        (listen, queue, share_prompt_cache, drain, supervision, models[0].kernels)
     };
     assert_eq!(settings(example), settings(resolve("", naming("org/repo")).unwrap()));
 }
@@ -57,7 +89,7 @@ fn the_shipped_example_holds_the_defaults() {
 fn a_flag_overrides_every_table_and_a_model_the_first() {
     let flags = ModelFlags { kernels: Some(Kernels::Off), ..Default::default() };
     let config = resolve(VERSION_1, ServeArguments { queue: Some(0), flags, ..naming("org/new") }).unwrap();
-    assert_eq!((config.queue, config.max_wait.as_secs()), (0, 11));
+    assert_eq!((config.queue.places, config.queue.max_wait.as_secs()), (0, 11));
     let models: Vec<_> = config.models.iter().map(|model| (model.source.name(), model.kernels)).collect();
     assert_eq!(models, [("org/new".into(), KernelChoice::Off), ("org/other".into(), KernelChoice::Off)]);
 }
@@ -90,11 +122,23 @@ fn a_mistake_is_one_line_with_its_place_and_its_fix() {
         ("[[model]]\nnodes = []", ":2: expected indexes"),
         ("placement = 'loose'", ":1: unknown placement"),
         ("stall_seconds = 0", ":1: invalid value: integer `0`, expected a whole number above 0"),
+        ("\n[[key]]\nname = 'a'", ":2: the key \"a\" needs either `secret` or `secret_file`"),
+        ("[[key]]\nname = 'a'\nsecret = '777 7'", ":1: the secret of \"a\" must be one word"),
+        ("[[key]]\nname = 'a'\nsecret = 777", ":3: a value here is of the wrong kind"),
+        ("[[key]]\nname = 'a'\nsecret = sk777", ":3: "),
+        ("[[key]]\nname = 'a'\nsecret_file = '/dev/zero'", "must be one word"),
+        ("[[key]]\nname = 'a'\nsecret_file = 'nowhere'", "cannot read the secret in nowhere"),
+        ("[[key]]\nname = 'a'\nsecret = '777'\nweight = nan", "must be from 0.001 to 1000"),
+        ("key = [{name = 'a', secret = '777'}, {name = 'b', secret = '777'}]", "or the secret of \"a\""),
+        ("key = '777'", ":1: a key is a [[key]] table"),
+        ("key = ['777']", ":1: a key is a [[key]] table"),
+        ("[key]\nname = 'a'", ":1: a key is a [[key]] table"),
         ("version = 2", ":1: this release reads version 1, not 2"),
         ("queue = 1\nlisten = 127.0.0.1:80", ":2: "),
         ("[[model]]\n[[model]]\nsource = 'a/b'", "no model was given"),
     ] {
         let message = resolve(text, ServeArguments::default()).err().expect(text).to_string();
         assert!(message.contains(expected) && !message.contains('\n'), "{text:?} gave {message:?}");
+        assert!(!message.contains("777"), "{message:?} holds a secret");
     }
 }

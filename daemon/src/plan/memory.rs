@@ -1,4 +1,4 @@
-//! The memory that a plan has left, and the contexts that it buys.
+//! The memory that a plan has left, and the contexts and prompt caches that it buys.
 
 use numaserve_protocol::measure::Footprint;
 
@@ -9,6 +9,11 @@ use crate::machine::{Machine, Memory};
 
 /// Up to this context, a cache may outweigh the model.
 pub const MODEST_CONTEXT: usize = 8192;
+/// A prompt cache that nobody sized has room for this many whole contexts,
+pub const CACHED_CONTEXTS: u64 = 8;
+/// and for this many checkpoints.
+const CACHED_CHECKPOINTS: u64 = 32;
+const MIB: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct Room {
@@ -38,6 +43,22 @@ impl Room {
     /// Whether the replica on `span` could grow by `bytes`.
     pub fn holds(&self, span: &Span, bytes: u64) -> bool {
         self.shares(span, bytes).is_some()
+    }
+
+    /// Whether each of a model's replicas could grow by `bytes`, and leave as much again.
+    fn can_spare(&self, seats: &[Seat], model: usize, bytes: u64) -> bool {
+        let mut trial = self.clone();
+        seats
+            .iter()
+            .filter(|seat| seat.model == model)
+            .all(|seat| trial.take(&seat.span, 2 * bytes).is_some())
+    }
+
+    fn grant(&mut self, seats: &mut [Seat], model: usize, bytes: u64) {
+        for seat in seats.iter_mut().filter(|seat| seat.model == model) {
+            let shares = self.take(&seat.span, bytes).expect("twice as much would fit");
+            seat.bytes_by_node.iter_mut().zip(shares).for_each(|(bytes, share)| *bytes += share);
+        }
     }
 
     fn take(&mut self, span: &Span, bytes: u64) -> Option<Vec<u64>> {
@@ -74,18 +95,34 @@ pub fn is_proportionate(footprint: &Footprint) -> bool {
 pub fn grow_contexts(demands: &[Demand], seats: &mut [Seat], room: &mut Room) -> Vec<Footprint> {
     let grow = |(model, demand): (usize, &Demand)| {
         let extra = |footprint: &Footprint| footprint.bytes().saturating_sub(demand.least().bytes());
-        let is_affordable = |footprint: &Footprint| {
-            let mut trial = room.clone();
-            let mut own = seats.iter().filter(|seat| seat.model == model);
-            own.all(|seat| trial.take(&seat.span, 2 * extra(footprint)).is_some())
-        };
+        let is_affordable = |footprint: &Footprint| room.can_spare(seats, model, extra(footprint));
         let longest = demand.footprints.iter().copied().filter(is_proportionate).rfind(is_affordable);
         let chosen = longest.unwrap_or(demand.least());
-        for seat in seats.iter_mut().filter(|seat| seat.model == model) {
-            let shares = room.take(&seat.span, extra(&chosen)).expect("twice as much would fit");
-            seat.bytes_by_node.iter_mut().zip(shares).for_each(|(bytes, share)| *bytes += share);
-        }
+        room.grant(seats, model, extra(&chosen));
         chosen
     };
     demands.iter().enumerate().map(grow).collect()
+}
+
+/// Then likewise for the prompt caches. Gives, by model, whether it got all that it could use.
+pub fn grow_caches(
+    demands: &[Demand],
+    footprints: &mut [Footprint],
+    seats: &mut [Seat],
+    room: &mut Room,
+) -> Vec<bool> {
+    let grow = |(model, (demand, footprint)): (usize, (&Demand, &mut Footprint))| {
+        let useful = CACHED_CONTEXTS * footprint.state + CACHED_CHECKPOINTS * footprint.prompt_cache;
+        let wanted_mib = if demand.overrides.prompt_cache_bytes.is_some() { 0 } else { useful.div_ceil(MIB) };
+        let mut mib = 0;
+        for step in (0..u64::BITS - wanted_mib.leading_zeros()).rev().map(|bit| 1 << bit) {
+            if mib + step <= wanted_mib && room.can_spare(seats, model, (mib + step) * MIB) {
+                mib += step;
+            }
+        }
+        room.grant(seats, model, mib * MIB);
+        footprint.prompt_cache += mib * MIB;
+        mib == wanted_mib
+    };
+    demands.iter().zip(footprints).enumerate().map(grow).collect()
 }

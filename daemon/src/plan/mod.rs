@@ -93,7 +93,10 @@ impl Plan {
         let pools = Pools::new(machine, demands)?;
         let Seating { mut seats, mut room, .. } = Seating::fill(machine, demands, &pools)?;
         seats.sort_by(|a, b| (a.model, &a.span.nodes).cmp(&(b.model, &b.span.nodes)));
-        let footprints = memory::grow_contexts(demands, &mut seats, &mut room);
+        let mut footprints = memory::grow_contexts(demands, &mut seats, &mut room);
+        // The prompt caches are empty while the files load.
+        let room_at_start = room.clone();
+        let has_whole_cache = memory::grow_caches(demands, &mut footprints, &mut seats, &mut room);
         let crews = pools.divide(&seats)?;
 
         let spare = spare_cpus(machine, &cpus_of(crews.iter().flat_map(|crew| crew.decode_cores())));
@@ -107,8 +110,15 @@ impl Plan {
                 cpus: cpus_of(&crew.cores),
                 threads: crew.threads(),
                 footprint,
-                has_room_for_file: room.holds(&seat.span, demand.file_bytes),
-                reasons: reasons::of_replica(machine, demands, seat, crew, footprint),
+                has_room_for_file: room_at_start.holds(&seat.span, demand.file_bytes),
+                reasons: reasons::of_replica(
+                    machine,
+                    demands,
+                    seat,
+                    crew,
+                    footprint,
+                    has_whole_cache[seat.model],
+                ),
             }
         };
         let replicas: Vec<_> = seats.iter().zip(&crews).map(replica).collect();

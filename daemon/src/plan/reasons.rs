@@ -4,7 +4,7 @@ use numaserve_protocol::Threads;
 use numaserve_protocol::measure::Footprint;
 
 use super::cores::Crew;
-use super::memory::is_proportionate;
+use super::memory::{CACHED_CONTEXTS, is_proportionate};
 use super::seats::Seat;
 use super::spans::Reach;
 use super::{Demand, ReplicaPlan};
@@ -17,10 +17,12 @@ pub fn of_replica(
     seat: &Seat,
     crew: &Crew,
     footprint: Footprint,
+    has_whole_cache: bool,
 ) -> Vec<String> {
     let demand = &demands[seat.model];
     let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, &crew.threads())];
     reasons.extend(for_context(demand, footprint));
+    reasons.extend(for_cache(demand, has_whole_cache));
     reasons
 }
 
@@ -86,6 +88,15 @@ fn for_context(demand: &Demand, Footprint { context, .. }: Footprint) -> Option<
         Some(longer) => format!("because at {} the cache would outweigh the model", longer.context),
     };
     Some(format!("its context is {context} tokens, {cause}"))
+}
+
+fn for_cache(demand: &Demand, is_whole: bool) -> Option<String> {
+    Some(match demand.overrides.prompt_cache_bytes {
+        _ if demand.footprints.is_empty() => return None,
+        Some(_) => "its prompt cache is as large as configured".into(),
+        None if is_whole => format!("its prompt cache has room for {CACHED_CONTEXTS} whole contexts"),
+        None => "its prompt cache may grow to half of the memory that is then left".into(),
+    })
 }
 
 pub fn of_machine(machine: &Machine, replicas: &[ReplicaPlan], router_has_spare_cpus: bool) -> Vec<String> {

@@ -29,6 +29,8 @@ use stall::{Sign, sign_of_loading, stalled};
 
 /// A request sees a dying worker's socket close before we see its exit, which says more.
 const WAIT_FOR_EXIT: Duration = Duration::from_millis(500);
+const WAIT_FOR_SAVING: Duration = Duration::from_secs(5);
+const LOOK_AT_SAVING: Duration = Duration::from_millis(20);
 
 pub struct Supervisor {
     pub id: usize,
@@ -75,7 +77,7 @@ impl Supervisor {
                 && !self.siblings.one_has_loaded.load(Ordering::Relaxed)
             {
                 let (reason, permanent) = (failure.to_string(), failure.is_permanent());
-                return Err(Error::Load { model: self.spec.model, reason, permanent });
+                return Err(Error::Load { model: self.spec.model_files[0].clone(), reason, permanent });
             }
             self.slot.failed(failure.name());
             let served = career.ready_at.map(|at| at.elapsed()).unwrap_or_default();
@@ -93,7 +95,7 @@ impl Supervisor {
         let handle = self.slot.worker_started(worker.pid);
         let ended = tokio::select! {
             biased;
-            () = self.told_to_stop() => Ok(()),
+            () = async { self.told_to_stop().await; self.let_save(&handle).await } => Ok(()),
             failure = self.watch(&mut worker, &handle, &oom_kills, career) => Err(failure),
         };
         career.has_answered = handle.has_answered();
@@ -109,7 +111,20 @@ impl Supervisor {
         })
     }
 
-    /// A worker has nothing to save, so it needs no gentler signal. `None` if we are to stop before it is gone.
+    /// Waits for the last prompts to reach the disk.
+    async fn let_save(&self, handle: &WorkerHandle) {
+        let saved = async {
+            while matches!(handle.probe(&self.spec.socket).await, Probe::Answer(Progress::Saving)) {
+                sleep(LOOK_AT_SAVING).await;
+            }
+        };
+        if self.spec.prompt_cache.disk.is_some() {
+            drop(timeout(WAIT_FOR_SAVING, saved).await);
+        }
+    }
+
+    /// Nothing that it writes can be left half done, so it needs no gentler signal. `None` if we are to stop
+    /// before it is gone.
     async fn kill(&self, worker: WorkerProcess) -> Option<std::io::Result<ExitStatus>> {
         let give_up = async {
             sleep(self.settings.stall).await;
@@ -169,7 +184,11 @@ impl Supervisor {
             Probe::NotSent => Sign::Resting,
             Probe::Answer(progress) => {
                 oom_kills.survived(&before);
-                if progress == Progress::Idle { Sign::Resting } else { Sign::Mark(progress) }
+                if matches!(progress, Progress::Idle | Progress::Saving) {
+                    Sign::Resting
+                } else {
+                    Sign::Mark(progress)
+                }
             }
         }
     }

@@ -1,11 +1,15 @@
 // C entry points to the parts of llama.cpp that can throw. No exception leaves this file.
 
 #include "chat.h"
+#include "llama-batch.h"
 #include "llama-ext.h"
+#include "llama-io.h"
+#include "llama-memory.h"
 #include "log.h"
 
 #include <exception>
 #include <string>
+#include <typeinfo>
 
 // Hands the result, or the error's message, to Rust.
 struct text_sink {
@@ -27,6 +31,18 @@ template <typename Work> static bool caught(const text_sink & sink, Work work) n
     return false;
 }
 
+// Copies nothing: tells Rust which parts of which tensors a saved state would hold.
+struct state_lister : llama_io_write_i {
+    void (*found)(void * target, ggml_tensor * tensor, size_t offset, size_t size);
+    void * target;
+
+    void write(const void *, size_t) override {}
+    void write_tensor(ggml_tensor * tensor, size_t offset, size_t size) override {
+        found(target, tensor, offset, size);
+    }
+    size_t n_bytes() override { return 0; }
+};
+
 extern "C" {
 
 bool numaserve_tokenize(const llama_vocab * vocabulary, const char * text, int32_t length, llama_token * tokens,
@@ -38,6 +54,31 @@ bool numaserve_tokenize(const llama_vocab * vocabulary, const char * text, int32
 
 bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * status, text_sink sink) noexcept {
     return caught(sink, [&] { *status = llama_decode(context, batch); });
+}
+
+const char * numaserve_memory_class(const llama_memory_i * memory) noexcept {
+    return typeid(*memory).name();
+}
+
+bool numaserve_list_state(const llama_memory_i * memory, llama_state_seq_flags flags,
+                          decltype(state_lister::found) found, void * target, text_sink sink) noexcept {
+    return caught(sink, [&] {
+        state_lister lister;
+        lister.found  = found;
+        lister.target = target;
+        memory->state_write(lister, 0, flags);
+    });
+}
+
+// What llama_decode does to the memory's cells, without the computing.
+bool numaserve_claim_cells(llama_context * context, llama_batch batch, bool * claimed, text_sink sink) noexcept {
+    return caught(sink, [&] {
+        llama_batch_compat compat(context, batch);
+        llama_batch_allocr allocator(compat.batch_ext->n_pos_per_embd);
+        *claimed = allocator.init(*compat.batch_ext, *llama_model_get_vocab(llama_get_model(context)), false);
+        auto cells = *claimed ? llama_get_memory(context)->init_batch(allocator, batch.n_tokens, false) : nullptr;
+        *claimed = cells && cells->get_status() == LLAMA_MEMORY_STATUS_SUCCESS && cells->apply() && !cells->next();
+    });
 }
 
 bool numaserve_memory_use(const llama_context * context, llama_memory_breakdown_data * total,

@@ -15,7 +15,7 @@ use std::path::Path;
 use llama_cpp_sys_2 as sys;
 
 pub use chat::ChatTemplate;
-pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError, MemoryUse};
+pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError, MemoryUse, StateShape};
 pub use model::{Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};
 pub use seams::{Work, steps_computed};

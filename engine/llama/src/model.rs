@@ -147,8 +147,8 @@ impl Model {
         Some(count(unsafe { sys::llama_model_n_swa(self.as_ptr()) })).filter(|&window| window > 0)
     }
 
-    /// A number from the GGUF's metadata.
-    pub fn metadata_number<T: std::str::FromStr>(&self, key: &CStr) -> Option<T> {
+    /// A number or a short word from the GGUF's metadata.
+    pub fn metadata<T: std::str::FromStr>(&self, key: &CStr) -> Option<T> {
         let mut text = [0u8; 64];
         // SAFETY: the model is live, and llama.cpp writes a terminated string within the given length.
         unsafe {

@@ -17,13 +17,28 @@ pub enum KernelChoice {
 /// A worker's one argument.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkerSpec {
-    pub model: PathBuf,
+    /// At least one; the first is the one to load.
+    pub model_files: Vec<PathBuf>,
     pub socket: PathBuf,
     pub context: usize,
     pub threads: Threads,
     pub kernels: KernelChoice,
-    /// Files whose page cache would crowd the replica's own memory, and is dropped as they load.
-    pub uncached_files: Vec<PathBuf>,
+    /// The files' page cache would crowd the replica's own memory, and is dropped as they load.
+    pub drops_page_cache: bool,
+    pub prompt_cache: CacheSpec,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CacheSpec {
+    pub memory_bytes: u64,
+    pub disk: Option<DiskSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskSpec {
+    pub folder: PathBuf,
+    /// For all who share the folder.
+    pub bytes: u64,
 }
 
 /// The CPUs that compute threads are pinned to, one to each.
@@ -53,6 +68,8 @@ pub struct Loaded {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Progress {
     Idle,
+    /// Idle, but for prompts that it has yet to write to disk.
+    Saving,
     /// `number` rises with every prompt.
     ReadingPrompt {
         number: u64,

@@ -10,11 +10,14 @@ pub mod measure;
 mod reply;
 mod request;
 
-pub use launch::{KernelChoice, Loaded, Progress, StartFailure, StartReport, Threads, WorkerSpec};
-pub use reply::{
-    Chunk, ChunkChoice, Delta, ErrorBody, ErrorDetail, FinishReason, Prepared, PromptDetails, Timings, Usage,
+pub use launch::{
+    CacheSpec, DiskSpec, KernelChoice, Loaded, Progress, StartFailure, StartReport, Threads, WorkerSpec,
 };
-pub use request::{Generation, Message, Prompt, Role, Sampling, Text};
+pub use reply::{
+    CacheReport, Chunk, ChunkChoice, Delta, ErrorBody, ErrorDetail, FinishReason, Prepared, PromptDetails,
+    Timings, Usage,
+};
+pub use request::{Generation, Message, Prompt, Role, Sampling, Text, TokenizedPrompt};
 
 pub const CHAT_PATH: &str = "/v1/chat/completions";
 pub const COMPLETION_PATH: &str = "/v1/completions";
@@ -25,5 +28,7 @@ pub const CANCEL_PATH: &str = "/cancel";
 /// Answers with [`Progress`].
 pub const PROGRESS_PATH: &str = "/progress";
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
+/// Prompts are hashed and cached in blocks of this many tokens.
+pub const BLOCK_TOKENS: usize = 64;
 /// The last event of a stream. The worker has stopped computing before it sends this.
 pub const END_OF_STREAM: &str = "[DONE]";

@@ -28,6 +28,7 @@ pub struct Footprint {
     /// The KV cache and any recurrent state.
     pub state: u64,
     pub compute: u64,
+    /// As measured, the least that lets a conversation go on from a checkpoint; as planned, the whole budget.
     pub prompt_cache: u64,
     /// The program, the vocabulary and the prompt.
     pub process: u64,

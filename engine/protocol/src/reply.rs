@@ -2,9 +2,29 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::TokenizedPrompt;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prepared {
-    pub tokens: Vec<i32>,
+    pub prompt: TokenizedPrompt,
+    /// A hash of the prompt up to the end of each whole block.
+    pub prefixes: Vec<u64>,
+    /// How many of its tokens any replica could read from disk.
+    pub tokens_on_disk: usize,
+    pub most_output: usize,
+}
+
+/// The last chunk of every stream, finished or not.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CacheReport {
+    /// The [`Prepared::prefixes`] that the worker can now go on from, and those that it no longer can.
+    pub gained: Vec<u64>,
+    pub lost: Vec<u64>,
+    pub bytes: u64,
+    /// Where this prompt departs from all that the cache knows.
+    pub known_tokens: usize,
+    /// Given once for each run of failed writes.
+    pub disk_error: Option<String>,
 }
 
 /// One event of a stream.
@@ -18,6 +38,8 @@ pub struct Chunk {
     pub timings: Option<Timings>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<ErrorDetail>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheReport>,
 }
 
 /// A chat's text is in `delta`, and a completion's in `text`.

@@ -16,7 +16,26 @@ pub struct Generation {
     pub stop: Vec<String>,
     /// The prompt as [`crate::Prepared`] gave it, so that generating never waits behind others' prompts.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub prepared_tokens: Option<Vec<i32>>,
+    pub tokenized: Option<TokenizedPrompt>,
+    /// Only requests of one scope reuse each other's prompts.
+    pub cache_scope: String,
+}
+
+impl Generation {
+    /// How many tokens the answer may have.
+    pub fn most_output(&self, prompt: &TokenizedPrompt, context: usize) -> usize {
+        self.max_tokens.unwrap_or(usize::MAX).min(context - prompt.tokens.len())
+    }
+}
+
+/// With the lengths at which later prompts are likely to depart from this one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TokenizedPrompt {
+    pub tokens: Vec<i32>,
+    /// Where other conversations will: after the system prompt. Zero if there is none.
+    pub opening: usize,
+    /// Where this conversation's next turn may.
+    pub turns: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,7 +108,8 @@ mod tests {
                 ..Sampling::default()
             },
             max_tokens: None,
-            prepared_tokens: None,
+            tokenized: None,
+            cache_scope: String::new(),
             stop: vec!["\n".into()],
         };
         let wire = serde_json::to_value(&generation).unwrap();

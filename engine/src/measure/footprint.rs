@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use numaserve_llama::{Context, ContextSettings, MemoryUse, Model};
-use numaserve_protocol::KernelChoice;
 use numaserve_protocol::measure::Footprint;
+use numaserve_protocol::{BLOCK_TOKENS, KernelChoice};
 
 use super::MeasureError;
 use crate::prompt::PromptReader;
@@ -52,11 +52,16 @@ pub(super) fn footprints(
             weights,
             state,
             compute: (compute + compute / WORKSPACE_PART).max(loading),
-            prompt_cache: checkpoint.min(state),
+            prompt_cache: least_cache(checkpoint.min(state), state / context as u64),
             process: resident + LATER_BYTES + BYTES_A_TOKEN * context as u64,
         })
     };
     contexts.into_iter().map(footprint).collect()
+}
+
+/// A checkpoint, with its last rows and its cells' records, and a block on its way from the disk.
+fn least_cache(checkpoint: u64, bytes_a_token: u64) -> u64 {
+    if checkpoint == 0 { 0 } else { checkpoint + 2 * BLOCK_TOKENS as u64 * bytes_a_token + (1 << 20) }
 }
 
 fn outline_context(model: &Model, tokens: usize) -> Result<Context<'_>, StartError> {

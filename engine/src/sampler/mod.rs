@@ -25,16 +25,12 @@ impl SamplerDefaults {
     pub(crate) fn of(model: &Model) -> Self {
         Self {
             rules: Rules {
-                temperature: model.metadata_number(c"general.sampling.temp").unwrap_or(0.8),
-                top_k: model
-                    .metadata_number::<i64>(c"general.sampling.top_k")
-                    .unwrap_or(40)
-                    .try_into()
-                    .unwrap_or(0),
-                top_p: model.metadata_number(c"general.sampling.top_p").unwrap_or(0.95),
-                min_p: model.metadata_number(c"general.sampling.min_p").unwrap_or(0.05),
+                temperature: model.metadata(c"general.sampling.temp").unwrap_or(0.8),
+                top_k: model.metadata::<i64>(c"general.sampling.top_k").unwrap_or(40).try_into().unwrap_or(0),
+                top_p: model.metadata(c"general.sampling.top_p").unwrap_or(0.95),
+                min_p: model.metadata(c"general.sampling.min_p").unwrap_or(0.05),
             },
-            repeat_penalty: model.metadata_number(c"general.sampling.penalty_repeat").unwrap_or(1.0),
+            repeat_penalty: model.metadata(c"general.sampling.penalty_repeat").unwrap_or(1.0),
             suppressed: model.suppressed_tokens().to_vec(),
             endings: (0..)
                 .take(model.vocabulary_size())

@@ -1,6 +1,8 @@
 //! What the tests on real models share.
 #![allow(dead_code, reason = "each test file uses a part of this")]
 
+pub mod cached;
+
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;

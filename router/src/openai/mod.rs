@@ -16,6 +16,8 @@ use numaserve_protocol::ErrorDetail;
 use serde_json::{Value, json};
 
 use crate::error::ApiError;
+use crate::generation::Submission;
+use crate::keys::Caller;
 use crate::pool::Pool;
 use crate::{App, MOST_BODY_BYTES, RequestId, generation};
 use fields::shortened;
@@ -32,17 +34,19 @@ type Body = Result<Bytes, BytesRejection>;
 pub(crate) async fn chat_completions(
     State(app): State<Arc<App>>,
     Extension(id): Extension<RequestId>,
+    Extension(caller): Extension<Caller>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    answer(&app, &id, Route::Chat, body).await
+    answer(&app, id, caller, Route::Chat, body).await
 }
 
 pub(crate) async fn completions(
     State(app): State<Arc<App>>,
     Extension(id): Extension<RequestId>,
+    Extension(caller): Extension<Caller>,
     body: Body,
 ) -> Result<Response, ApiError> {
-    answer(&app, &id, Route::Completion, body).await
+    answer(&app, id, caller, Route::Completion, body).await
 }
 
 pub(crate) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
@@ -52,14 +56,23 @@ pub(crate) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
     Json(json!({"object": "list", "data": models}))
 }
 
-async fn answer(app: &App, id: &RequestId, route: Route, body: Body) -> Result<Response, ApiError> {
+async fn answer(
+    app: &App,
+    id: RequestId,
+    caller: Caller,
+    route: Route,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let bytes = body.as_ref().map_or(0, Bytes::len);
     let request = body.map_err(unreadable_body).and_then(|body| request::parse(route, &body));
     let (pool, request) = request
         .and_then(|request| Ok((find_model(app, request.model.as_deref())?, request)))
         .inspect_err(|error| app.fleet.requests_without_model.count(error.outcome()))?;
-    let outputs = generation::submit(pool, app.settings, id, request.generation).await;
+    let reply = Reply::new(route, &id, &pool.names[0]);
+    let submission = Submission { id, caller, request: request.generation, bytes };
+    let outputs = generation::submit(pool, &app.settings, submission).await;
     let outputs = outputs.inspect_err(|error| pool.metrics.requests.count(error.outcome()))?;
-    Reply::new(route, id, &pool.names[0]).deliver(request.delivery, outputs).await
+    reply.deliver(request.delivery, outputs).await
 }
 
 fn unreadable_body(rejection: BytesRejection) -> ApiError {

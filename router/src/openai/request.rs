@@ -68,7 +68,8 @@ pub(super) fn parse(route: Route, body: &[u8]) -> Result<Request, ApiError> {
         max_tokens,
         sampling: sampling(fields)?,
         stop: stops(fields)?,
-        prepared_tokens: None,
+        tokenized: None,
+        cache_scope: String::new(),
     };
     let request =
         Request { model: fields.take("model", "a string")?, delivery: delivery(fields)?, generation };

@@ -1,31 +1,26 @@
 //! One model's replicas, as the router and the supervisor share them. Carries out the scheduler's decisions.
 
 mod slot;
+mod ticket;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Semaphore, oneshot, watch};
 
 use crate::error::ApiError;
 use crate::metrics::Metrics;
 use crate::replica::{Replica, Seat};
-use crate::scheduler::{Decision, Event, ReplicaState, Scheduler, TicketId};
+use crate::scheduler::{Decision, Event, Limits, ReplicaState, Scheduler, TicketId};
 use crate::worker::Worker;
 pub use slot::{Probe, Slot, WorkerHandle};
+pub(crate) use ticket::{Checkers, Lease, Ticket};
 
 pub(crate) struct Snapshot<'a> {
     pub model: &'a str,
     pub replicas: Vec<(ReplicaState, Replica)>,
     pub waiting: usize,
-}
-
-/// The right to run one request on a worker.
-pub(crate) struct Lease {
-    /// Its id.
-    pub replica: usize,
-    pub worker: Worker,
 }
 
 pub(crate) struct Pool {
@@ -40,50 +35,58 @@ struct State {
     replicas: Vec<Replica>,
     /// By replica: tells its supervisor to end the worker.
     verdicts: Vec<watch::Sender<Option<Decision>>>,
-    waiters: HashMap<TicketId, oneshot::Sender<Lease>>,
+    waiters: HashMap<TicketId, oneshot::Sender<Result<Lease, ApiError>>>,
+    /// By tenant: bounds its requests that are being checked, so that others' never wait behind many.
+    checks: HashMap<u128, Weak<Semaphore>>,
     last_ticket: TicketId,
+    alarm: watch::Sender<Option<Instant>>,
 }
 
 impl State {
     fn apply(&mut self, event: Event) {
-        match self.scheduler.handle(event, Instant::now()) {
-            Some(Decision::Start { ticket, replica }) => {
-                let worker = self.worker(replica).expect("only a ready replica is idle");
-                let waiter = self.waiters.remove(&ticket).expect("every queued ticket has a waiter");
-                // If the waiter has just left, its ticket is about to free the replica.
-                drop(waiter.send(Lease { replica: self.replicas[replica].seat.id, worker }));
+        for decision in self.scheduler.handle(event, Instant::now()) {
+            match decision {
+                Decision::Start { ticket, replica } => {
+                    let worker = self.worker(replica).expect("only a ready replica is idle");
+                    self.answer(ticket, Ok(Lease { replica: self.replicas[replica].seat.id, worker }));
+                }
+                Decision::Refuse { ticket, why, retry_after } => {
+                    self.answer(ticket, Err(ApiError::refused(why, retry_after)));
+                }
+                Decision::Kill { replica } | Decision::Retired { replica } => {
+                    self.verdicts[replica].send_replace(Some(decision));
+                }
             }
-            verdict @ Some(Decision::Kill { replica } | Decision::Retired { replica }) => {
-                self.verdicts[replica].send_replace(verdict);
-            }
-            None => {}
         }
+        // An alarm that rings early does no harm, so only an earlier one is worth waking the timer for.
+        if let Some(due) =
+            self.scheduler.alarm().filter(|&due| self.alarm.borrow().is_none_or(|set| due < set))
+        {
+            self.alarm.send_replace(Some(due));
+        }
+    }
+
+    fn answer(&mut self, ticket: TicketId, answer: Result<Lease, ApiError>) {
+        let waiter = self.waiters.remove(&ticket).expect("every waiting ticket has a waiter");
+        // If the waiter has just left, its ticket is about to free the replica.
+        drop(waiter.send(answer));
     }
 
     fn worker(&self, replica: usize) -> Option<Worker> {
         self.replicas[replica].worker.serving.as_ref().map(|(socket, _)| Worker::at(socket.clone()))
     }
-
-    fn check_room(&self) -> Result<(), ApiError> {
-        if !self.scheduler.replicas().iter().any(|replica| replica.can_serve()) {
-            Err(ApiError::not_ready())
-        } else if !self.scheduler.has_room() {
-            let message = "every replica is busy and the queue is full; try again later";
-            Err(ApiError::overloaded("queue_full", message, self.scheduler.time_to_next_place()))
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl Pool {
-    pub(crate) fn new(names: Vec<String>, queue_places: usize, metrics: Metrics) -> Self {
+    pub(crate) fn new(names: Vec<String>, limits: Limits, metrics: Metrics) -> Self {
         let state = State {
-            scheduler: Scheduler::new(queue_places),
+            scheduler: Scheduler::new(limits),
             replicas: Vec::new(),
             verdicts: Vec::new(),
             waiters: HashMap::new(),
+            checks: HashMap::new(),
             last_ticket: 0,
+            alarm: watch::Sender::new(None),
         };
         Self { names, metrics, state: Mutex::new(state) }
     }
@@ -98,76 +101,32 @@ impl Pool {
 
     pub(crate) fn snapshot(&self) -> Snapshot<'_> {
         let state = self.lock();
-        let replicas =
-            state.scheduler.replicas().iter().copied().zip(state.replicas.iter().cloned()).collect();
+        let replicas = state.scheduler.replicas().zip(state.replicas.iter().cloned()).collect();
         Snapshot { model: &self.names[0], replicas, waiting: state.scheduler.waiting() }
     }
 
-    /// The workers that can check a request: idle ones first, and last those that may have stalled.
-    pub(crate) fn workers_to_ask(&self) -> Vec<Worker> {
-        let state = self.lock();
-        let states = state.scheduler.replicas();
-        let mut replicas: Vec<_> = (0..states.len()).filter(|&replica| states[replica].can_serve()).collect();
-        replicas.sort_by_key(|&replica| {
-            (state.scheduler.is_silent(replica), states[replica] != ReplicaState::Idle)
-        });
-        replicas.into_iter().filter_map(|replica| state.worker(replica)).collect()
+    pub(crate) fn close(&self) {
+        self.lock().apply(Event::Closed);
     }
 
-    pub(crate) fn admit(self: &Arc<Self>) -> Result<Ticket, ApiError> {
-        let mut state = self.lock();
-        state.check_room()?;
-        state.last_ticket += 1;
-        let (id, (waiter, lease)) = (state.last_ticket, oneshot::channel());
-        state.waiters.insert(id, waiter);
-        state.apply(Event::Admitted(id));
-        Ok(Ticket { pool: Arc::clone(self), id, lease, worker_may_be_running: false })
+    /// Rings the scheduler's alarms, for ever.
+    pub(crate) async fn keep_time(self: Arc<Self>) {
+        let mut alarm = self.lock().alarm.subscribe();
+        loop {
+            let due = *alarm.borrow_and_update();
+            let Some(due) = due else {
+                drop(alarm.changed().await);
+                continue;
+            };
+            if tokio::time::timeout_at(due.into(), alarm.changed()).await.is_err() {
+                let mut state = self.lock();
+                state.alarm.send_replace(None);
+                state.apply(Event::Alarm);
+            }
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// A request's place: while it is checked, in the queue, and then on a replica. Dropping it gives the place up.
-pub(crate) struct Ticket {
-    pool: Arc<Pool>,
-    id: TicketId,
-    lease: oneshot::Receiver<Lease>,
-    worker_may_be_running: bool,
-}
-
-impl Ticket {
-    /// Joins the queue, once the request is known to be good.
-    pub(crate) fn enqueue(&self) {
-        self.pool.lock().apply(Event::Arrived(self.id));
-    }
-
-    /// From here on, dropping the ticket without [`Self::worker_stopped`] has the worker killed.
-    pub(crate) async fn lease(&mut self) -> Lease {
-        let lease = (&mut self.lease).await.expect("a waiter is kept until its ticket is dropped");
-        self.worker_may_be_running = true;
-        lease
-    }
-
-    pub(crate) fn client_left(&self) {
-        self.pool.lock().apply(Event::Abandoned(self.id));
-    }
-
-    pub(crate) fn worker_stopped(mut self) {
-        let mut state = self.pool.lock();
-        if let Some(replica) = state.scheduler.holder(self.id) {
-            state.replicas[replica].worker.has_answered = true;
-        }
-        drop(state);
-        self.worker_may_be_running = false;
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        let mut state = self.pool.lock();
-        state.waiters.remove(&self.id);
-        state.apply(if self.worker_may_be_running { Event::Broke(self.id) } else { Event::Ended(self.id) });
     }
 }

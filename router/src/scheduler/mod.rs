@@ -1,58 +1,60 @@
 //! Who runs where. A state machine with no clock, I/O or await: events go in and decisions come out.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+mod estimate;
+mod forecast;
+mod lane;
+mod queue;
+
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
+
+use numaserve_protocol::{CacheReport, Timings, Usage};
+
+pub(crate) use estimate::Work;
+use estimate::{Effort, Record, UsualOutput};
+pub(crate) use lane::ReplicaState;
+use lane::{Job, Lane};
+pub(crate) use queue::Tenant;
+use queue::{Queue, Request};
 
 /// Rises with arrival.
 pub(crate) type TicketId = u64;
 
+/// The bounds of one model's queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ReplicaState {
-    Loading,
-    Idle,
-    Busy(TicketId),
-    /// Its client has left, but the worker has not yet confirmed that it stopped.
-    Stopping(TicketId),
-    Down,
+pub struct Limits {
+    pub places: usize,
+    /// Of the waiting requests' bodies together.
+    pub bytes: usize,
+    pub max_wait: Duration,
 }
 
-impl ReplicaState {
-    pub(crate) const NAMES: [&str; 5] = ["loading", "idle", "busy", "stopping", "down"];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Loading => "loading",
-            Self::Idle => "idle",
-            Self::Busy(_) => "busy",
-            Self::Stopping(_) => "stopping",
-            Self::Down => "down",
-        }
-    }
-
-    pub(crate) fn ticket(self) -> Option<TicketId> {
-        match self {
-            Self::Busy(ticket) | Self::Stopping(ticket) => Some(ticket),
-            Self::Loading | Self::Idle | Self::Down => None,
-        }
-    }
-
-    pub(crate) fn can_serve(self) -> bool {
-        !matches!(self, Self::Loading | Self::Down)
-    }
+/// What a worker says as it stops.
+#[derive(Debug, Default)]
+pub(crate) struct Report {
+    /// If it finished the answer.
+    pub measured: Option<(Usage, Timings)>,
+    pub cache: Option<CacheReport>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub(crate) enum Event {
-    /// The request holds a place while it is checked.
-    Admitted(TicketId),
-    Arrived(TicketId),
+    /// The request asks for a place, to hold while it is checked.
+    Came {
+        ticket: TicketId,
+        tenant: Tenant,
+        bytes: usize,
+    },
+    Checked(TicketId, Work),
     /// The client left while the worker was generating.
     Abandoned(TicketId),
     /// The request left the queue, or its worker confirmed that it stopped.
-    Ended(TicketId),
-    /// The request is over with no such confirmation.
-    Broke(TicketId),
+    Ended(TicketId, Report),
+    /// Its run is over with no such confirmation. If it is to run `again`, it keeps its turn.
+    Broke {
+        ticket: TicketId,
+        again: bool,
+    },
     WorkerStarted(usize),
     WorkerReady(usize),
     WorkerExited(usize),
@@ -60,134 +62,245 @@ pub(crate) enum Event {
     Retire(usize),
     Probed(usize),
     ProbeEnded(usize),
+    /// The time that [`Scheduler::alarm`] gave has come.
+    Alarm,
+    /// No worker will be ready again.
+    Closed,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Decision {
-    Start { ticket: TicketId, replica: usize },
-    Kill { replica: usize },
-    Retired { replica: usize },
+    Start {
+        ticket: TicketId,
+        replica: usize,
+    },
+    /// The scheduler has forgotten the ticket.
+    Refuse {
+        ticket: TicketId,
+        why: Refusal,
+        retry_after: Duration,
+    },
+    Kill {
+        replica: usize,
+    },
+    Retired {
+        replica: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    NoReplica,
+    QueueFull,
+    WouldWait(Duration),
+    WaitedTooLong,
 }
 
 pub(crate) struct Scheduler {
-    replicas: Vec<ReplicaState>,
-    threads: Vec<usize>,
-    /// Those that have yet to answer their last probe.
-    silent: BTreeSet<usize>,
-    retiring: BTreeSet<usize>,
-    being_checked: BTreeSet<TicketId>,
-    queue: BTreeSet<TicketId>,
-    queue_places: usize,
-    started: BTreeMap<usize, Instant>,
-    /// A running average of how long a request holds its replica.
-    usual_duration: Option<Duration>,
+    limits: Limits,
+    lanes: Vec<Lane>,
+    queue: Queue,
+    /// Until their runs are reported over, which may be after their workers have gone.
+    running: HashMap<TicketId, Request>,
+    /// Of all replicas together.
+    record: Record,
+    usual_output: UsualOutput,
+    last_event: Option<Instant>,
+    holds_end: Option<Instant>,
+    is_closed: bool,
+    decisions: Vec<Decision>,
 }
 
 impl Scheduler {
-    pub(crate) fn new(queue_places: usize) -> Self {
+    pub(crate) fn new(limits: Limits) -> Self {
         Self {
-            replicas: Vec::new(),
-            threads: Vec::new(),
-            silent: BTreeSet::new(),
-            retiring: BTreeSet::new(),
-            being_checked: BTreeSet::new(),
-            queue: BTreeSet::new(),
-            queue_places,
-            started: BTreeMap::new(),
-            usual_duration: None,
+            limits,
+            lanes: Vec::new(),
+            queue: Queue::default(),
+            running: HashMap::new(),
+            record: Record::default(),
+            usual_output: UsualOutput::default(),
+            last_event: None,
+            holds_end: None,
+            is_closed: false,
+            decisions: Vec::new(),
         }
     }
 
     /// Gives its index.
     pub(crate) fn add_replica(&mut self, threads: usize) -> usize {
-        self.threads.push(threads);
-        self.replicas.push(ReplicaState::Loading);
-        self.replicas.len() - 1
+        self.lanes.push(Lane::with_threads(threads));
+        self.lanes.len() - 1
     }
 
     /// A ticket that holds no replica is waiting, or its worker has already gone.
     pub(crate) fn holder(&self, ticket: TicketId) -> Option<usize> {
-        self.replicas.iter().position(|replica| replica.ticket() == Some(ticket))
+        self.replicas().position(|replica| replica.ticket() == Some(ticket))
     }
 
-    pub(crate) fn replicas(&self) -> &[ReplicaState] {
-        &self.replicas
+    pub(crate) fn replicas(&self) -> impl Iterator<Item = ReplicaState> {
+        self.lanes.iter().map(|lane| lane.state)
     }
 
-    pub(crate) fn is_silent(&self, replica: usize) -> bool {
-        self.silent.contains(&replica)
+    /// The replicas that can check a request: idle ones first, and last those that may have stalled.
+    pub(crate) fn checkers(&self, ticket: TicketId) -> Vec<usize> {
+        let mut replicas: Vec<_> =
+            (0..self.lanes.len()).filter(|&at| self.lanes[at].state.can_serve()).collect();
+        let turn = ticket.checked_rem(replicas.len() as u64).and_then(|turn| turn.try_into().ok());
+        replicas.rotate_left(turn.unwrap_or(0));
+        replicas.sort_by_key(|&at| (self.lanes[at].is_silent, !self.lanes[at].is_idle()));
+        replicas
     }
 
     pub(crate) fn waiting(&self) -> usize {
         self.queue.len()
     }
 
-    /// Whether a request may be admitted.
-    pub(crate) fn has_room(&self) -> bool {
-        let idle = self.replicas.iter().filter(|&&replica| replica == ReplicaState::Idle).count();
-        self.being_checked.len() + self.queue.len() < self.queue_places.saturating_add(idle)
+    /// When something is next due if nothing else happens.
+    pub(crate) fn alarm(&self) -> Option<Instant> {
+        self.queue.first_deadline().map(|(deadline, _)| deadline).into_iter().chain(self.holds_end).min()
     }
 
-    /// About how long it takes for a place in the queue to open.
-    pub(crate) fn time_to_next_place(&self) -> Duration {
-        let serving = self.replicas.iter().filter(|replica| replica.can_serve()).count();
-        self.usual_duration.unwrap_or_default() / u32::try_from(serving.max(1)).unwrap_or(u32::MAX)
-    }
-
-    /// No event frees more than one replica or adds more than one request, so one decision is enough.
-    pub(crate) fn handle(&mut self, event: Event, now: Instant) -> Option<Decision> {
-        let holder = |ticket| self.holder(ticket);
+    pub(crate) fn handle(&mut self, event: Event, now: Instant) -> Vec<Decision> {
+        self.queue.pass(self.last_event.replace(now).map(|last| now - last).unwrap_or_default());
         match event {
-            Event::Admitted(ticket) => drop(self.being_checked.insert(ticket)),
-            Event::Arrived(ticket) => {
-                self.being_checked.remove(&ticket);
-                self.queue.insert(ticket);
+            Event::Came { ticket, tenant, bytes } => self.admit(ticket, tenant, bytes, now),
+            Event::Checked(ticket, work) => {
+                if let Some(request) = self.queue.remove(ticket) {
+                    self.enqueue(Request { work, ..request }, now);
+                    self.refuse_if_too_far_back(ticket, now);
+                }
             }
             Event::Abandoned(ticket) => {
-                let replica = holder(ticket)?;
-                self.replicas[replica] = ReplicaState::Stopping(ticket);
-            }
-            Event::Ended(ticket) => match holder(ticket) {
-                Some(replica) => self.free(replica, now),
-                None => {
-                    self.being_checked.remove(&ticket);
-                    self.queue.remove(&ticket);
+                if let Some(replica) = self.holder(ticket) {
+                    self.lanes[replica].state = ReplicaState::Stopping(ticket);
                 }
-            },
-            Event::Broke(ticket) => {
-                let replica = holder(ticket)?;
-                self.replicas[replica] = ReplicaState::Down;
-                return Some(Decision::Kill { replica });
             }
-            Event::WorkerStarted(replica) => self.replicas[replica] = ReplicaState::Loading,
-            Event::WorkerReady(replica) => self.replicas[replica] = ReplicaState::Idle,
-            Event::WorkerExited(replica) => {
-                self.replicas[replica] = ReplicaState::Down;
-                self.retiring.remove(&replica);
+            Event::Ended(ticket, report) => self.end(ticket, report),
+            Event::Broke { ticket, again } => {
+                if let Some(replica) = self.holder(ticket) {
+                    self.lanes[replica].lose_worker();
+                    self.decisions.push(Decision::Kill { replica });
+                }
+                if let Some(request) = self.stop(ticket).filter(|_| again) {
+                    self.enqueue(request, now);
+                }
             }
-            Event::Probed(replica) => drop(self.silent.insert(replica)),
-            Event::ProbeEnded(replica) => drop(self.silent.remove(&replica)),
-            Event::Retire(replica) => drop(self.retiring.insert(replica)),
+            Event::WorkerStarted(replica) => self.lanes[replica].state = ReplicaState::Loading,
+            Event::WorkerReady(replica) => self.lanes[replica].state = ReplicaState::Idle,
+            Event::WorkerExited(replica) => self.lanes[replica].lose_worker(),
+            Event::Retire(replica) => self.lanes[replica].is_retiring = true,
+            Event::Probed(replica) => self.lanes[replica].is_silent = true,
+            Event::ProbeEnded(replica) => self.lanes[replica].is_silent = false,
+            Event::Alarm => {}
+            Event::Closed => self.is_closed = true,
         }
-        if let Some(&replica) =
-            self.retiring.iter().find(|&&replica| self.replicas[replica] == ReplicaState::Idle)
-        {
-            self.replicas[replica] = ReplicaState::Down;
-            return Some(Decision::Retired { replica });
-        }
-        let idle = (0..self.replicas.len()).filter(|&replica| self.replicas[replica] == ReplicaState::Idle);
-        let replica =
-            idle.min_by_key(|&replica| (self.is_silent(replica), Reverse(self.threads[replica])))?;
-        let ticket = self.queue.pop_first()?;
-        self.replicas[replica] = ReplicaState::Busy(ticket);
-        self.started.insert(replica, now);
-        Some(Decision::Start { ticket, replica })
+        self.retire_idle();
+        self.dispatch(now);
+        self.expire(now);
+        std::mem::take(&mut self.decisions)
     }
 
-    fn free(&mut self, replica: usize, now: Instant) {
-        self.replicas[replica] = ReplicaState::Idle;
-        let took = now - self.started[&replica];
-        self.usual_duration = Some(self.usual_duration.map_or(took, |usual| (usual * 3 + took) / 4));
+    fn admit(&mut self, ticket: TicketId, tenant: Tenant, bytes: usize, now: Instant) {
+        if !self.replicas().any(ReplicaState::can_serve) {
+            return self.refuse(ticket, Refusal::NoReplica, Duration::ZERO);
+        }
+        let (work, effort) = Default::default();
+        let request = Request { ticket, tenant, bytes, work, effort, deadline: None, held_since: None };
+        let places =
+            self.limits.places.saturating_add(self.lanes.iter().filter(|lane| lane.is_idle()).count());
+        let Some(leaving) = self.queue.make_room(&request, places, self.limits.bytes) else {
+            return self.refuse(ticket, Refusal::QueueFull, self.wait_of(None, now));
+        };
+        self.queue.insert(request);
+        if !self.refuse_if_too_far_back(ticket, now) {
+            leaving
+                .into_iter()
+                .for_each(|other| self.refuse(other, Refusal::QueueFull, self.wait_of(None, now)));
+        }
+    }
+
+    fn enqueue(&mut self, request: Request, now: Instant) {
+        let cached = self.lanes.iter().map(|lane| lane.cached_tokens(&request.work)).max().unwrap_or(0);
+        let effort = Effort::of(&request.work, cached, self.usual_output.of(&request.work));
+        self.queue.insert(Request {
+            effort,
+            deadline: Some(now + self.limits.max_wait),
+            held_since: None,
+            ..request
+        });
+    }
+
+    fn refuse_if_too_far_back(&mut self, ticket: TicketId, now: Instant) -> bool {
+        let wait = self.wait_of(Some(ticket), now);
+        let excess = wait.saturating_sub(self.limits.max_wait);
+        if !excess.is_zero() {
+            self.refuse(ticket, Refusal::WouldWait(wait), excess);
+        }
+        !excess.is_zero()
+    }
+
+    fn refuse(&mut self, ticket: TicketId, why: Refusal, retry_after: Duration) {
+        self.queue.remove(ticket);
+        self.decisions.push(Decision::Refuse { ticket, why, retry_after });
+    }
+
+    fn end(&mut self, ticket: TicketId, Report { measured, cache }: Report) {
+        self.queue.remove(ticket);
+        if let (Some(request), Some(replica)) = (self.stop(ticket), self.holder(ticket)) {
+            let lane = &mut self.lanes[replica];
+            lane.state = ReplicaState::Idle;
+            cache.into_iter().for_each(|report| lane.note(report));
+            if let Some((usage, timings)) = measured {
+                lane.record.learn(usage, timings);
+                self.record.learn(usage, timings);
+                self.usual_output.learn(&request.work, usage.completion_tokens);
+            }
+        }
+    }
+
+    fn stop(&mut self, ticket: TicketId) -> Option<Request> {
+        self.running.remove(&ticket).inspect(|request| self.queue.stop(request.tenant))
+    }
+
+    fn retire_idle(&mut self) {
+        for (replica, lane) in self.lanes.iter_mut().enumerate() {
+            if lane.is_retiring && lane.is_idle() {
+                lane.lose_worker();
+                self.decisions.push(Decision::Retired { replica });
+            }
+        }
+    }
+
+    fn dispatch(&mut self, now: Instant) {
+        loop {
+            let choice = self.choose(now);
+            choice.held.iter().for_each(|&(ticket, _)| self.queue.hold(ticket, now));
+            self.holds_end = choice.held.iter().map(|&(_, until)| until).min();
+            let Some((ticket, replica)) = choice.start else { break };
+            let request = self.queue.start(ticket, now).expect("it was chosen from the queue");
+            let (work, lane) = (&request.work, &mut self.lanes[replica]);
+            let [expected, longest] = [self.usual_output.of(work), work.most_output]
+                .map(|output| Effort::of(work, lane.cached_tokens(work), output));
+            lane.job = Some(Job { since: now, expected, longest, prefixes: work.prefixes.clone() });
+            lane.state = ReplicaState::Busy(ticket);
+            self.running.insert(ticket, request);
+            self.decisions.push(Decision::Start { ticket, replica });
+        }
+        // What nobody waited for is held against nobody.
+        if self.queue.len() == 0 && self.lanes.iter().any(Lane::is_idle) {
+            self.queue.forgive(f64::INFINITY);
+        }
+    }
+
+    fn expire(&mut self, now: Instant) {
+        while let Some((_, ticket)) = self.queue.first_deadline().filter(|&(deadline, _)| deadline <= now) {
+            self.refuse(ticket, Refusal::WaitedTooLong, self.wait_of(None, now));
+        }
+        if self.is_closed {
+            let tickets = Vec::from_iter(self.queue.tickets());
+            tickets.into_iter().for_each(|ticket| self.refuse(ticket, Refusal::NoReplica, Duration::ZERO));
+        }
     }
 }
 

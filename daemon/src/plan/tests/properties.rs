@@ -38,6 +38,7 @@ fn random_model(rng: &mut Rng, machine: &Machine) -> Demand {
     let overrides = Overrides {
         replicas: sometimes(rng, count),
         context: None,
+        prompt_cache_bytes: None,
         nodes: sometimes(rng, |rng| some_of(rng, machine.nodes.iter().map(|node| node.id).collect())),
         cpus: sometimes(rng, |rng| some_of(rng, machine.cpus())),
         threads: sometimes(rng, count),

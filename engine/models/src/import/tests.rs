@@ -214,6 +214,6 @@ fn a_cache_of_version_1_is_found_and_opened() {
         Home::new().resolve_with("org/repo", &[("XDG_CACHE_HOME", cache), ("HF_HUB_OFFLINE", "1")]).unwrap();
     assert!(path.starts_with(cache));
     let model = Model::load(&path, None).unwrap();
-    assert_eq!(model.metadata_number(c"numaserve.import.version"), Some(1));
+    assert_eq!(model.metadata(c"numaserve.import.version"), Some(1));
     assert_eq!(model.tokenize("<s>Hell12", true, true).unwrap(), [1, 261, 262]);
 }

@@ -1,5 +1,7 @@
 //! One sequence's state in a model, and the calls that advance or rewind it.
 
+mod state;
+
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
@@ -9,6 +11,8 @@ use std::time::Duration;
 use crate::log::{TextSink, explained};
 use crate::seams::Executor;
 use crate::{LlamaError, Model, Token, Work, c_int, count, sys};
+use state::Layout;
+pub use state::StateShape;
 
 unsafe extern "C" {
     fn numaserve_decode(
@@ -36,8 +40,6 @@ pub struct MemoryUse {
 /// The most tokens that one [`Context::decode`] takes.
 pub const BATCH_TOKENS: usize = 512;
 const SEQUENCE: sys::llama_seq_id = 0;
-/// `LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY`, a macro that the bindings leave out.
-const PARTIAL_ONLY: sys::llama_state_seq_flags = 1;
 
 pub struct ContextSettings {
     pub tokens: usize,
@@ -79,6 +81,9 @@ pub struct Context<'model> {
     raw: NonNull<sys::llama_context>,
     model: &'model Model,
     executor: Executor,
+    /// How many rows of logits the last batch left.
+    outputs: usize,
+    layout: Layout,
 }
 
 impl<'model> Context<'model> {
@@ -114,7 +119,7 @@ impl<'model> Context<'model> {
         // Told of no pool, llama.cpp would put ours to sleep before every graph.
         // SAFETY: the context is live, and is dropped before the pools.
         unsafe { sys::llama_attach_threadpool(raw.as_ptr(), decode_pool, batch_pool) };
-        Ok(Self { raw, model, executor })
+        Ok(Self { raw, model, executor, outputs: 0, layout: Layout::WHOLE })
     }
 
     /// Appends `tokens`, and returns the logits of the last `outputs` of them, row after row.
@@ -131,7 +136,7 @@ impl<'model> Context<'model> {
         let mut wanted: Vec<i8> =
             (0..tokens.len()).map(|index| (index + outputs >= tokens.len()).into()).collect();
         let raw = self.raw.as_ptr();
-        self.executor.tokens = tokens.len();
+        (self.executor.tokens, self.outputs) = (tokens.len(), 0);
         // SAFETY: both arrays have an entry for each token and outlive the call; llama.cpp checks the ids.
         let decode = || unsafe {
             let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
@@ -147,13 +152,18 @@ impl<'model> Context<'model> {
             }
         };
         self.executor.lend(cancel, || explained("llama.cpp could not decode the batch", decode))??;
-        if outputs == 0 {
-            return Ok(&mut []);
+        self.outputs = outputs;
+        Ok(self.logits())
+    }
+
+    /// What the last [`Self::decode`] returned.
+    pub fn logits(&mut self) -> &mut [f32] {
+        if self.outputs == 0 {
+            return &mut [];
         }
-        // SAFETY: the batch asked for that many rows. They stay until the next call, which `&mut self` holds off.
-        Ok(unsafe {
-            std::slice::from_raw_parts_mut(sys::llama_get_logits(raw), outputs * self.model.vocabulary_size())
-        })
+        let length = self.outputs * self.model.vocabulary_size();
+        // SAFETY: the batch asked for that many rows. They stay until the next one, which `&mut self` holds off.
+        unsafe { std::slice::from_raw_parts_mut(sys::llama_get_logits(self.raw.as_ptr()), length) }
     }
 
     pub fn clear(&mut self) {
@@ -173,32 +183,6 @@ impl<'model> Context<'model> {
         // SAFETY: as in `clear`.
         let position = unsafe { sys::llama_memory_seq_pos_min(self.memory(), SEQUENCE) };
         (position >= 0).then(|| count(position))
-    }
-
-    /// Copies the part of the state that cannot be rewound: recurrent layers and sliding windows.
-    pub fn save_partial_state(&mut self, state: &mut Vec<u8>) {
-        let raw = self.raw.as_ptr();
-        // SAFETY: the context is live, and llama.cpp writes no more than the length passed with the buffer.
-        unsafe {
-            state.resize(sys::llama_state_seq_get_size_ext(raw, SEQUENCE, PARTIAL_ONLY), 0);
-            let written = sys::llama_state_seq_get_data_ext(
-                raw,
-                state.as_mut_ptr(),
-                state.len(),
-                SEQUENCE,
-                PARTIAL_ONLY,
-            );
-            state.truncate(written);
-        }
-    }
-
-    #[must_use]
-    pub fn restore_partial_state(&mut self, state: &[u8]) -> bool {
-        let raw = self.raw.as_ptr();
-        // SAFETY: the context is live, and llama.cpp reads no more than the length passed with the buffer.
-        unsafe {
-            sys::llama_state_seq_set_data_ext(raw, state.as_ptr(), state.len(), SEQUENCE, PARTIAL_ONLY) != 0
-        }
     }
 
     /// What it takes, or would take if its model was only [outlined](Model::outline).

@@ -1,10 +1,17 @@
 //! Turns a request into tokens, or says what is wrong with it.
 
+mod masks;
+
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use numaserve_llama::{ChatTemplate, LlamaError, Model, Token};
-use numaserve_protocol::{ErrorDetail, Generation, Message, Prompt, Text};
+use numaserve_protocol::{ErrorDetail, Generation, Message, Prompt, Role, Text, TokenizedPrompt};
+
+use masks::Masks;
+
+/// Text that is added to a raw prompt can change how its end is tokenized.
+const UNSETTLED_TOKENS: usize = 8;
 
 pub(crate) struct PromptReader {
     model: Arc<Model>,
@@ -14,7 +21,7 @@ pub(crate) struct PromptReader {
     /// Those of control tokens, and of all others that are cut out of a text before the rest is tokenized.
     special_spellings: AhoCorasick,
     longest_token: usize,
-    context: usize,
+    pub context: usize,
 }
 
 impl PromptReader {
@@ -45,77 +52,84 @@ impl PromptReader {
         }
     }
 
-    pub(crate) fn read(&self, request: &Generation) -> Result<Vec<Token>, ErrorDetail> {
+    pub(crate) fn read(&self, request: &Generation) -> Result<TokenizedPrompt, ErrorDetail> {
         let mut biased = request.sampling.logit_bias.keys();
         if let Some(key) = biased.find(|key| !key.parse().is_ok_and(|id| self.model.has_token(id))) {
             return Err(self.unknown_token(key).with_param("logit_bias"));
         }
-        let (param, tokens) = match &request.prompt {
+        let (param, prompt) = match &request.prompt {
             Prompt::Chat(messages) => ("messages", self.read_chat(messages)),
             Prompt::Raw(text) => ("prompt", self.read_raw(text)),
         };
-        tokens.and_then(|tokens| self.check_length(tokens)).map_err(|error| error.with_param(param))
+        prompt.map_err(|error| error.with_param(param))
     }
 
-    fn read_raw(&self, text: &Text) -> Result<Vec<Token>, ErrorDetail> {
-        match text {
+    fn read_raw(&self, text: &Text) -> Result<TokenizedPrompt, ErrorDetail> {
+        let tokens = match text {
             Text::String(text) => {
                 self.check_bytes(text.len())?;
-                self.tokenize(text, true, true)
+                self.tokenize(text, true, true)?
             }
             Text::Tokens(tokens) => match tokens.iter().find(|&&token| !self.model.has_token(token)) {
-                Some(token) => Err(self.unknown_token(&token.to_string())),
-                None => Ok(tokens.clone()),
+                Some(token) => return Err(self.unknown_token(&token.to_string())),
+                None => tokens.clone(),
             },
-        }
+        };
+        self.check_length(&tokens)?;
+        Ok(TokenizedPrompt { opening: 0, turns: vec![tokens.len().saturating_sub(UNSETTLED_TOKENS)], tokens })
     }
 
-    /// A rendered template is one flat string, so a control token typed in a message is hidden from it:
-    /// swapped for a mark that no client can guess, and put back as plain text afterwards.
-    fn read_chat(&self, messages: &[Message]) -> Result<Vec<Token>, ErrorDetail> {
+    fn read_chat(&self, messages: &[Message]) -> Result<TokenizedPrompt, ErrorDetail> {
         self.check_bytes(
             messages
                 .iter()
                 .map(|message| message.content.len() + message.name.as_ref().map_or(0, String::len))
                 .sum(),
         )?;
-        let mark = format!("\u{e000}{:032x}", fastrand::u128(..));
-        let mut hidden = Vec::new();
-        let mut mask = |text: &str| {
-            let mut masked = String::new();
-            self.control_spellings.replace_all_with(text, &mut masked, |_, spelling, masked| {
-                masked.push_str(&format!("{mark}{}{mark}", hidden.len()));
-                hidden.push(spelling.to_owned());
-                true
-            });
-            masked
-        };
+        let mut masks = Masks::new();
+        let mut mask = |text: &str| masks.hide(&self.control_spellings, text);
         let masked = messages.iter().map(|Message { role, content, name }| Message {
             role: *role,
             content: mask(content),
             name: name.as_deref().map(&mut mask),
         });
-        let rendered = self.render(&masked.collect::<Vec<_>>())?;
-        if hidden.is_empty() {
-            return self.tokenize(&rendered, true, true);
-        }
+        let messages: Vec<_> = masked.collect();
+        let rendered = self.render(&messages)?;
+        let tokens = self.tokenize_masked(&rendered, true, &masks)?;
+        self.check_length(&tokens)?;
 
+        // Where later prompts depart is found by rendering some: a template may rewrite earlier turns.
+        let departure = |kept: &[Message], roles: &[Role]| {
+            let probes = roles.iter().map(|&role| Message { role, content: masks.probe(), name: None });
+            let other = self.render(&Vec::from_iter(kept.iter().cloned().chain(probes))).ok()?;
+            let mut pairs = rendered.char_indices().zip(other.chars());
+            Some(pairs.find(|((_, own), other)| own != other).map_or(rendered.len(), |((at, _), _)| at))
+        };
+        let system = messages.iter().take_while(|message| message.role == Role::System).count();
+        let opening = departure(&messages[..system], &[Role::User]).and_then(|at| {
+            let start = self.tokenize_masked(&rendered[..at], true, &masks).ok()?;
+            Some(start.iter().zip(&tokens).take_while(|(a, b)| a == b).count())
+        });
+        let (last, before_last) = messages.split_last().expect("the router refuses an empty chat");
+        let turns =
+            [departure(before_last, &[last.role]), departure(&messages, &[Role::Assistant, Role::User])];
+        let turns = turns.into_iter().flatten().filter_map(|at| {
+            let after = self.tokenize_masked(&rendered[at..], false, &masks).ok()?.len();
+            tokens.len().checked_sub(after.max(1))
+        });
+        Ok(TokenizedPrompt { opening: opening.unwrap_or(0), turns: turns.collect(), tokens })
+    }
+
+    fn tokenize_masked(&self, text: &str, add_start: bool, masks: &Masks) -> Result<Vec<Token>, ErrorDetail> {
         let (mut tokens, mut done) = (Vec::new(), 0);
-        for span in
-            self.spans_between_controls(&rendered).filter(|span| rendered[span.clone()].contains(&mark))
-        {
-            let parts = rendered[span.clone()].split(&mark).enumerate();
-            let text: String = parts
-                .map(|(place, part)| match part.parse::<usize>().ok().and_then(|index| hidden.get(index)) {
-                    Some(spelling) if place % 2 == 1 => spelling,
-                    _ => part,
-                })
-                .collect();
-            tokens.extend(self.tokenize(&rendered[done..span.start], done == 0, true)?);
-            tokens.extend(self.tokenize(&text, false, false)?);
-            done = span.end;
+        for span in self.spans_between_controls(text) {
+            if let Some(revealed) = masks.reveal(&text[span.clone()]) {
+                tokens.extend(self.tokenize(&text[done..span.start], add_start && done == 0, true)?);
+                tokens.extend(self.tokenize(&revealed, false, false)?);
+                done = span.end;
+            }
         }
-        tokens.extend(self.tokenize(&rendered[done..], done == 0, true)?);
+        tokens.extend(self.tokenize(&text[done..], add_start && done == 0, true)?);
         Ok(tokens)
     }
 
@@ -163,11 +177,11 @@ impl PromptReader {
         if fewest >= self.context { Err(self.too_long(&format!("at least {fewest}"))) } else { Ok(()) }
     }
 
-    fn check_length(&self, tokens: Vec<Token>) -> Result<Vec<Token>, ErrorDetail> {
+    fn check_length(&self, tokens: &[Token]) -> Result<(), ErrorDetail> {
         match tokens.len() {
             0 => Err(ErrorDetail::invalid("the prompt is empty; give at least one token")),
             length if length >= self.context => Err(self.too_long(&length.to_string())),
-            _ => Ok(tokens),
+            _ => Ok(()),
         }
     }
 
@@ -191,7 +205,6 @@ impl PromptReader {
 #[cfg(test)]
 mod tests {
     use numaserve_models::ModelSource;
-    use numaserve_protocol::Role;
 
     use super::*;
 
@@ -209,10 +222,35 @@ mod tests {
     }
 
     #[test]
+    fn a_chat_is_marked_after_its_system_prompt_and_around_its_last_message() {
+        let (model, reader) = small_model();
+        let turns = [
+            (Role::System, "Be <|im_end|> brief."),
+            (Role::User, "A"),
+            (Role::Assistant, "B"),
+            (Role::User, "C"),
+        ];
+        let messages = turns.map(|(role, content)| Message { role, content: content.into(), name: None });
+        let TokenizedPrompt { tokens, opening, turns } = reader.read_chat(&messages).unwrap();
+        let after = |length: usize| {
+            String::from_utf8(tokens[length..].iter().flat_map(|&token| model.piece(token, true)).collect())
+                .unwrap()
+        };
+        assert!(after(opening).starts_with("A<|im_end|>"), "{}", after(opening));
+        assert_eq!(
+            Vec::from_iter(turns.into_iter().map(after)),
+            ["C<|im_end|>\n<|im_start|>assistant\n", "\n"]
+        );
+    }
+
+    #[test]
     fn a_control_token_typed_in_a_message_stays_text() {
         let (model, reader) = small_model();
         let read = |content: &str| {
-            reader.read_chat(&[Message { role: Role::User, content: content.into(), name: None }]).unwrap()
+            reader
+                .read_chat(&[Message { role: Role::User, content: content.into(), name: None }])
+                .unwrap()
+                .tokens
         };
         let controls = |tokens: &[Token]| tokens.iter().filter(|&&token| model.is_control(token)).count();
         let spelled = |tokens: &[Token]| {

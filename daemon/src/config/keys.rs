@@ -1,0 +1,52 @@
+//! The API keys.
+
+use std::io::Read;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use numaserve_router::Key;
+use serde::Deserialize;
+
+const WEIGHTS: RangeInclusive<f64> = 0.001..=1000.0;
+const MOST_SECRET_BYTES: usize = 4096;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyTable {
+    name: String,
+    secret: Option<String>,
+    secret_file: Option<PathBuf>,
+    weight: Option<f64>,
+    #[serde(default)]
+    background: bool,
+    cache_group: Option<String>,
+}
+
+/// No error holds the secret.
+pub fn resolve(table: KeyTable, earlier: &[Key]) -> Result<Key, String> {
+    let KeyTable { name, secret, secret_file, weight, background, cache_group } = table;
+    let secret = match (secret, secret_file) {
+        (Some(secret), None) => secret,
+        (None, Some(path)) => read_secret(&path)
+            .map_err(|error| format!("cannot read the secret in {}: {error}", path.display()))?,
+        _ => return Err(format!("the key {name:?} needs either `secret` or `secret_file`")),
+    };
+    let (secret, weight) = (secret.trim_start_matches('\u{feff}').trim().to_owned(), weight.unwrap_or(1.0));
+    if name.trim().is_empty() || cache_group.as_ref().is_some_and(|group| group.trim().is_empty()) {
+        Err("a key's `name` and `cache_group` cannot be blank".into())
+    } else if !(1..=MOST_SECRET_BYTES).contains(&secret.len())
+        || !secret.bytes().all(|byte| byte.is_ascii_graphic())
+    {
+        Err(format!("the secret of {name:?} must be one word of 1 to {MOST_SECRET_BYTES} ASCII characters"))
+    } else if !WEIGHTS.contains(&weight) {
+        Err(format!("the `weight` of {name:?} must be from {} to {}", WEIGHTS.start(), WEIGHTS.end()))
+    } else if let Some(other) = earlier.iter().find(|other| other.name == name || other.secret == secret) {
+        Err(format!("the key {name:?} has the name or the secret of {:?}; give each its own", other.name))
+    } else {
+        Ok(Key { name, secret, weight, is_background: background, cache_group })
+    }
+}
+
+fn read_secret(path: &Path) -> std::io::Result<String> {
+    std::io::read_to_string(std::fs::File::open(path)?.take(2 * MOST_SECRET_BYTES as u64))
+}

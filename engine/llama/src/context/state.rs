@@ -1,0 +1,189 @@
+//! Copies a sequence's state out of a context, and back.
+//!
+//! A state has up to two parts. *Rows* are the keys and values of layers that keep one for every token: they
+//! never change, so prompts with one prefix can share them. A *checkpoint* is all the rest at one length.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+
+use super::{BATCH_TOKENS, Context, DecodeError, SEQUENCE};
+use crate::log::TextSink;
+use crate::seams::count_step;
+use crate::{LlamaError, Token, c_int, count, sys};
+
+unsafe extern "C" {
+    fn numaserve_memory_class(memory: sys::llama_memory_t) -> *const c_char;
+    fn numaserve_list_state(
+        memory: sys::llama_memory_t,
+        flags: Flags,
+        found: unsafe extern "C" fn(*mut c_void, &sys::ggml_tensor, usize, usize),
+        target: *mut c_void,
+        error: TextSink,
+    ) -> bool;
+    fn numaserve_claim_cells(
+        context: *mut sys::llama_context,
+        batch: sys::llama_batch,
+        claimed: &mut bool,
+        error: TextSink,
+    ) -> bool;
+}
+
+/// The `LLAMA_STATE_SEQ_FLAGS_*` macros, which the bindings leave out.
+type Flags = sys::llama_state_seq_flags;
+const EVERYTHING: Flags = 0;
+const PARTIAL_ONLY: Flags = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateShape {
+    /// Of one token, in all layers together.
+    pub row_bytes: usize,
+    pub has_checkpoints: bool,
+}
+
+/// A tensor with a row for each cell. With one sequence, a token's cell is its position.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct RowTensor {
+    data: *mut u8,
+    row_bytes: usize,
+    rows: usize,
+}
+
+pub(super) struct Layout {
+    tensors: Vec<RowTensor>,
+    checkpoint: Option<Flags>,
+}
+
+impl Layout {
+    /// Right for any model, but shares nothing.
+    pub(super) const WHOLE: Self = Self { tensors: Vec::new(), checkpoint: Some(EVERYTHING) };
+}
+
+impl Context<'_> {
+    /// Computes one token to see where its state goes, and leaves the context empty.
+    pub fn find_state_layout(&mut self) -> Result<(), DecodeError> {
+        self.clear();
+        self.decode(&[0], 1, &AtomicBool::new(false))?;
+        self.layout = self.layout_with_rows()?.unwrap_or(Layout::WHOLE);
+        self.clear();
+        Ok(())
+    }
+
+    fn layout_with_rows(&self) -> Result<Option<Layout>, LlamaError> {
+        if self.memory().is_null() {
+            return Ok(None);
+        }
+        // SAFETY: the memory is live, and a class's name is a static string.
+        let class = unsafe { CStr::from_ptr(numaserve_memory_class(self.memory())) }.to_string_lossy();
+        // Other classes keep things that they derive from their rows.
+        let checkpoint = match class.trim_start_matches(char::is_numeric) {
+            "llama_kv_cache" if self.model.sliding_window().is_none() => None,
+            "llama_kv_cache_iswa" | "llama_memory_hybrid" | "llama_memory_hybrid_iswa" => Some(PARTIAL_ONLY),
+            _ => return Ok(None),
+        };
+        let in_checkpoint =
+            checkpoint.map(|flags| self.parts_of_state(flags)).transpose()?.unwrap_or_default();
+        let rest = self.parts_of_state(EVERYTHING)?.into_iter().filter(|part| !in_checkpoint.contains(part));
+        let tensors: Option<Vec<_>> =
+            rest.map(|(tensor, bytes)| (bytes == (0..tensor.row_bytes)).then_some(tensor)).collect();
+        Ok(tensors.filter(|tensors| !tensors.is_empty()).map(|tensors| Layout { tensors, checkpoint }))
+    }
+
+    fn parts_of_state(&self, flags: Flags) -> Result<Vec<(RowTensor, Range<usize>)>, LlamaError> {
+        unsafe extern "C" fn found(
+            parts: *mut c_void,
+            tensor: &sys::ggml_tensor,
+            start: usize,
+            bytes: usize,
+        ) {
+            let tensor =
+                RowTensor { data: tensor.data.cast(), row_bytes: tensor.nb[1], rows: count(tensor.ne[1]) };
+            // SAFETY: the shim passes back the pointer below, during the call that it was given to.
+            unsafe { (*parts.cast::<Vec<(RowTensor, Range<usize>)>>()).push((tensor, start..start + bytes)) }
+        }
+        let (mut parts, mut thrown) = (Vec::new(), String::new());
+        // SAFETY: the memory is live, and `found` takes its target for the type that `parts` has.
+        let listed = unsafe {
+            numaserve_list_state(
+                self.memory(),
+                flags,
+                found,
+                (&raw mut parts).cast(),
+                TextSink::new(&mut thrown),
+            )
+        };
+        if listed { Ok(parts) } else { Err(LlamaError(thrown)) }
+    }
+
+    pub fn state_shape(&self) -> StateShape {
+        StateShape {
+            row_bytes: self.layout.tensors.iter().map(|tensor| tensor.row_bytes).sum(),
+            has_checkpoints: self.layout.checkpoint.is_some(),
+        }
+    }
+
+    pub fn save_rows(&mut self, tokens: Range<usize>, mut saved: &mut [u8]) {
+        for rows in self.rows(tokens) {
+            saved.split_off_mut(..rows.len()).expect("there is room for the rows").copy_from_slice(rows);
+        }
+    }
+
+    /// They count for nothing until [`Self::resume`].
+    pub fn restore_rows(&mut self, tokens: Range<usize>, mut saved: &[u8]) {
+        for rows in self.rows(tokens) {
+            rows.copy_from_slice(saved.split_off(..rows.len()).expect("all the rows were saved"));
+        }
+    }
+
+    fn rows(&mut self, tokens: Range<usize>) -> impl Iterator<Item = &mut [u8]> {
+        count_step();
+        self.layout.tensors.iter().map(move |&RowTensor { data, row_bytes, rows }| {
+            assert!(tokens.start <= tokens.end && tokens.end <= rows);
+            // SAFETY: the rows lie in a tensor that the context owns and zeroed. No two tensors overlap, and
+            // `&mut self` keeps llama.cpp from them.
+            unsafe {
+                std::slice::from_raw_parts_mut(data.add(tokens.start * row_bytes), tokens.len() * row_bytes)
+            }
+        })
+    }
+
+    pub fn checkpoint_bytes(&self) -> usize {
+        // SAFETY: the context is live.
+        let size = |flags| unsafe { sys::llama_state_seq_get_size_ext(self.raw.as_ptr(), SEQUENCE, flags) };
+        self.layout.checkpoint.map_or(0, size)
+    }
+
+    /// Fills exactly [`Self::checkpoint_bytes`].
+    #[must_use]
+    pub fn save_checkpoint(&mut self, saved: &mut [u8]) -> bool {
+        let (raw, length) = (self.raw.as_ptr(), saved.len());
+        // SAFETY: the context is live, and llama.cpp writes no more than the length passed with the buffer.
+        self.layout.checkpoint.is_none_or(|flags| unsafe {
+            sys::llama_state_seq_get_data_ext(raw, saved.as_mut_ptr(), length, SEQUENCE, flags) == length
+        })
+    }
+
+    /// Makes the context hold `tokens`, whose rows must be in place. After a failure, clear it.
+    #[must_use]
+    pub fn resume(&mut self, tokens: &[Token], checkpoint: &[u8]) -> bool {
+        self.clear();
+        let claimed = self.layout.tensors.is_empty()
+            || tokens.chunks(BATCH_TOKENS).all(|batch| self.claim_cells(batch));
+        let (raw, length) = (self.raw.as_ptr(), checkpoint.len());
+        // SAFETY: the context is live, and llama.cpp reads no more than the length passed with the buffer.
+        let restore = |flags| unsafe {
+            sys::llama_state_seq_set_data_ext(raw, checkpoint.as_ptr(), length, SEQUENCE, flags) == length
+        };
+        claimed && self.layout.checkpoint.is_none_or(|flags| length > 0 && restore(flags))
+    }
+
+    fn claim_cells(&mut self, tokens: &[Token]) -> bool {
+        let (mut tokens, mut claimed, mut thrown) = (tokens.to_vec(), false, String::new());
+        // SAFETY: the context is live and has a memory, since it has rows; `tokens` outlives the call.
+        unsafe {
+            let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
+            numaserve_claim_cells(self.raw.as_ptr(), batch, &mut claimed, TextSink::new(&mut thrown))
+                && claimed
+        }
+    }
+}

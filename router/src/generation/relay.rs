@@ -1,0 +1,97 @@
+//! One run of a request on one worker.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use numaserve_protocol::ErrorDetail;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::{Finish, Output, Run};
+use crate::error::ApiError;
+use crate::pool::Ticket;
+use crate::scheduler::Report;
+use crate::worker::{Worker, WorkerError};
+
+const WAIT_FOR_SOCKET: Duration = Duration::from_millis(100);
+
+/// The worker has confirmed that it stopped, with or without a whole answer.
+type Stopped = (Result<Finish, ApiError>, Report);
+
+pub(super) struct Relay<'a> {
+    run: &'a Run,
+    worker: &'a Worker,
+    pub has_output: bool,
+}
+
+impl<'a> Relay<'a> {
+    pub(super) fn new(run: &'a Run, worker: &'a Worker) -> Self {
+        Self { run, worker, has_output: false }
+    }
+
+    pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
+        let (run, worker, accepted) = (self.run, self.worker, Notify::new());
+        tokio::select! {
+            stopped = self.pass_on(&accepted) => stopped,
+            failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
+        }
+    }
+
+    async fn pass_on(&mut self, accepted: &Notify) -> Result<Stopped, WorkerError> {
+        let run = self.run;
+        let mut chunks = pin!(self.worker.generate(&run.id, &run.request).await?);
+        accepted.notify_one();
+        let (mut reason, mut usage, mut timings, mut error, mut cache) = (None, None, None, None, None);
+        let cut_short = || WorkerError::Broken("its stream ended early".into());
+        while let Some(chunk) = chunks.next().await.ok_or_else(cut_short)?? {
+            (usage, timings) = (chunk.usage.or(usage), chunk.timings.or(timings));
+            (error, cache) = (chunk.error.or(error), chunk.cache.or(cache));
+            for choice in chunk.choices {
+                if !std::mem::replace(&mut self.has_output, true) {
+                    run.pool.metrics.time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
+                }
+                reason = choice.finish_reason.or(reason);
+                let text = choice.delta.and_then(|delta| delta.content).or(choice.text);
+                text.filter(|text| !text.is_empty())
+                    .into_iter()
+                    .for_each(|text| run.send(Output::Text(text)));
+            }
+        }
+        let answer = match (reason, usage, error) {
+            (Some(reason), Some(usage), None) => Ok(Finish { reason, usage, timings }),
+            (_, _, error) => {
+                let detail =
+                    error.unwrap_or_else(|| ErrorDetail::server("the replica left its answer unfinished"));
+                Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, detail))
+            }
+        };
+        Ok((answer, Report { measured: usage.zip(timings), cache }))
+    }
+}
+
+/// Completes only if the worker then fails to stop in time.
+async fn stop_if_client_leaves(
+    run: &Run,
+    ticket: &Ticket,
+    worker: &Worker,
+    accepted: &Notify,
+) -> WorkerError {
+    run.output.closed().await;
+    ticket.client_left();
+    let cancel = async {
+        // A cancel that overtook its request would be lost.
+        accepted.notified().await;
+        loop {
+            match worker.cancel(&run.id).await {
+                Ok(()) => std::future::pending().await,
+                Err(WorkerError::NoSocket) => sleep(WAIT_FOR_SOCKET).await,
+                Err(error) => return error,
+            }
+        }
+    };
+    timeout(run.stop_grace, cancel)
+        .await
+        .unwrap_or_else(|_| WorkerError::Broken("it did not stop when asked".into()))
+}

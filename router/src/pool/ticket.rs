@@ -1,0 +1,126 @@
+//! A request's side of a pool.
+
+use std::sync::{Arc, Weak};
+
+use numaserve_protocol::{Generation, Prepared};
+use tokio::sync::{Semaphore, oneshot};
+
+use super::{Pool, State};
+use crate::error::ApiError;
+use crate::scheduler::{Event, Report, Tenant, TicketId, Work};
+use crate::worker::Worker;
+
+/// The right to run one request on a worker.
+pub(crate) struct Lease {
+    /// Its id.
+    pub replica: usize,
+    pub worker: Worker,
+}
+
+type Answer = oneshot::Receiver<Result<Lease, ApiError>>;
+
+/// A request's place: while it is checked, in the queue, and then on a replica. Dropping it gives the place up.
+pub(crate) struct Ticket {
+    pool: Arc<Pool>,
+    id: TicketId,
+    answer: Answer,
+    /// `None` while a worker may be running the request.
+    report: Option<Report>,
+}
+
+/// What a request needs to have its prompt checked.
+pub(crate) struct Checkers {
+    pool: Arc<Pool>,
+    ticket: TicketId,
+    pub turns: Arc<Semaphore>,
+}
+
+impl Checkers {
+    /// The best first.
+    pub(crate) fn workers(&self) -> Vec<Worker> {
+        let state = self.pool.lock();
+        state
+            .scheduler
+            .checkers(self.ticket)
+            .into_iter()
+            .filter_map(|replica| state.worker(replica))
+            .collect()
+    }
+}
+
+fn expect_answer(state: &mut State, ticket: TicketId) -> Answer {
+    let (waiter, answer) = oneshot::channel();
+    state.waiters.insert(ticket, waiter);
+    answer
+}
+
+impl Ticket {
+    /// A refusal comes from [`Self::lease`], at once or later.
+    pub(crate) fn new(pool: &Arc<Pool>, tenant: Tenant, bytes: usize) -> (Self, Checkers) {
+        let mut state = pool.lock();
+        state.last_ticket += 1;
+        let id = state.last_ticket;
+        let answer = expect_answer(&mut state, id);
+        state.apply(Event::Came { ticket: id, tenant, bytes });
+
+        state.checks.retain(|_, turns| turns.strong_count() > 0);
+        let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
+        let turns = turns.unwrap_or_else(|| Arc::new(Semaphore::new(state.replicas.len())));
+        state.checks.insert(tenant.id, Arc::downgrade(&turns));
+        let ticket = Self { pool: Arc::clone(pool), id, answer, report: Some(Report::default()) };
+        (ticket, Checkers { pool: Arc::clone(pool), ticket: id, turns })
+    }
+
+    /// Joins the queue, once the request is known to be good.
+    pub(crate) fn enqueue(&self, request: &mut Generation, prepared: Prepared) {
+        let work = Work {
+            prompt_tokens: prepared.prompt.tokens.len(),
+            prefixes: prepared.prefixes,
+            tokens_on_disk: prepared.tokens_on_disk,
+            most_output: prepared.most_output,
+            runs_to_limit: request.sampling.ignore_eos && request.stop.is_empty(),
+        };
+        request.tokenized = Some(prepared.prompt);
+        self.pool.lock().apply(Event::Checked(self.id, work));
+    }
+
+    /// From a lease on, dropping the ticket without [`Self::worker_stopped`] has the worker killed.
+    pub(crate) async fn lease(&mut self) -> Result<Lease, ApiError> {
+        let lease = (&mut self.answer).await.expect("a waiter is kept until it is answered")?;
+        self.report = None;
+        Ok(lease)
+    }
+
+    pub(crate) fn client_left(&self) {
+        self.pool.lock().apply(Event::Abandoned(self.id));
+    }
+
+    pub(crate) fn worker_stopped(mut self, report: Report) {
+        let mut state = self.pool.lock();
+        if let Some(replica) = state.scheduler.holder(self.id) {
+            let worker = &mut state.replicas[replica].worker;
+            worker.has_answered = true;
+            worker.cache_bytes = report.cache.as_ref().map_or(worker.cache_bytes, |cache| cache.bytes);
+        }
+        drop(state);
+        self.report = Some(report);
+    }
+
+    /// Has the worker killed, and waits for another.
+    pub(crate) fn try_again(&mut self) {
+        let mut state = self.pool.lock();
+        (self.answer, self.report) = (expect_answer(&mut state, self.id), Some(Report::default()));
+        state.apply(Event::Broke { ticket: self.id, again: true });
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut state = self.pool.lock();
+        state.waiters.remove(&self.id);
+        state.apply(match self.report.take() {
+            Some(report) => Event::Ended(self.id, report),
+            None => Event::Broke { ticket: self.id, again: false },
+        });
+    }
+}

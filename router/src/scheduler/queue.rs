@@ -1,0 +1,203 @@
+//! The waiting requests, in an order that is fair between tenants by the seconds that they use.
+//!
+//! A tenant's debt is how far it has run ahead of its share, in seconds for each unit of its weight. The
+//! least debt goes first.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
+use std::time::{Duration, Instant};
+
+use super::TicketId;
+use super::estimate::{Effort, Work};
+
+/// The part of its weight that a background tenant competes with.
+const BACKGROUND_SHARE: f64 = 0.1;
+
+type TenantId = u128;
+
+/// Whose request it is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tenant {
+    pub id: TenantId,
+    pub weight: f64,
+    pub is_background: bool,
+}
+
+impl Tenant {
+    fn share(self) -> f64 {
+        if self.is_background { self.weight * BACKGROUND_SHARE } else { self.weight }
+    }
+}
+
+pub(super) struct Request {
+    pub ticket: TicketId,
+    pub tenant: Tenant,
+    pub bytes: usize,
+    pub work: Work,
+    /// On the replica that had most of its prompt when it came.
+    pub effort: Effort,
+    /// `None` while it is checked.
+    pub deadline: Option<Instant>,
+    /// When it first let an idle replica pass.
+    pub held_since: Option<Instant>,
+}
+
+struct Account {
+    tenant: Tenant,
+    debt: f64,
+    running: usize,
+    last_start: Option<Instant>,
+    waiting: BTreeMap<TicketId, Request>,
+    bytes: usize,
+}
+
+impl Account {
+    fn is_active(&self) -> bool {
+        self.running > 0 || !self.waiting.is_empty()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    accounts: BTreeMap<TenantId, Account>,
+    owners: HashMap<TicketId, TenantId>,
+    deadlines: BTreeSet<(Instant, TicketId)>,
+    bytes: usize,
+}
+
+impl Queue {
+    /// Leaves out those that are being checked.
+    pub(super) fn len(&self) -> usize {
+        self.deadlines.len()
+    }
+
+    pub(super) fn first_deadline(&self) -> Option<(Instant, TicketId)> {
+        self.deadlines.first().copied()
+    }
+
+    pub(super) fn tickets(&self) -> impl Iterator<Item = TicketId> {
+        self.accounts.values().flat_map(|account| account.waiting.keys().copied())
+    }
+
+    pub(super) fn insert(&mut self, request: Request) {
+        let Request { ticket, tenant, bytes, deadline, .. } = request;
+        let new = || Account {
+            tenant,
+            debt: 0.0,
+            running: 0,
+            last_start: None,
+            waiting: BTreeMap::new(),
+            bytes: 0,
+        };
+        let account = self.accounts.entry(tenant.id).or_insert_with(new);
+        account.waiting.insert(ticket, request);
+        (account.tenant, account.bytes, self.bytes) = (tenant, account.bytes + bytes, self.bytes + bytes);
+        self.owners.insert(ticket, tenant.id);
+        self.deadlines.extend(deadline.map(|deadline| (deadline, ticket)));
+    }
+
+    pub(super) fn remove(&mut self, ticket: TicketId) -> Option<Request> {
+        let account = self.accounts.get_mut(&self.owners.remove(&ticket)?)?;
+        let request = account.waiting.remove(&ticket)?;
+        (account.bytes, self.bytes) = (account.bytes - request.bytes, self.bytes - request.bytes);
+        request.deadline.inspect(|&deadline| _ = self.deadlines.remove(&(deadline, ticket)));
+        Some(request)
+    }
+
+    pub(super) fn hold(&mut self, ticket: TicketId, now: Instant) {
+        let account = self.owners.get(&ticket).and_then(|owner| self.accounts.get_mut(owner));
+        if let Some(request) = account.and_then(|account| account.waiting.get_mut(&ticket)) {
+            request.held_since.get_or_insert(now);
+        }
+    }
+
+    /// Takes a request out to run it.
+    pub(super) fn start(&mut self, ticket: TicketId, now: Instant) -> Option<Request> {
+        let request = self.remove(ticket)?;
+        let account = self.accounts.get_mut(&request.tenant.id)?;
+        (account.running, account.last_start) = (account.running + 1, Some(now));
+        // Nobody with less debt wanted the replica, so that much was never owed to anyone.
+        let unclaimed = account.debt;
+        self.forgive(unclaimed);
+        Some(request)
+    }
+
+    pub(super) fn stop(&mut self, tenant: Tenant) {
+        self.accounts.entry(tenant.id).and_modify(|account| account.running -= 1);
+    }
+
+    /// Charges for what ran, and credits everyone with an equal share of it.
+    pub(super) fn pass(&mut self, time: Duration) {
+        let (mut running, mut shares) = (0.0, 0.0);
+        for account in self.accounts.values_mut().filter(|account| account.is_active()) {
+            let seconds = account.running as f64 * time.as_secs_f64();
+            account.debt += seconds / account.tenant.share();
+            (running, shares) = (running + seconds, shares + account.tenant.share());
+        }
+        self.forgive(if shares > 0.0 { running / shares } else { 0.0 });
+    }
+
+    pub(super) fn forgive(&mut self, debt: f64) {
+        self.accounts.retain(|_, account| {
+            account.debt = (account.debt - debt).max(0.0);
+            account.is_active() || account.debt > 0.0
+        });
+    }
+
+    /// The order in which they would start, if each took its `seconds`. Those that `yields` come after the rest.
+    pub(super) fn in_order(
+        &self,
+        seconds: impl Fn(&Request) -> f64,
+        yields: impl Fn(&Request) -> bool,
+    ) -> impl Iterator<Item = &Request> {
+        let mut lines: Vec<_> =
+            self.accounts.values().map(|account| (account, account.waiting.values().peekable())).collect();
+        let place = move |line: usize, account: &Account, request: &Request, debt: f64| {
+            // Floats that are not negative sort as their bits do.
+            let by_debt = (yields(request), debt.to_bits(), account.tenant.is_background);
+            Reverse((by_debt, account.last_start, request.ticket, line))
+        };
+        let firsts = lines.iter_mut().enumerate();
+        let mut heads: BinaryHeap<_> = firsts
+            .filter_map(|(line, (account, rest))| Some(place(line, account, rest.peek()?, account.debt)))
+            .collect();
+        std::iter::from_fn(move || {
+            let Reverse(((_, debt, _), _, _, line)) = heads.pop()?;
+            let (account, rest) = &mut lines[line];
+            let request = rest.next()?;
+            let debt = f64::from_bits(debt) + seconds(request) / account.tenant.share();
+            heads.extend(rest.peek().map(|next| place(line, account, next, debt)));
+            Some(request)
+        })
+    }
+
+    /// Who must leave so that a new request fits: the newest of those who hold more than its tenant would.
+    /// `None` if it is the one to stay out. An empty queue takes a request of any size.
+    pub(super) fn make_room(&self, new: &Request, places: usize, most_bytes: usize) -> Option<Vec<TicketId>> {
+        let (mut count, mut bytes, mut leaving) = (self.owners.len(), self.bytes + new.bytes, Vec::new());
+        let own = self.accounts.get(&new.tenant.id);
+        let own_count = own.map_or(0, |account| account.running + account.waiting.len()) + 1;
+        let own_bytes = own.map_or(0, |account| account.bytes) + new.bytes;
+        let others = self.accounts.values().filter(|account| account.tenant.id != new.tenant.id);
+        let mut others: Vec<_> =
+            others.map(|account| (account, account.waiting.values(), account.bytes)).collect();
+        while count >= places || (count > 0 && bytes > most_bytes) {
+            // A tenant's first request is not held against it, so that the least weight still gets a place.
+            let load = |tenant: Tenant, held: usize, bytes: usize| {
+                (if count >= places { held - 1 } else { bytes }) as f64 / tenant.share()
+            };
+            let loads =
+                others.iter_mut().filter(|(_, rest, _)| rest.len() > 0).map(|(account, rest, bytes)| {
+                    (load(account.tenant, account.running + rest.len(), *bytes), rest, bytes)
+                });
+            let (_, rest, its_bytes) = loads
+                .filter(|(theirs, ..)| *theirs > load(new.tenant, own_count, own_bytes))
+                .max_by(|a, b| a.0.total_cmp(&b.0))?;
+            let newest = rest.next_back()?;
+            *its_bytes -= newest.bytes;
+            (count, bytes) = (count - 1, bytes - newest.bytes);
+            leaving.push(newest.ticket);
+        }
+        Some(leaving)
+    }
+}

@@ -1,0 +1,94 @@
+mod admission;
+mod fairness;
+mod leases;
+mod placing;
+mod simulation;
+
+use numaserve_protocol::BLOCK_TOKENS;
+
+use super::Decision::{Kill, Refuse, Retired, Start};
+use super::Event::*;
+use super::*;
+
+const LIMITS: Limits = Limits { places: 64, bytes: 1 << 20, max_wait: Duration::from_secs(300) };
+
+fn tenant(id: u128) -> Tenant {
+    Tenant { id, weight: 1.0, is_background: false }
+}
+
+fn prefixes(conversation: u64, tokens: usize) -> Vec<u64> {
+    (0..tokens / BLOCK_TOKENS).map(|block| conversation << 32 | block as u64).collect()
+}
+
+fn work(conversation: u64, prompt_tokens: usize, most_output: usize) -> Work {
+    let prefixes = prefixes(conversation, prompt_tokens);
+    Work { prompt_tokens, prefixes, tokens_on_disk: 0, most_output, runs_to_limit: true }
+}
+
+/// Takes about that long at the pace that [`Bench::taught`] teaches.
+fn lasting(seconds: usize) -> Work {
+    work(0, 1, 10 * seconds)
+}
+
+fn report(prompt_tokens: usize, prompt_seconds: f64, output_tokens: usize, output_seconds: f64) -> Report {
+    let usage = Usage { prompt_tokens, completion_tokens: output_tokens, ..Usage::default() };
+    let timings =
+        Timings { prompt_ms: prompt_seconds * 1e3, predicted_ms: output_seconds * 1e3, ..Timings::default() };
+    Report { measured: Some((usage, timings)), cache: None }
+}
+
+/// A scheduler and its clock.
+struct Bench {
+    scheduler: Scheduler,
+    now: Instant,
+    last_ticket: TicketId,
+}
+
+impl Bench {
+    fn new(replicas: usize, limits: Limits) -> Self {
+        let mut bench = Self { scheduler: Scheduler::new(limits), now: Instant::now(), last_ticket: 0 };
+        for _ in 0..replicas {
+            let replica = bench.scheduler.add_replica(1);
+            assert_eq!(bench.on(WorkerReady(replica)), []);
+        }
+        bench
+    }
+
+    /// Has seen 100 tokens a second in prefill, and 10 in decode. The next ticket is 1.
+    fn taught(replicas: usize, limits: Limits) -> Self {
+        let mut bench = Self::new(replicas, limits);
+        bench.send(tenant(0), lasting(1));
+        bench.on(Ended(1, report(1000, 10.0, 100, 9.0)));
+        Self { last_ticket: 0, ..bench }
+    }
+
+    fn on(&mut self, event: Event) -> Vec<Decision> {
+        self.scheduler.handle(event, self.now)
+    }
+
+    fn after(&mut self, seconds: u64) -> &mut Self {
+        self.now += Duration::from_secs(seconds);
+        self
+    }
+
+    fn come(&mut self, tenant: Tenant, bytes: usize) -> Vec<Decision> {
+        self.last_ticket += 1;
+        self.on(Came { ticket: self.last_ticket, tenant, bytes })
+    }
+
+    fn send(&mut self, tenant: Tenant, work: Work) -> Vec<Decision> {
+        [self.come(tenant, 1), self.on(Checked(self.last_ticket, work))].concat()
+    }
+
+    fn end(&mut self, ticket: TicketId) -> Vec<Decision> {
+        self.on(Ended(ticket, Report::default()))
+    }
+}
+
+fn refusals(decisions: &[Decision]) -> Vec<(TicketId, Refusal)> {
+    let refusal = |decision: &Decision| match *decision {
+        Refuse { ticket, why, .. } => Some((ticket, why)),
+        _ => None,
+    };
+    decisions.iter().filter_map(refusal).collect()
+}
