@@ -137,10 +137,13 @@ def test_what_cannot_start_in_time_is_refused_at_once_with_a_status_code():
 
 def test_the_queue_is_bounded_in_bytes():
     padding = {"user": "x" * 600_000}
-    with Daemon(SMALL, "--replicas", "1", config="queue_mib = 1") as server, server.endless_stream():
-        with server.unread_request(max_tokens=1, **padding):
-            wait_until(lambda: server.status()["waiting"] == 1)
-            assert server.complete(**padding).json()["error"]["code"] == "queue_full"
+    with (
+        Daemon(SMALL, "--replicas", "1", config="queue_mib = 1") as server,
+        server.endless_stream(),
+        server.unread_request(max_tokens=1, **padding),
+    ):
+        wait_until(lambda: server.status()["waiting"] == 1)
+        assert server.complete(**padding).json()["error"]["code"] == "queue_full"
 
 
 def test_a_client_that_stops_reading_holds_no_replica_and_the_context_ends_its_answer():
@@ -160,13 +163,13 @@ def test_a_request_keeps_its_replica_across_probes_and_a_neighbours_restart():
     with (
         Daemon(SMALL, "--replicas", "2", config="stall_seconds = 2") as server,
         ThreadPoolExecutor(4) as pool,
+        server.endless_stream() as stream,
     ):
-        with server.endless_stream() as stream:
-            held = int(stream.response.headers["x-numaserve-replica"])
-            os.kill(server.replicas()[1 - held]["pid"], signal.SIGKILL)
-            answers = list(pool.map(lambda _: server.complete(max_tokens=20), range(12)))
-            assert {answer.headers["x-numaserve-replica"] for answer in answers} == {str(1 - held)}
-            assert server.states()[held] == "busy" and server.metric("replica_restarts_total") == 1
+        held = int(stream.response.headers["x-numaserve-replica"])
+        os.kill(server.replicas()[1 - held]["pid"], signal.SIGKILL)
+        answers = list(pool.map(lambda _: server.complete(max_tokens=20), range(12)))
+        assert {answer.headers["x-numaserve-replica"] for answer in answers} == {str(1 - held)}
+        assert server.states()[held] == "busy" and server.metric("replica_restarts_total") == 1
 
 
 def test_five_thousand_waiting_streams_take_under_150_mb_and_health_still_answers():

@@ -208,8 +208,6 @@ fn a_busy_conversations_old_checkpoints_do_not_push_out_an_idle_one() {
 fn version_1_on_disk_opens_whole() {
     let (_cores, model, (folder, disk)) = (cores(), tiny("lfm2"), folder(AMPLE));
     let prompt = Vec::from_iter(10..90);
-    Cached::new(&model, AMPLE, Some(&DiskSpec { folder: "tests/fixtures".into(), bytes: AMPLE }))
-        .prefill(&prompt); // FIXTURE
     fs::create_dir(folder.path().join("prompts-v1")).unwrap();
     for file in entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")) {
         fs::copy(&file, folder.path().join("prompts-v1").join(file.file_name().unwrap())).unwrap();

@@ -86,7 +86,7 @@ impl Disk {
 
     /// The length that the entry claims to have.
     pub(super) fn length(&self, key: Key) -> Option<usize> {
-        usize::try_from(fs::metadata(self.folder.file(key)).ok()?.len()).ok()?.checked_sub(HEADER_BYTES)
+        self.folder.entry_length(key)
     }
 
     #[must_use]
@@ -123,11 +123,16 @@ impl Folder {
         self.path.join(format!("{:032x}", u128::from_be_bytes(key.0)))
     }
 
+    fn entry_length(&self, key: Key) -> Option<usize> {
+        usize::try_from(fs::metadata(self.file(key)).ok()?.len()).ok()?.checked_sub(HEADER_BYTES)
+    }
+
     fn work(&self, jobs: mpsc::Receiver<Job>) {
         let (mut has_counted, mut is_failing) = (false, false);
         for job in jobs {
-            let is_there =
-                File::open(self.file(job.key)).and_then(|file| file.set_modified(job.used)).is_ok();
+            // A crash can leave a file empty, and no reader gets as far as removing such a one.
+            let is_there = self.entry_length(job.key).is_some()
+                && File::open(self.file(job.key)).and_then(|file| file.set_modified(job.used)).is_ok();
             if !is_there && job.entry.strong_count() > 0 {
                 let error = self.write(&job, has_counted).err();
                 has_counted = error.is_none();

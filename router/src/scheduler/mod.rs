@@ -289,7 +289,7 @@ impl Scheduler {
         }
         // What nobody waited for is held against nobody.
         if self.queue.len() == 0 && self.lanes.iter().any(Lane::is_idle) {
-            self.queue.forgive(f64::INFINITY);
+            self.queue.forgive_all();
         }
     }
 

@@ -7,6 +7,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
 use std::time::{Duration, Instant};
 
+use ordered_float::OrderedFloat;
+
 use super::TicketId;
 use super::estimate::{Effort, Work};
 
@@ -117,8 +119,13 @@ impl Queue {
         let account = self.accounts.get_mut(&request.tenant.id)?;
         (account.running, account.last_start) = (account.running + 1, Some(now));
         // Nobody with less debt wanted the replica, so that much was never owed to anyone.
-        let unclaimed = account.debt;
-        self.forgive(unclaimed);
+        let least = account.debt;
+        let others =
+            self.accounts.values().filter(|other| other.is_active() && other.tenant.id != request.tenant.id);
+        let most = others.map(|other| other.debt.max(least)).reduce(f64::max);
+        // A newcomer starts at zero, which must stay near the rest, but behind one that was just passed over.
+        let zero = most.map_or(least, |most| least.max(most.min(0.0) / 2.0));
+        self.settle(|debt| debt.max(least) - zero);
         Some(request)
     }
 
@@ -134,12 +141,18 @@ impl Queue {
             account.debt += seconds / account.tenant.share();
             (running, shares) = (running + seconds, shares + account.tenant.share());
         }
-        self.forgive(if shares > 0.0 { running / shares } else { 0.0 });
+        let credit = if shares > 0.0 { running / shares } else { 0.0 };
+        self.settle(|debt| debt - credit);
     }
 
-    pub(super) fn forgive(&mut self, debt: f64) {
+    pub(super) fn forgive_all(&mut self) {
+        self.settle(|_| 0.0);
+    }
+
+    /// Only those who wait or run can be owed time.
+    fn settle(&mut self, change: impl Fn(f64) -> f64) {
         self.accounts.retain(|_, account| {
-            account.debt = (account.debt - debt).max(0.0);
+            account.debt = change(account.debt);
             account.is_active() || account.debt > 0.0
         });
     }
@@ -153,8 +166,7 @@ impl Queue {
         let mut lines: Vec<_> =
             self.accounts.values().map(|account| (account, account.waiting.values().peekable())).collect();
         let place = move |line: usize, account: &Account, request: &Request, debt: f64| {
-            // Floats that are not negative sort as their bits do.
-            let by_debt = (yields(request), debt.to_bits(), account.tenant.is_background);
+            let by_debt = (yields(request), OrderedFloat(debt), account.tenant.is_background);
             Reverse((by_debt, account.last_start, request.ticket, line))
         };
         let firsts = lines.iter_mut().enumerate();
@@ -165,7 +177,7 @@ impl Queue {
             let Reverse(((_, debt, _), _, _, line)) = heads.pop()?;
             let (account, rest) = &mut lines[line];
             let request = rest.next()?;
-            let debt = f64::from_bits(debt) + seconds(request) / account.tenant.share();
+            let debt = debt.0 + seconds(request) / account.tenant.share();
             heads.extend(rest.peek().map(|next| place(line, account, next, debt)));
             Some(request)
         })
