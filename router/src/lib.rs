@@ -77,7 +77,8 @@ pub async fn serve(
         .with_state(app);
     // Nagle's algorithm would hold each token back for the last one's acknowledgement.
     let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    axum::serve(listener, routes).with_graceful_shutdown(shutdown).await
+    // Or every connection would get a copy of the routes.
+    axum::serve(listener, routes.into_make_service()).with_graceful_shutdown(shutdown).await
 }
 
 async fn identify(mut request: Request, next: Next) -> Response {

@@ -31,7 +31,8 @@ pub(crate) enum Output {
         replica: usize,
     },
     Text(String),
-    Ended(Result<Finish, ApiError>),
+    /// Boxed, because every stream's channel has room for 32 outputs.
+    Ended(Result<Box<Finish>, ApiError>),
 }
 
 /// Unbounded, so that a slow reader holds no replica; an answer is never longer than the context.
@@ -119,7 +120,7 @@ impl Run {
             "request {}",
             outcome.name(),
         );
-        self.send(Output::Ended(result));
+        self.send(Output::Ended(result.map(Box::new)));
     }
 
     async fn wait_and_generate(
