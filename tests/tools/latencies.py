@@ -4,6 +4,7 @@ latencies.py PATH/TO/numaserve TINY.gguf MODEL...
 """
 
 import json
+import os
 import random
 import socket
 import statistics
@@ -46,7 +47,6 @@ def milliseconds_beside_the_model(connection: socket.socket, body: Json) -> floa
 
 
 def router_cost(binary: str, model: str) -> None:
-    """One core computes and the other routes, as on a server."""
     with numaserve(binary, model, "--replicas", "1", config="[[model]]\nthreads = 1") as url:
         pid = fetch(f"{url}/status")["replicas"][0]["pid"]
         spec = json.loads(Path(f"/proc/{pid}/cmdline").read_text().split("\0")[2])
@@ -92,6 +92,11 @@ def cancel_cost(binary: str, model: str) -> None:
 
 
 if __name__ == "__main__":
-    router_cost(sys.argv[1], sys.argv[2])
+    allowed = os.sched_getaffinity(0)
+    # On one CPU nothing waits for an idle one to wake, which in a virtual machine can take milliseconds.
+    for cpus in [{min(allowed)}, allowed]:
+        print(f"The client, the router and the worker on {len(cpus)} CPUs")
+        os.sched_setaffinity(0, cpus)
+        router_cost(sys.argv[1], sys.argv[2])
     for name in sys.argv[3:]:
         cancel_cost(sys.argv[1], name)
