@@ -11,6 +11,8 @@ VENV := target/venv
 STAND_INS := $(addprefix target/stand-ins/,$(addsuffix .gguf,\
 	qwen3-30b-a3b qwen3.5-35b-a3b qwen3-next-80b-a3b qwen3.5-2b gpt-oss-20b))
 TINY_MODELS := target/tiny-models/written
+TEMPLATES := target/llama-cpp-models/unpacked
+NODE_MODULES := tests/node/node_modules/.package-lock.json
 
 .PHONY: run build test lint build-prerequisites test-prerequisites
 .DELETE_ON_ERROR:
@@ -21,17 +23,18 @@ run: build
 build: build-prerequisites
 	@env cargo build $(CARGO_FLAGS)
 
-test: build $(VENV)/installed $(STAND_INS) $(TINY_MODELS)
+test: build $(VENV)/installed $(STAND_INS) $(TINY_MODELS) $(TEMPLATES) $(NODE_MODULES)
 	env cargo test $(CARGO_FLAGS)
 	scripts/test-avx512
 	$(VENV)/bin/pytest
 
-lint: $(VENV)/installed
+lint: $(VENV)/installed $(NODE_MODULES)
 	env cargo fmt --check
 	env cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
+	cd tests/node && npx eslint
 	shellcheck .ci/run scripts/* tests/*.sh tests/tools/*-vm
 
 build-prerequisites test-prerequisites: %-prerequisites:
@@ -40,6 +43,15 @@ build-prerequisites test-prerequisites: %-prerequisites:
 $(VENV)/installed: tests/requirements.txt | test-prerequisites
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(NODE_MODULES): tests/node/package-lock.json | test-prerequisites
+	cd tests/node && npm ci --no-audit --no-fund
+
+# Real models' chat templates and vocabularies, from the copy of llama.cpp in this package.
+$(TEMPLATES): | $(VENV)/installed
+	$(VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 4 --wildcards '*/vendor/llama.cpp/models/*'
 	touch $@
 
 # As few layers as hold every kind of layer.

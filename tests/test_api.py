@@ -116,7 +116,7 @@ def test_the_model_is_listed_by_name(server):
         (b"{}", 400, "`messages` is missing"),
         ({"messages": QUESTION, "model": "gpt-5"}, 404, f"`gpt-5` is not served here; use `{SMALL}`"),
         ({"messages": QUESTION, "logit_bias": {"999999": 1}}, 400, "`999999` is not a token id"),
-        ({"messages": QUESTION, "tools": [{"type": "function"}]}, 400, "`tools` is not supported"),
+        ({"messages": QUESTION, "tools": [{"type": "function"}]}, 400, "`tools[0].function` is missing"),
         (
             {"messages": [{"role": "user", "content": " a" * 5000}]},
             400,

@@ -164,6 +164,7 @@ fn worker_spec(config: &Config, survey: &Survey, plan: &ReplicaPlan, socket: &Pa
         context: plan.footprint.context,
         threads: plan.threads.clone(),
         kernels: config.models[plan.model].kernels,
+        chat: config.models[plan.model].chat.clone(),
         drops_page_cache: !plan.has_room_for_file,
         prompt_cache: CacheSpec {
             memory_bytes: plan.footprint.prompt_cache,

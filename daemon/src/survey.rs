@@ -22,7 +22,7 @@ impl Survey {
     /// Of a GGUF that is still on the hub, reads only the header.
     pub fn outline(config: &Config) -> Result<Self, Error> {
         let mut survey = Self { files: Vec::new(), demands: Vec::new() };
-        for ModelConfig { source, names, kernels, overrides } in &config.models {
+        for ModelConfig { source, names, kernels, overrides, .. } in &config.models {
             let files = source.outline()?;
             survey.demands.push(demand(&names[0], &files, *kernels, overrides.clone())?);
             survey.files.push(files);

@@ -13,8 +13,8 @@ use axum::routing::post;
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use numaserve_protocol::{
-    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, END_OF_STREAM, ErrorBody, ErrorDetail, Generation, PREPARE_PATH,
-    PROGRESS_PATH, Prepared, Progress, REQUEST_ID_HEADER,
+    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, CONVERT_PATH, Conversion, END_OF_STREAM, ErrorBody, ErrorDetail,
+    Generation, PREPARE_PATH, PROGRESS_PATH, Prepared, Progress, REQUEST_ID_HEADER,
 };
 
 use crate::Catalog;
@@ -59,6 +59,7 @@ pub(crate) fn start(
         .route(CHAT_PATH, post(generate))
         .route(COMPLETION_PATH, post(generate))
         .route(PREPARE_PATH, post(prepare))
+        .route(CONVERT_PATH, post(convert))
         .route(CANCEL_PATH, post(cancel))
         .route(PROGRESS_PATH, post(progress))
         // The router has already limited the body.
@@ -74,16 +75,31 @@ pub(crate) fn start(
     std::thread::Builder::new().name("api".into()).spawn(serve).map(drop)
 }
 
-async fn read_prompt(api: &Api, request: Generation) -> Result<Prepared, Refusal> {
-    let (reader, catalog) = (Arc::clone(&api.reader).lock_owned().await, Arc::clone(&api.catalog));
+async fn on_reader<T: Send + 'static>(
+    api: &Api,
+    work: impl FnOnce(&PromptReader) -> Result<T, ErrorDetail> + Send + 'static,
+) -> Result<T, Refusal> {
+    let reader = Arc::clone(&api.reader).lock_owned().await;
     api.prompts_begun.fetch_add(1, Ordering::Relaxed);
-    let read = move || {
+    let result = tokio::task::spawn_blocking(move || work(&reader)).await.expect("a panic ends the process");
+    result.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
+}
+
+async fn read_prompt(api: &Api, request: Generation) -> Result<Prepared, Refusal> {
+    let catalog = Arc::clone(&api.catalog);
+    let read = move |reader: &PromptReader| {
         let prompt = reader.read(&request)?;
         let most_output = request.most_output(&prompt, reader.context);
         Ok(catalog.describe(prompt, &request.cache_scope, most_output))
     };
-    let prepared = tokio::task::spawn_blocking(read).await.expect("a panic ends the process");
-    prepared.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
+    on_reader(api, read).await
+}
+
+async fn convert(
+    State(api): State<Arc<Api>>,
+    Json(conversion): Json<Conversion>,
+) -> Result<Response, Refusal> {
+    on_reader(&api, move |reader| Ok(Json(reader.convert(&conversion)?).into_response())).await
 }
 
 async fn prepare(

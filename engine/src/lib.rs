@@ -4,11 +4,16 @@
 
 mod api;
 mod cache;
+mod chat;
 mod generate;
+mod grammar;
 mod measure;
 mod prompt;
 mod sampler;
+mod schema;
 mod sequence;
+#[cfg(test)]
+mod testing;
 mod text;
 mod worker;
 

@@ -3,10 +3,8 @@
 use encoding_rs::{Decoder, UTF_8};
 
 pub(crate) struct TextStream<'a> {
-    stops: &'a [String],
     decoder: Decoder,
-    /// Text that a stop string could still begin in.
-    held: String,
+    stops: Stops<'a>,
 }
 
 pub(crate) struct Released {
@@ -16,14 +14,33 @@ pub(crate) struct Released {
 
 impl<'a> TextStream<'a> {
     pub(crate) fn new(stops: &'a [String]) -> Self {
-        Self { stops, decoder: UTF_8.new_decoder_without_bom_handling(), held: String::new() }
+        Self { decoder: UTF_8.new_decoder_without_bom_handling(), stops: Stops::new(stops) }
     }
 
-    /// Bytes that are not UTF-8 become U+FFFD. With `last`, nothing is held back.
+    /// Bytes that are not UTF-8 become U+FFFD. Nothing may follow the `last`.
     pub(crate) fn push(&mut self, bytes: &[u8], last: bool) -> Released {
-        self.held.reserve(self.decoder.max_utf8_buffer_length(bytes.len()).expect("a token is short"));
-        let _all_read = self.decoder.decode_to_string(bytes, &mut self.held, last);
+        let mut text = String::with_capacity(
+            self.decoder.max_utf8_buffer_length(bytes.len()).expect("a token is short"),
+        );
+        let _all_read = self.decoder.decode_to_string(bytes, &mut text, last);
+        self.stops.push(&text, last)
+    }
+}
 
+pub(crate) struct Stops<'a> {
+    stops: &'a [String],
+    /// Text that one could still begin in.
+    held: String,
+}
+
+impl<'a> Stops<'a> {
+    pub(crate) fn new(stops: &'a [String]) -> Self {
+        Self { stops, held: String::new() }
+    }
+
+    /// With `last`, nothing is held back.
+    pub(crate) fn push(&mut self, text: &str, last: bool) -> Released {
+        self.held += text;
         // The stop that is complete first wins, so the result does not depend on where tokens end.
         let found =
             self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at))).min();

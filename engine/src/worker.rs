@@ -9,6 +9,7 @@ use numaserve_kernels::Kernels;
 use numaserve_llama::{Context, ContextSettings, DecodeError, LlamaError, Model};
 use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, Threads, WorkerSpec};
 
+use crate::chat::ChatFormat;
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
 use crate::{Catalog, Identity, PromptCache, Sequence, api};
@@ -25,6 +26,8 @@ pub(crate) enum StartError {
     FirstToken(DecodeError),
     #[error("cannot listen on the worker's socket ({0}); set TMPDIR to a short, writable path")]
     Socket(std::io::Error),
+    #[error("{0}")]
+    Chat(String),
     #[error("cannot set up the prompt cache: {0}")]
     Cache(std::io::Error),
 }
@@ -56,16 +59,27 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         Catalog::new(files.with_settings(&model, context), spec.prompt_cache.disk.as_ref())
     });
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
+    let format = Arc::new(ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?);
     let (jobs, next_job) = mpsc::channel();
-    api::start(&spec.socket, PromptReader::new(Arc::clone(&model), context), Arc::clone(&catalog), jobs)
-        .map_err(StartError::Socket)?;
+    api::start(
+        &spec.socket,
+        PromptReader::new(Arc::clone(&model), Arc::clone(&format), context),
+        Arc::clone(&catalog),
+        jobs,
+    )
+    .map_err(StartError::Socket)?;
 
     let settings = context_settings(context, &spec.threads);
     let state = Context::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
     let cache = PromptCache::new(catalog, spec.prompt_cache.memory_bytes);
     let sequence = Sequence::new(&model, state, cache).map_err(StartError::FirstToken)?;
-    let mut generator = Generator::new(&model, sequence, context);
-    report(&Ok(Loaded { kernels: kernels.map_or("off", Kernels::name).into(), context }));
+    let mut generator = Generator::new(&model, &format, sequence, context);
+    report(&Ok(Loaded {
+        kernels: kernels.map_or("off", Kernels::name).into(),
+        context,
+        tool_mode: format.tool_mode().into(),
+        reasons: format.reasons(),
+    }));
     next_job.into_iter().for_each(|job| generator.run(job));
     Ok(())
 }

@@ -39,10 +39,11 @@ impl Fleet {
         self.pools.iter().for_each(|pool| pool.close());
     }
 
-    /// Without a name, the first.
+    /// Without a name, the first. One that is called `*` takes the names that no other has.
     pub(crate) fn find(&self, name: Option<&str>) -> Option<&Arc<Pool>> {
         let answers_to = |pool: &Pool, name| pool.names.iter().any(|own| own.eq_ignore_ascii_case(name));
-        self.pools.iter().find(|pool| name.is_none_or(|name| answers_to(pool, name)))
+        let named = self.pools.iter().find(|pool| name.is_none_or(|name| answers_to(pool, name)));
+        named.or_else(|| self.pools.iter().find(|pool| answers_to(pool, "*")))
     }
 
     pub(crate) fn snapshots(&self) -> Vec<Snapshot<'_>> {

@@ -62,6 +62,7 @@ pub(crate) struct Metrics {
     cached_tokens: IntCounter,
     generated_tokens: IntCounter,
     pub retries: IntCounter,
+    pub invalid_calls: IntCounter,
     duration: Histogram,
     pub queue_wait: Histogram,
     pub time_to_first_token: Histogram,
@@ -101,6 +102,10 @@ impl Metrics {
             retries: counter(
                 "retried_requests_total",
                 "Requests that were tried again after a worker failed.",
+            ),
+            invalid_calls: counter(
+                "invalid_tool_calls_total",
+                "Calls of ordinary tools that failed their check.",
             ),
             duration: histogram(
                 "request_duration_seconds",

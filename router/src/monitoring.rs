@@ -53,6 +53,8 @@ fn describe(model: &str, state: ReplicaState, Replica { seat, last_failure, work
         "last_failure": last_failure,
         "kernels": loaded.map(|loaded| &loaded.kernels),
         "context": loaded.map(|loaded| loaded.context),
+        "tool_mode": loaded.map(|loaded| &loaded.tool_mode),
+        "reasoning": loaded.map(|loaded| loaded.reasons),
         "prompt_cache_bytes": worker.cache_bytes,
         "cpus_bound": proof.map(|proof| proof.cpus_bound),
         "memory_bound": proof.map(|proof| proof.memory_bound),

@@ -9,8 +9,8 @@ use eventsource_stream::Eventsource;
 use futures_util::{Stream, StreamExt};
 use hyper_util::rt::TokioIo;
 use numaserve_protocol::{
-    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, Chunk, END_OF_STREAM, ErrorBody, ErrorDetail, Generation,
-    PREPARE_PATH, PROGRESS_PATH, Prepared, Progress, Prompt, REQUEST_ID_HEADER,
+    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, CONVERT_PATH, Chunk, Conversion, END_OF_STREAM, ErrorBody,
+    ErrorDetail, Generation, PREPARE_PATH, PROGRESS_PATH, Prepared, Progress, Prompt, REQUEST_ID_HEADER,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -54,6 +54,10 @@ impl Worker {
 
     pub(crate) async fn prepare(&self, id: &str, request: &Generation) -> Result<Prepared, WorkerError> {
         read_json(self.post(PREPARE_PATH, id, request).await?).await
+    }
+
+    pub(crate) async fn convert(&self, conversion: &Conversion) -> Result<Body, WorkerError> {
+        self.post(CONVERT_PATH, "", conversion).await
     }
 
     /// Returns once the worker has taken the request. In the stream, `None` confirms that it has stopped.

@@ -7,6 +7,7 @@ use numaserve_router::Key;
 use serde::Deserialize;
 use toml::Spanned;
 
+use super::chat::EffortName;
 use super::indexes::Indexes;
 use super::keys::{self, KeyTable};
 use super::{ConfigError, Kernels, Placement};
@@ -50,6 +51,11 @@ pub struct ModelTable {
     pub context: Option<NonZeroUsize>,
     pub prompt_cache_mib: Option<u32>,
     pub kernels: Option<Kernels>,
+    pub chat_template_file: Option<PathBuf>,
+    pub reasoning_effort: Option<EffortName>,
+    pub reasoning_budget: Option<usize>,
+    #[serde(default)]
+    pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
 }
 
 impl ConfigFile {

@@ -1,5 +1,6 @@
 //! The settings: a flag or variable first, then the file, then the default.
 
+mod chat;
 mod file;
 mod indexes;
 mod keys;
@@ -35,6 +36,8 @@ pub enum ConfigError {
     BlankName,
     #[error("cannot keep prompts in {}: {}; choose another `prompt_cache_folder`", .0.display(), .1)]
     CacheFolder(PathBuf, std::io::Error),
+    #[error("cannot use the `chat_template_file` {}: {}", .0.display(), .1)]
+    Template(PathBuf, std::io::Error),
     #[error(transparent)]
     Model(#[from] ModelError),
 }

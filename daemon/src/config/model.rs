@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use numaserve_models::ModelSource;
-use numaserve_protocol::KernelChoice;
+use numaserve_protocol::{ChatSpec, KernelChoice};
 
 use super::file::ModelTable;
 use super::{ConfigError, Kernels};
@@ -17,6 +17,7 @@ pub struct ModelConfig {
     pub names: Vec<String>,
     pub kernels: KernelChoice,
     pub overrides: Overrides,
+    pub chat: ChatSpec,
 }
 
 /// The choices that the plan is not to make.
@@ -66,7 +67,7 @@ impl ModelConfig {
         let (mut models, mut taken) = (Vec::new(), HashSet::new());
         for table in tables {
             let source: ModelSource = table.source.as_deref().ok_or(ConfigError::NoModel)?.parse()?;
-            let overrides = Overrides::of(&table, flags);
+            let (overrides, chat) = (Overrides::of(&table, flags), super::chat::resolve(&table)?);
             let mut names = vec![table.name.unwrap_or_else(|| source.name())];
             names.extend(table.aliases);
             if names.iter().any(|name| name.trim().is_empty()) {
@@ -77,7 +78,7 @@ impl ModelConfig {
             }
             taken.extend(names.iter().map(|name| name.to_ascii_lowercase()));
             let kernels = flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into();
-            models.push(Self { source, names, kernels, overrides });
+            models.push(Self { source, names, kernels, overrides, chat });
         }
         // Two tables may have one source, whose names then stand for the first.
         for Self { source, names, .. } in &mut models {

@@ -18,7 +18,7 @@ fn naming(model: &str) -> ServeArguments {
 
 #[test]
 fn version_1_opens_whole_however_it_was_saved() {
-    let shouted = VERSION_1.replace("avx2", "AVX2").replace("strict", "Strict");
+    let shouted = VERSION_1.replace("avx2", "AVX2").replace("strict", "Strict").replace("low", "Low");
     let from_windows = format!("\u{feff}{}", shouted.replace('\n', "\r\n\r\n"));
     for text in [VERSION_1, &from_windows] {
         let Config {
@@ -55,6 +55,11 @@ fn version_1_opens_whole_however_it_was_saved() {
         assert_eq!(supervision, Supervision { placement: Placement::Strict, placement_check, stall });
         assert_eq!(models[0].names, ["chat", "gpt-4o", "org/repo", "org/repo:Q4_K_M"]);
         assert_eq!(models[0].kernels, KernelChoice::Avx2);
+        let chat = serde_json::json!({
+            "template": "{{ style }}\n{{ messages }}",
+            "reasoning": {"reasoning_effort": "low", "reasoning_budget": 23, "chat_template_kwargs": {"style": "brief"}},
+        });
+        assert_eq!(serde_json::json!(models[1].chat), chat);
         let [replicas, context, threads, prefill_threads] = [2, 4096, 3, 5].map(NonZeroUsize::new);
         let (nodes, cpus) = (Some(vec![0, 1]), Some(vec![0, 1, 2, 40]));
         assert_eq!(

@@ -243,6 +243,7 @@ impl Supervisor {
             decode_threads = self.plan.threads.decode.len(),
             kernels = %loaded.kernels,
             context = loaded.context,
+            tool_mode = %loaded.tool_mode,
             local_memory = %proof.local_memory_ratio.map_or("unknown".into(), percent),
             "replica {} is ready",
             self.id,

@@ -8,6 +8,7 @@
 #include "log.h"
 
 #include <exception>
+#include <memory>
 #include <string>
 #include <typeinfo>
 
@@ -90,16 +91,19 @@ bool numaserve_memory_use(const llama_context * context, llama_memory_breakdown_
     });
 }
 
-common_chat_templates * numaserve_templates_new(const llama_model * model, text_sink sink) noexcept {
+common_chat_templates * numaserve_templates_new(const llama_model * model, const char * source, size_t length,
+                                                text_sink sink) noexcept {
     // Its log lines can quote a prompt.
     common_log_set_verbosity_thold(-1);
     common_chat_templates_ptr templates;
     caught(sink, [&] {
-        if (const char * source = llama_model_chat_template(model, nullptr)) {
+        const std::string given(source, length);
+        if (const char * chosen = length ? given.c_str() : llama_model_chat_template(model, nullptr)) {
             // Parsed apart first, because the call below loses the reason when it fails.
-            jinja::parse_from_tokens(jinja::lexer().tokenize(source));
+            jinja::parse_from_tokens(jinja::lexer().tokenize(chosen));
         }
-        templates = common_chat_templates_init(model, "");
+        templates = common_chat_templates_init(model, given);
+        sink(common_chat_templates_source(templates.get()) + common_chat_templates_source(templates.get(), "tool_use"));
     });
     return templates.release();
 }
@@ -108,12 +112,48 @@ void numaserve_templates_free(common_chat_templates * templates) noexcept {
     common_chat_templates_free(templates);
 }
 
-bool numaserve_templates_render(const common_chat_templates * templates, const char * messages, size_t length,
-                                text_sink sink) noexcept {
+bool numaserve_templates_apply(const common_chat_templates * templates, const char * text, size_t length,
+                               text_sink sink) noexcept {
     return caught(sink, [&] {
+        const auto                   given = common_json::parse(std::string(text, length));
         common_chat_templates_inputs inputs;
-        inputs.messages = common_chat_msgs_parse_oaicompat(common_json::parse(std::string(messages, length)));
-        sink(common_chat_templates_apply(templates, inputs).prompt);
+        inputs.messages            = common_chat_msgs_parse_oaicompat(given.at("messages"));
+        inputs.tools               = common_chat_tools_parse_oaicompat(given.at("tools"));
+        inputs.tool_choice         = common_chat_tool_choice_parse_oaicompat(given.at("tool_choice").get<std::string>());
+        inputs.parallel_tool_calls = true;
+        inputs.json_schema         = given.at("json_schema").get<std::string>();
+        inputs.enable_thinking     = given.at("enable_thinking").get<bool>();
+        inputs.reasoning_format    = COMMON_REASONING_FORMAT_DEEPSEEK;
+        for (const auto & [name, value] : given.at("variables").items()) {
+            inputs.chat_template_kwargs[name] = value.dump();
+        }
+        const auto applied = common_chat_templates_apply(templates, inputs);
+        sink(common_json{
+            { "prompt", applied.prompt },
+            { "generation_prompt", applied.generation_prompt },
+            { "parser", applied.parser },
+            { "mapper", static_cast<int>(applied.format) },
+            { "stops", applied.additional_stops },
+            { "supports_thinking", applied.supports_thinking },
+        }.dump_safe());
+    });
+}
+
+common_chat_parser_params * numaserve_parser_new(int32_t mapper, const char * parser, size_t length,
+                                                 text_sink sink) noexcept {
+    auto params    = std::make_unique<common_chat_parser_params>();
+    params->format = static_cast<common_chat_format>(mapper);
+    return caught(sink, [&] { params->parser.load(std::string(parser, length)); }) ? params.release() : nullptr;
+}
+
+void numaserve_parser_free(common_chat_parser_params * params) noexcept {
+    delete params;
+}
+
+bool numaserve_parser_parse(const common_chat_parser_params * params, const char * text, size_t length,
+                            bool is_partial, text_sink sink) noexcept {
+    return caught(sink, [&] {
+        sink(common_chat_parse(std::string(text, length), is_partial, *params).to_json_oaicompat().dump_safe());
     });
 }
 }

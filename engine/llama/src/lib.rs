@@ -14,7 +14,7 @@ use std::path::Path;
 
 use llama_cpp_sys_2 as sys;
 
-pub use chat::ChatTemplate;
+pub use chat::{ChatTemplate, ReplyParser};
 pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError, MemoryUse, StateShape};
 pub use model::{Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Reasoning;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KernelChoice {
     /// The fastest of ours that the CPU can run.
@@ -26,6 +28,14 @@ pub struct WorkerSpec {
     /// The files' page cache would crowd the replica's own memory, and is dropped as they load.
     pub drops_page_cache: bool,
     pub prompt_cache: CacheSpec,
+    pub chat: ChatSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ChatSpec {
+    /// In place of the model's own.
+    pub template: Option<String>,
+    pub reasoning: Reasoning,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -62,6 +72,8 @@ pub struct StartFailure {
 pub struct Loaded {
     pub kernels: String,
     pub context: usize,
+    pub tool_mode: String,
+    pub reasons: bool,
 }
 
 /// What a worker is doing.

@@ -5,24 +5,23 @@
 
 #![forbid(unsafe_code)]
 
+mod chat;
 mod launch;
 pub mod measure;
 mod reply;
 mod request;
 
-pub use launch::{
-    CacheSpec, DiskSpec, KernelChoice, Loaded, Progress, StartFailure, StartReport, Threads, WorkerSpec,
-};
-pub use reply::{
-    CacheReport, Chunk, ChunkChoice, Delta, ErrorBody, ErrorDetail, FinishReason, Prepared, PromptDetails,
-    Timings, Usage,
-};
-pub use request::{Generation, Message, Prompt, Role, Sampling, Text, TokenizedPrompt};
+pub use chat::*;
+pub use launch::*;
+pub use reply::*;
+pub use request::*;
 
 pub const CHAT_PATH: &str = "/v1/chat/completions";
 pub const COMPLETION_PATH: &str = "/v1/completions";
 /// Takes a [`Generation`], and answers with [`Prepared`] or with the error that it would get.
 pub const PREPARE_PATH: &str = "/prepare";
+/// Takes a [`Conversion`], and answers as the public route does.
+pub const CONVERT_PATH: &str = "/convert";
 /// Stops the generation that [`REQUEST_ID_HEADER`] names. The end of its stream is the acknowledgement.
 pub const CANCEL_PATH: &str = "/cancel";
 /// Answers with [`Progress`].

@@ -40,22 +40,76 @@ pub struct Chunk {
     pub error: Option<ErrorDetail>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache: Option<CacheReport>,
+    /// Finished calls of ordinary tools that failed their check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub invalid_calls: Option<u64>,
 }
 
 /// A chat's text is in `delta`, and a completion's in `text`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ChunkChoice {
+    pub index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub delta: Option<Delta>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
+    pub logprobs: Option<Logprobs>,
     pub finish_reason: Option<FinishReason>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+impl ChunkChoice {
+    pub fn has_output(&self) -> bool {
+        self.delta.as_ref().is_some_and(|delta| *delta != Delta::default())
+            || self.text.as_ref().is_some_and(|text| !text.is_empty())
+            || self.logprobs.is_some()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Delta {
-    pub content: Option<String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub content: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<CallDelta>,
+}
+
+/// Only a call's first has its id and its name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallDelta {
+    pub index: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    pub function: FunctionDelta,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FunctionDelta {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    pub arguments: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Logprobs {
+    pub content: Vec<DrawnToken>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DrawnToken {
+    #[serde(flatten)]
+    pub drawn: Logprob,
+    pub top_logprobs: Vec<Logprob>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Logprob {
+    pub token: String,
+    pub bytes: Vec<u8>,
+    pub logprob: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +117,7 @@ pub struct Delta {
 pub enum FinishReason {
     Stop,
     Length,
+    ToolCalls,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +126,13 @@ pub struct Usage {
     pub completion_tokens: usize,
     pub total_tokens: usize,
     pub prompt_tokens_details: PromptDetails,
+    #[serde(default)]
+    pub completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CompletionDetails {
+    pub reasoning_tokens: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

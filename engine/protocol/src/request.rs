@@ -4,12 +4,20 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{ChatOptions, Message};
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     #[serde(flatten)]
     pub prompt: Prompt,
     #[serde(flatten)]
     pub sampling: Sampling,
+    #[serde(flatten)]
+    pub chat: ChatOptions,
+    /// How many answers to give, if not one.
+    pub n: Option<usize>,
+    /// With it, each token comes with its log-probability and this many of the likeliest.
+    pub top_logprobs: Option<usize>,
     /// The end of the context is always a limit too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_tokens: Option<usize>,
@@ -22,7 +30,11 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// How many tokens the answer may have.
+    pub fn choices(&self) -> usize {
+        self.n.unwrap_or(1)
+    }
+
+    /// How many tokens each answer may have.
     pub fn most_output(&self, prompt: &TokenizedPrompt, context: usize) -> usize {
         self.max_tokens.unwrap_or(usize::MAX).min(context - prompt.tokens.len())
     }
@@ -53,21 +65,10 @@ pub enum Text {
     Tokens(Vec<i32>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Message {
-    pub role: Role,
-    pub content: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    #[serde(alias = "developer")]
-    System,
-    User,
-    Assistant,
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Conversion {
+    Tokenize { content: String, add_special: bool, parse_special: bool, with_pieces: bool },
+    Detokenize { tokens: Vec<i32> },
 }
 
 /// What is absent comes from the model's file, or else is llama.cpp's default.
@@ -101,12 +102,15 @@ mod tests {
     #[test]
     fn a_generation_is_an_openai_request_on_the_wire() {
         let generation = Generation {
-            prompt: Prompt::Chat(vec![Message { role: Role::User, content: "hi".into(), name: None }]),
+            prompt: Prompt::Chat(vec![Message::new(crate::Role::User, "hi")]),
             sampling: Sampling {
                 temperature: Some(0.5),
                 logit_bias: [("7".into(), 2.0)].into(),
                 ..Sampling::default()
             },
+            chat: ChatOptions::default(),
+            n: None,
+            top_logprobs: None,
             max_tokens: None,
             tokenized: None,
             cache_scope: String::new(),

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use numaserve_llama::{Context, ContextSettings, MemoryUse, Model};
 use numaserve_protocol::measure::Footprint;
-use numaserve_protocol::{BLOCK_TOKENS, KernelChoice};
+use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, KernelChoice};
 
 use super::MeasureError;
+use crate::chat::ChatFormat;
 use crate::prompt::PromptReader;
 use crate::worker::{StartError, choose_kernels};
 
@@ -17,6 +18,8 @@ const SHORTEST_CONTEXT: usize = 4096;
 const WORKSPACE_PART: u64 = 5;
 /// Code that has not run yet, graphs, and each thread's stack and scratch.
 const LATER_BYTES: u64 = 28 << 20;
+/// A token in the list by spelling that a grammar makes.
+const BYTES_A_SPELLING: u64 = 56;
 /// A cell's record in the cache, and the token as text, as JSON and in the tokenizer.
 const BYTES_A_TOKEN: u64 = 512;
 
@@ -37,7 +40,8 @@ pub(super) fn footprints(
     };
     let resident = {
         // With these, this process holds all that a worker does but its buffers.
-        let _reader = PromptReader::new(Arc::clone(&model), trained);
+        let format = ChatFormat::new(&model, &ChatSpec::default()).map_err(StartError::Chat)?;
+        let _reader = PromptReader::new(Arc::clone(&model), format.into(), trained);
         let _context = outline_context(&model, contexts[0].min(SHORTEST_CONTEXT))?;
         procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
     };
@@ -53,7 +57,10 @@ pub(super) fn footprints(
             state,
             compute: (compute + compute / WORKSPACE_PART).max(loading),
             prompt_cache: least_cache(checkpoint.min(state), state / context as u64),
-            process: resident + LATER_BYTES + BYTES_A_TOKEN * context as u64,
+            process: resident
+                + LATER_BYTES
+                + BYTES_A_SPELLING * model.vocabulary_size() as u64
+                + BYTES_A_TOKEN * context as u64,
         })
     };
     contexts.into_iter().map(footprint).collect()

@@ -77,7 +77,7 @@ impl Drawer {
 }
 
 /// The `count` largest logits with their indexes. Of equal ones, the first are kept.
-fn largest(logits: &[f32], count: usize) -> Vec<(f32, usize)> {
+pub(crate) fn largest(logits: &[f32], count: usize) -> Vec<(f32, usize)> {
     let (mut kept, mut floor) = (Vec::new(), f32::NEG_INFINITY);
     let prune = |kept: &mut Vec<(f32, usize)>| {
         let order = |a: &(f32, usize), b: &(f32, usize)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));

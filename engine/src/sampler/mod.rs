@@ -8,6 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use numaserve_llama::{Model, Token};
 use numaserve_protocol::Sampling;
 
+pub(crate) use draw::largest;
 use draw::{Drawer, Rules};
 
 /// How far back `repeat_penalty` looks.
@@ -51,7 +52,13 @@ pub(crate) struct Sampler<'a> {
 }
 
 impl<'a> Sampler<'a> {
-    pub(crate) fn new(request: &'a Sampling, defaults: &SamplerDefaults, prompt: &[Token]) -> Self {
+    /// Each `choice` of a request draws differently.
+    pub(crate) fn new(
+        request: &'a Sampling,
+        defaults: &SamplerDefaults,
+        prompt: &[Token],
+        choice: usize,
+    ) -> Self {
         let rules = Rules {
             temperature: request.temperature.unwrap_or(defaults.rules.temperature),
             top_k: request.top_k.unwrap_or(defaults.rules.top_k),
@@ -65,7 +72,7 @@ impl<'a> Sampler<'a> {
             request.seed.filter(|&seed| seed != -1).map_or_else(|| fastrand::u64(..), i64::cast_unsigned);
         Self {
             request,
-            drawer: Drawer::new(rules, seed),
+            drawer: Drawer::new(rules, seed.wrapping_add((choice as u64) << 32)),
             biases: asked.chain(banned.map(|&token| (token, f32::NEG_INFINITY))).collect(),
             repeat_penalty: request.repeat_penalty.unwrap_or(defaults.repeat_penalty),
             recent: prompt[prompt.len().saturating_sub(RECENT_TOKENS)..].iter().copied().collect(),
@@ -73,9 +80,12 @@ impl<'a> Sampler<'a> {
         }
     }
 
-    pub(crate) fn next(&mut self, logits: &mut [f32]) -> Token {
-        self.adjust(logits);
-        let token = Token::try_from(self.drawer.draw(logits)).expect("a vocabulary's ids are tokens");
+    /// From logits that were [adjusted](Self::adjust).
+    pub(crate) fn draw(&mut self, logits: &[f32]) -> Token {
+        Token::try_from(self.drawer.draw(logits)).expect("a vocabulary's ids are tokens")
+    }
+
+    pub(crate) fn accept(&mut self, token: Token) {
         if self.recent.len() == RECENT_TOKENS {
             self.recent.pop_front();
         }
@@ -83,10 +93,9 @@ impl<'a> Sampler<'a> {
         if self.request.frequency_penalty != 0.0 || self.request.presence_penalty != 0.0 {
             *self.counts.entry(token).or_default() += 1.0;
         }
-        token
     }
 
-    fn adjust(&self, logits: &mut [f32]) {
+    pub(crate) fn adjust(&self, logits: &mut [f32]) {
         let mut change = |token: Token, to: &dyn Fn(f32) -> f32| {
             if let Some(logit) = usize::try_from(token).ok().and_then(|index| logits.get_mut(index)) {
                 *logit = to(*logit);
@@ -114,8 +123,14 @@ mod tests {
     fn greedy_answer(request: Sampling, prompt: &[Token]) -> Vec<Token> {
         let rules = Rules { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0 };
         let defaults = SamplerDefaults { rules, repeat_penalty: 1.0, suppressed: vec![4], endings: vec![0] };
-        let mut sampler = Sampler::new(&request, &defaults, prompt);
-        (0..5).map(|_| sampler.next(&mut [3.0, 2.5, 1.2, -1.0, 9.0])).collect()
+        let mut sampler = Sampler::new(&request, &defaults, prompt, 0);
+        let next = |mut logits: [f32; 5]| {
+            sampler.adjust(&mut logits);
+            let token = sampler.draw(&logits);
+            sampler.accept(token);
+            token
+        };
+        [[3.0, 2.5, 1.2, -1.0, 9.0]; 5].map(next).into()
     }
 
     #[test]

@@ -3,28 +3,28 @@
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use numaserve_protocol::{ErrorDetail, Generation, Prepared};
+use numaserve_protocol::ErrorDetail;
 use tokio::time::timeout;
 
 use super::Deaths;
 use crate::error::ApiError;
 use crate::pool::{Checkers, Pool};
-use crate::worker::WorkerError;
+use crate::worker::{Worker, WorkerError};
 
 const PREPARE_LIMIT: Duration = Duration::from_secs(60);
 
-pub(super) async fn prepare(
+/// Takes no lease: a worker reads on a thread of its own.
+pub(crate) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
     pool: &Pool,
     checkers: Checkers,
-    id: &str,
-    request: &Generation,
     deaths: &mut Deaths,
-) -> Result<Prepared, ApiError> {
+    ask: impl Fn(Worker) -> F,
+) -> Result<T, ApiError> {
     let _turn = checkers.turns.acquire().await;
     let mut failure = ApiError::not_ready();
     for worker in checkers.workers() {
-        match timeout(PREPARE_LIMIT, Box::pin(worker.prepare(id, request))).await {
-            Ok(Ok(prepared)) => return Ok(prepared),
+        match timeout(PREPARE_LIMIT, Box::pin(ask(worker))).await {
+            Ok(Ok(read)) => return Ok(read),
             Ok(Err(WorkerError::Refused(detail))) => {
                 return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
             }

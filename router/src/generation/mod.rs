@@ -1,13 +1,13 @@
 //! A validated request's way to a worker and back, whichever dialect it came in.
 
-mod check;
+pub(crate) mod check;
 mod relay;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use numaserve_protocol::{FinishReason, Generation, Timings, Usage};
+use numaserve_protocol::{ChunkChoice, FinishReason, Generation, Timings, Usage};
 use tokio::sync::mpsc;
 
 use crate::error::ApiError;
@@ -15,7 +15,7 @@ use crate::keys::Caller;
 use crate::metrics::Outcome;
 use crate::pool::{Pool, Ticket};
 use crate::scheduler::Report;
-use crate::worker::WorkerError;
+use crate::worker::{Worker, WorkerError};
 use crate::{RequestId, Settings};
 use relay::Relay;
 
@@ -27,10 +27,9 @@ pub(crate) struct Finish {
 
 pub(crate) enum Output {
     /// Comes again if the request is tried on another replica.
-    Started {
-        replica: usize,
-    },
-    Text(String),
+    Started { replica: usize },
+    /// An answer's finish reason comes alone, and the last answer's in [`Finish`].
+    Piece(Box<ChunkChoice>),
     /// Boxed, because every stream's channel has room for 32 outputs.
     Ended(Result<Box<Finish>, ApiError>),
 }
@@ -49,7 +48,7 @@ pub(crate) struct Submission {
 
 /// The workers that have died with one request.
 #[derive(Default)]
-struct Deaths(u8);
+pub(crate) struct Deaths(u8);
 
 impl Deaths {
     /// One may be chance, but after a second the request itself is suspect.
@@ -72,10 +71,12 @@ pub(crate) async fn submit(
     let (arrived, mut deaths) = (Instant::now(), Deaths::default());
     request.cache_scope = caller.cache_scope;
     let (mut ticket, checkers) = Ticket::new(pool, caller.tenant, bytes);
+    let asked = (id.as_str(), &request);
+    let prepare = |worker: Worker| async move { worker.prepare(asked.0, asked.1).await };
     let prepared = tokio::select! {
         biased;
         Err(refusal) = ticket.lease() => return Err(refusal),
-        prepared = check::prepare(pool, checkers, &id, &request, &mut deaths) => prepared?,
+        prepared = check::read(pool, checkers, &mut deaths, prepare) => prepared?,
     };
     ticket.enqueue(&mut request, prepared);
     let (output, outputs) = mpsc::unbounded_channel();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use numaserve_protocol::ErrorDetail;
+use numaserve_protocol::{ChunkChoice, ErrorDetail};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
@@ -48,15 +48,24 @@ impl<'a> Relay<'a> {
         while let Some(chunk) = chunks.next().await.ok_or_else(cut_short)?? {
             (usage, timings) = (chunk.usage.or(usage), chunk.timings.or(timings));
             (error, cache) = (chunk.error.or(error), chunk.cache.or(cache));
-            for choice in chunk.choices {
+            run.pool.metrics.invalid_calls.inc_by(chunk.invalid_calls.unwrap_or(0));
+            for mut choice in chunk.choices {
                 if !std::mem::replace(&mut self.has_output, true) {
                     run.pool.metrics.time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
                 }
-                reason = choice.finish_reason.or(reason);
-                let text = choice.delta.and_then(|delta| delta.content).or(choice.text);
-                text.filter(|text| !text.is_empty())
-                    .into_iter()
-                    .for_each(|text| run.send(Output::Text(text)));
+                let (index, finish_reason) = (choice.index, choice.finish_reason.take());
+                if index >= run.request.choices() {
+                    return Err(WorkerError::Broken("it gave an answer too many".into()));
+                } else if choice.has_output() {
+                    run.send(Output::Piece(choice.into()));
+                }
+                if index + 1 == run.request.choices() {
+                    reason = finish_reason.or(reason);
+                } else if finish_reason.is_some() {
+                    run.send(Output::Piece(
+                        ChunkChoice { index, finish_reason, ..ChunkChoice::default() }.into(),
+                    ));
+                }
             }
         }
         let answer = match (reason, usage, error) {

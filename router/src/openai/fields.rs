@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
-use numaserve_protocol::ErrorDetail;
+use numaserve_protocol::{ErrorDetail, MOST_NESTING, is_nested_too_deep};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -22,17 +22,18 @@ pub(super) struct Fields<'a> {
 impl<'a> Fields<'a> {
     pub(super) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        if is_nested_too_deep(body) {
+            let message = format!("the body is nested deeper than the limit of {MOST_NESTING} levels");
+            return Err(ApiError::new(
+                StatusCode::BAD_REQUEST,
+                ErrorDetail::invalid(message).with_code("invalid_json"),
+            ));
+        }
         let values = serde_json::from_slice(body).map_err(|error| {
             let message = format!("the body is not a valid JSON object: {}", shortened(&error.to_string()));
             ApiError::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_code("invalid_json"))
         })?;
         Ok(Self { prefix: String::new(), values })
-    }
-
-    pub(super) fn of_value(path: &str, value: &'a RawValue) -> Result<Self, ApiError> {
-        let values = serde_json::from_str(value.get())
-            .map_err(|_| ApiError::invalid(path, format!("`{path}` must be an object")))?;
-        Ok(Self { prefix: format!("{path}."), values })
     }
 
     pub(super) fn path(&self, name: &str) -> String {
@@ -65,7 +66,71 @@ impl<'a> Fields<'a> {
         Ok(self.take(name, "true or false")?.unwrap_or(false))
     }
 
-    pub(super) fn number(&mut self, name: &str, range: RangeInclusive<f32>) -> Result<Option<f32>, ApiError> {
+    /// Reads an object, and refuses what `read` leaves of it.
+    pub(super) fn object<T>(
+        &mut self,
+        name: &str,
+        read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
+    ) -> Result<Option<T>, ApiError> {
+        self.take(name, "an object")?.map(|value| Self::read_whole(&self.path(name), value, read)).transpose()
+    }
+
+    /// Likewise for each object in a list.
+    pub(super) fn list<T>(
+        &mut self,
+        name: &str,
+        lengths: RangeInclusive<usize>,
+        read: impl Fn(&mut Fields) -> Result<T, ApiError>,
+    ) -> Result<Option<Vec<T>>, ApiError> {
+        let Some(list) = self.take::<Vec<&RawValue>>(name, "a list of objects")? else { return Ok(None) };
+        if !lengths.contains(&list.len()) {
+            let (fewest, most) = lengths.into_inner();
+            return Err(
+                self.invalid(name, format_args!("must hold {fewest} to {most} items, not {}", list.len()))
+            );
+        }
+        let item = |(index, value)| Self::read_whole(&format!("{}[{index}]", self.path(name)), value, &read);
+        list.into_iter().enumerate().map(item).collect::<Result<_, _>>().map(Some)
+    }
+
+    fn read_whole<T>(
+        path: &str,
+        value: &'a RawValue,
+        read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let values = serde_json::from_str(value.get())
+            .map_err(|_| ApiError::invalid(path, format!("`{path}` must be an object")))?;
+        let mut fields = Self { prefix: format!("{path}."), values };
+        read(&mut fields).and_then(|read| fields.finish().map(|()| read))
+    }
+
+    pub(super) fn is_list(&self, name: &str) -> bool {
+        self.text(name).starts_with('[')
+    }
+
+    pub(super) fn is_object(&self, name: &str) -> bool {
+        self.text(name).starts_with('{')
+    }
+
+    fn text(&self, name: &str) -> &str {
+        self.values.get(name).map_or("null", |value| value.get())
+    }
+
+    /// For a field that takes many times its size once it is parsed.
+    pub(super) fn limit_bytes(&self, name: &str, most: usize) -> Result<(), ApiError> {
+        match self.text(name).len() {
+            bytes if bytes > most => {
+                Err(self.invalid(name, format_args!("has {bytes} bytes, over the limit of {most}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn number<T: Deserialize<'a> + PartialOrd + Display>(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<T>,
+    ) -> Result<Option<T>, ApiError> {
         let expected = format!("a number from {} to {}", range.start(), range.end());
         match self.take(name, &expected)? {
             Some(value) if !range.contains(&value) => {
@@ -90,16 +155,21 @@ impl<'a> Fields<'a> {
         }
     }
 
+    /// Refuses a field that we cannot honour, if it is still there.
+    pub(super) fn refuse(&self, name: &str, complaint: &str) -> Result<(), ApiError> {
+        if self.text(name) == "null" {
+            return Ok(());
+        }
+        let mut error = self.invalid(name, complaint);
+        error.detail.code = Some("unsupported_parameter".into());
+        Err(error)
+    }
+
     /// Refuses whatever is left: an answer that ignored it would look right and not be.
     pub(super) fn finish(&self) -> Result<(), ApiError> {
-        match self.values.iter().find(|(_, value)| value.get() != "null") {
-            Some((name, _)) => {
-                let mut error = self.invalid(name, "is not supported by this server; leave it out");
-                error.detail.code = Some("unsupported_parameter".into());
-                Err(error)
-            }
-            None => Ok(()),
-        }
+        self.values
+            .keys()
+            .try_for_each(|name| self.refuse(name, "is not supported by this server; leave it out"))
     }
 }
 

@@ -1,16 +1,19 @@
 //! The OpenAI dialect.
 
+mod choice;
 mod fields;
 mod request;
 mod response;
+mod tokens;
 
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::State;
-use axum::extract::rejection::BytesRejection;
+use axum::extract::rejection::{BytesRejection, PathRejection};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use axum::response::Response;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use numaserve_protocol::ErrorDetail;
 use serde_json::{Value, json};
@@ -22,6 +25,7 @@ use crate::pool::Pool;
 use crate::{App, MOST_BODY_BYTES, RequestId, generation};
 use fields::shortened;
 use response::Reply;
+pub(crate) use tokens::{detokenize, tokenize};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Route {
@@ -50,10 +54,24 @@ pub(crate) async fn completions(
 }
 
 pub(crate) async fn models(State(app): State<Arc<App>>) -> Json<Value> {
-    let created = app.started_unix_seconds;
-    let model = |id: &str| json!({"id": id, "object": "model", "created": created, "owned_by": "numaserve"});
-    let models: Vec<_> = app.fleet.pools.iter().map(|pool| model(&pool.names[0])).collect();
+    let models: Vec<_> = app.fleet.pools.iter().map(|pool| describe(&app, pool)).collect();
     Json(json!({"object": "list", "data": models}))
+}
+
+pub(crate) async fn model(
+    State(app): State<Arc<App>>,
+    id: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let Path(id) = id.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
+    Ok(Json(describe(&app, find_model(&app, Some(&id))?)))
+}
+
+fn describe(app: &App, pool: &Pool) -> Value {
+    json!({"id": pool.names[0], "object": "model", "created": app.started_unix_seconds, "owned_by": "numaserve"})
+}
+
+pub(crate) async fn description() -> impl IntoResponse {
+    ([(CONTENT_TYPE, "application/json")], include_str!("../../openapi.json"))
 }
 
 async fn answer(
@@ -68,7 +86,7 @@ async fn answer(
     let (pool, request) = request
         .and_then(|request| Ok((find_model(app, request.model.as_deref())?, request)))
         .inspect_err(|error| app.fleet.requests_without_model.count(error.outcome()))?;
-    let reply = Reply::new(route, &id, &pool.names[0]);
+    let reply = Reply::new(route, &id, &pool.names[0], request.generation.choices(), request.echo);
     let submission = Submission { id, caller, request: request.generation, bytes };
     let outputs = generation::submit(pool, &app.settings, submission).await;
     let outputs = outputs.inspect_err(|error| pool.metrics.requests.count(error.outcome()))?;

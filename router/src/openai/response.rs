@@ -7,10 +7,11 @@ use axum::Json;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use numaserve_protocol::{END_OF_STREAM, FinishReason};
+use numaserve_protocol::{ChunkChoice, END_OF_STREAM};
 use serde_json::{Value, json};
 
 use super::Route;
+use super::choice::{self, Choice};
 use super::request::Delivery;
 use crate::error::ApiError;
 use crate::generation::{Finish, Output, Outputs};
@@ -24,15 +25,15 @@ pub(super) struct Reply {
     route: Route,
     /// The fields that every object of the reply has.
     common: Value,
+    choices: usize,
+    echo: String,
 }
 
 impl Reply {
-    pub(super) fn new(route: Route, id: &RequestId, model: &str) -> Self {
+    pub(super) fn new(route: Route, id: &RequestId, model: &str, choices: usize, echo: String) -> Self {
         let prefix = if route == Route::Chat { "chatcmpl" } else { "cmpl" };
-        Self {
-            route,
-            common: json!({"id": format!("{prefix}-{}", id.0), "created": unix_seconds(), "model": model}),
-        }
+        let common = json!({"id": format!("{prefix}-{}", id.0), "created": unix_seconds(), "model": model});
+        Self { route, common, choices, echo }
     }
 
     pub(super) async fn deliver(self, delivery: Delivery, outputs: Outputs) -> Result<Response, ApiError> {
@@ -43,24 +44,22 @@ impl Reply {
     }
 
     async fn whole(self, mut outputs: Outputs) -> Response {
-        let (mut header, mut text) = (None, String::new());
+        let (mut header, mut choices) = (None, Vec::new());
+        choices.resize_with(self.choices, || Choice::starting_with(&self.echo));
         let ended = loop {
             match outputs.recv().await {
                 Some(Output::Started { replica }) => header = Some([(REPLICA_HEADER, replica)]),
-                Some(Output::Text(more)) => text += &more,
+                Some(Output::Piece(piece)) => choices[piece.index].add(*piece),
                 Some(Output::Ended(ended)) => break ended,
                 None => break Err(ApiError::worker_failed()),
             }
         };
         let body = ended.map(|finish| {
-            let mut body = match self.route {
-                Route::Chat => {
-                    let message = json!({"role": "assistant", "content": text});
-                    self.object("chat.completion", "message", message, Some(finish.reason))
-                }
-                Route::Completion => self.chunk(&text, Some(finish.reason)),
-            };
-            (body["usage"], body["timings"]) = (json!(finish.usage), json!(finish.timings));
+            choices[self.choices - 1].add(self.last_piece(&finish));
+            let choices =
+                choices.into_iter().enumerate().map(|(index, choice)| choice.whole(self.route, index));
+            let mut body = self.object("chat.completion", choices.collect());
+            (body["usage"], body["timings"]) = (json!(finish.usage), timings(&finish));
             Json(body)
         });
         (header, body).into_response()
@@ -74,26 +73,37 @@ impl Reply {
             Ok(_) => return Err(ApiError::worker_failed()),
             Err(_still_waiting) => None,
         };
-        let role = json!({"role": "assistant", "content": ""});
-        let opening =
-            (self.route == Route::Chat).then(|| self.object("chat.completion.chunk", "delta", role, None));
+        let opening = Vec::from_iter((0..self.choices).filter_map(|index| self.opening(index)));
+        let mut offsets = vec![0; self.choices];
         let rest = stream::poll_fn(move |context| outputs.poll_recv(context)).flat_map(move |output| {
             stream::iter(match output {
                 Output::Started { .. } => Vec::new(),
-                Output::Text(text) => vec![self.chunk(&text, None).to_string()],
+                Output::Piece(piece) => {
+                    let offset = &mut offsets[piece.index];
+                    vec![self.chunk(*piece, offset).to_string()]
+                }
                 Output::Ended(Ok(finish)) => self.closing(&finish, include_usage),
                 Output::Ended(Err(error)) => vec![json!({"error": error.detail}).to_string()],
             })
         });
-        let events = stream::iter(opening.map(|chunk| chunk.to_string())).chain(rest);
+        let events = stream::iter(opening).chain(rest);
         let events = Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
         Ok((header, [("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
             .into_response())
     }
 
+    fn opening(&self, index: usize) -> Option<String> {
+        let mut chunk = self
+            .chunk(ChunkChoice { index, text: Some(self.echo.clone()), ..ChunkChoice::default() }, &mut 0);
+        if self.route == Route::Chat {
+            chunk["choices"][0]["delta"] = json!({"role": "assistant", "content": ""});
+        }
+        (self.route == Route::Chat || !self.echo.is_empty()).then(|| chunk.to_string())
+    }
+
     fn closing(&self, finish: &Finish, include_usage: bool) -> Vec<String> {
-        let mut last = self.chunk("", Some(finish.reason));
-        last["timings"] = json!(finish.timings);
+        let mut last = self.chunk(self.last_piece(finish), &mut 0);
+        last["timings"] = timings(finish);
         let mut events = vec![last.to_string()];
         if include_usage {
             (last["choices"], last["usage"]) = (json!([]), json!(finish.usage));
@@ -103,21 +113,34 @@ impl Reply {
         events
     }
 
-    fn chunk(&self, text: &str, reason: Option<FinishReason>) -> Value {
-        match self.route {
-            Route::Chat if text.is_empty() => {
-                self.object("chat.completion.chunk", "delta", json!({}), reason)
-            }
-            Route::Chat => self.object("chat.completion.chunk", "delta", json!({"content": text}), reason),
-            Route::Completion => self.object("text_completion", "text", json!(text), reason),
-        }
+    fn last_piece(&self, finish: &Finish) -> ChunkChoice {
+        ChunkChoice { index: self.choices - 1, finish_reason: Some(finish.reason), ..ChunkChoice::default() }
     }
 
-    /// An object of the given kind, whose one choice has `content` under `key`.
-    fn object(&self, kind: &str, key: &str, content: Value, reason: Option<FinishReason>) -> Value {
+    fn chunk(&self, piece: ChunkChoice, offset: &mut usize) -> Value {
+        self.object("chat.completion.chunk", vec![choice::piece(self.route, piece, offset)])
+    }
+
+    fn object(&self, chat_kind: &str, choices: Vec<Value>) -> Value {
         let mut object = self.common.clone();
-        object["object"] = json!(kind);
-        object["choices"] = json!([{"index": 0, key: content, "logprobs": null, "finish_reason": reason}]);
+        object["object"] = json!(if self.route == Route::Chat { chat_kind } else { "text_completion" });
+        object["choices"] = choices.into();
         object
     }
+}
+
+/// With all the fields that llama.cpp's clients read.
+fn timings(Finish { usage, timings, .. }: &Finish) -> Value {
+    let Some(timings) = timings else { return Value::Null };
+    let mut all = json!(timings);
+    all["cache_n"] = usage.prompt_tokens_details.cached_tokens.into();
+    // The first token comes from the prefill.
+    let decoded = timings.predicted_n.saturating_sub(1);
+    for (phase, tokens, ms) in
+        [("prompt", timings.prompt_n, timings.prompt_ms), ("predicted", decoded, timings.predicted_ms)]
+    {
+        all[format!("{phase}_per_token_ms")] = (ms / tokens.max(1) as f64).into();
+        all[format!("{phase}_per_second")] = (1e3 * tokens as f64 / ms.max(f64::EPSILON)).into();
+    }
+    all
 }

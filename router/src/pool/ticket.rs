@@ -31,17 +31,27 @@ pub(crate) struct Ticket {
 /// What a request needs to have its prompt checked.
 pub(crate) struct Checkers {
     pool: Arc<Pool>,
-    ticket: TicketId,
+    /// Spreads requests over the replicas.
+    rotation: TicketId,
     pub turns: Arc<Semaphore>,
 }
 
 impl Checkers {
+    pub(crate) fn new(pool: &Arc<Pool>, tenant: Tenant) -> Self {
+        let mut state = pool.lock();
+        state.checks.retain(|_, turns| turns.strong_count() > 0);
+        let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
+        let turns = turns.unwrap_or_else(|| Arc::new(Semaphore::new(state.replicas.len())));
+        state.checks.insert(tenant.id, Arc::downgrade(&turns));
+        Self { pool: Arc::clone(pool), rotation: state.last_ticket, turns }
+    }
+
     /// The best first.
     pub(crate) fn workers(&self) -> Vec<Worker> {
         let state = self.pool.lock();
         state
             .scheduler
-            .checkers(self.ticket)
+            .checkers(self.rotation)
             .into_iter()
             .filter_map(|replica| state.worker(replica))
             .collect()
@@ -62,13 +72,9 @@ impl Ticket {
         let id = state.last_ticket;
         let answer = expect_answer(&mut state, id);
         state.apply(Event::Came { ticket: id, tenant, bytes });
-
-        state.checks.retain(|_, turns| turns.strong_count() > 0);
-        let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
-        let turns = turns.unwrap_or_else(|| Arc::new(Semaphore::new(state.replicas.len())));
-        state.checks.insert(tenant.id, Arc::downgrade(&turns));
         let ticket = Self { pool: Arc::clone(pool), id, answer, report: Some(Report::default()) };
-        (ticket, Checkers { pool: Arc::clone(pool), ticket: id, turns })
+        drop(state);
+        (ticket, Checkers::new(pool, tenant))
     }
 
     /// Joins the queue, once the request is known to be good.
@@ -78,6 +84,7 @@ impl Ticket {
             prefixes: prepared.prefixes,
             tokens_on_disk: prepared.tokens_on_disk,
             most_output: prepared.most_output,
+            extra_answers: request.choices() - 1,
             runs_to_limit: request.sampling.ignore_eos && request.stop.is_empty(),
         };
         request.tokenized = Some(prepared.prompt);

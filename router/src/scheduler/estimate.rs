@@ -20,7 +20,9 @@ pub(crate) struct Work {
     /// A hash of the prompt up to the end of each whole block.
     pub prefixes: Vec<u64>,
     pub tokens_on_disk: usize,
+    /// Of each answer.
     pub most_output: usize,
+    pub extra_answers: usize,
     /// The model may not end the answer.
     pub runs_to_limit: bool,
 }
@@ -40,7 +42,7 @@ impl Effort {
         Self {
             prefill: BATCH_OVERHEAD_TOKENS + units(restored..length) + DISK_SHARE * units(cached..restored),
             // The first token comes from the prefill.
-            decode: units(length..length + output_tokens.saturating_sub(1)),
+            decode: (1 + work.extra_answers) as f64 * units(length..length + output_tokens.saturating_sub(1)),
         }
     }
 }
@@ -126,6 +128,7 @@ impl UsualOutput {
     }
 
     pub(super) fn learn(&mut self, work: &Work, tokens: usize) {
+        let tokens = tokens / (1 + work.extra_answers);
         // An answer that was cut short says only that it would have been longer.
         let was_cut = tokens >= work.most_output && tokens <= self.0.unwrap_or(Self::GUESS);
         if !work.runs_to_limit && !was_cut {

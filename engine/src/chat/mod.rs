@@ -1,0 +1,105 @@
+//! How a model is told a conversation with tools, and how its reply is read.
+
+mod generic;
+mod history;
+mod native;
+mod probe;
+mod reader;
+mod reasoning;
+mod syntax;
+mod template;
+
+use numaserve_llama::{ChatTemplate, Model};
+use numaserve_protocol::{ChatOptions, ChatSpec, ErrorDetail, Message, Reasoning, Tool, ToolChoice};
+
+use probe::Abilities;
+pub(crate) use reader::{Ending, ReplyReader};
+use reasoning::Thinking;
+pub(crate) use syntax::Syntax;
+use template::{Applied, Inputs};
+
+pub(crate) struct ChatFormat {
+    /// A model with a broken template still serves raw completions.
+    template: Result<ChatTemplate, String>,
+    abilities: Abilities,
+    reasoning: Reasoning,
+}
+
+impl ChatFormat {
+    /// The error is about `spec`.
+    pub(crate) fn new(model: &Model, spec: &ChatSpec) -> Result<Self, String> {
+        let template = ChatTemplate::of(model, spec.template.as_deref()).map_err(|error| error.to_string());
+        if let (Err(error), Some(_)) = (&template, &spec.template) {
+            return Err(format!("the `chat_template_file` cannot be read: {error}"));
+        }
+        let abilities = template.as_ref().map(Abilities::of).unwrap_or_default();
+        let mut format = Self { template, abilities, reasoning: Reasoning::default() };
+        if abilities.native_calls.is_some() && !probe::calls_survive(&format) {
+            format.abilities.native_calls = None;
+        }
+        format.reasoning = spec.reasoning.clone();
+        format
+            .thinking(&ChatOptions::default())
+            .map_err(|error| format!("in the config, {}", error.message))?;
+        Ok(format)
+    }
+
+    pub(crate) fn tool_mode(&self) -> &'static str {
+        match (&self.template, self.abilities.native_calls) {
+            (Err(_), _) => "none",
+            (_, Some(_)) => "native",
+            (_, None) => "generic",
+        }
+    }
+
+    pub(crate) fn reasons(&self) -> bool {
+        self.abilities.thinks
+    }
+
+    pub(crate) fn source(&self) -> &str {
+        self.template.as_ref().map_or("", ChatTemplate::source)
+    }
+
+    /// Up to where the assistant's reply begins.
+    pub(crate) fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String, ErrorDetail> {
+        let Abilities { native_calls, shows_tools, .. } = self.abilities;
+        let is_hidden = native_calls.is_none() && options.tool_choice == ToolChoice::None;
+        let tools = if is_hidden { &[][..] } else { &options.tools };
+        let (messages, thinking) = (self.adapt(messages, tools), self.thinking(options)?);
+        let inputs = Inputs::new(&messages, if shows_tools { tools } else { &[] });
+        Ok(self
+            .apply(Inputs { may_think: thinking.is_on(), variables: Some(&thinking.variables), ..inputs })?
+            .prompt)
+    }
+
+    pub(crate) fn syntax(&self, messages: &[Message], options: &ChatOptions) -> Result<Syntax, ErrorDetail> {
+        Syntax::new(self, messages, options)
+    }
+
+    fn adapt(&self, messages: &[Message], tools: &[Tool]) -> Vec<Message> {
+        let messages = history::adapt(messages, &self.abilities);
+        match self.abilities.native_calls {
+            Some(_) => messages,
+            None => generic::adapt(messages, tools, &self.abilities, self.source()),
+        }
+    }
+
+    fn thinking(&self, options: &ChatOptions) -> Result<Thinking, ErrorDetail> {
+        Thinking::of(&options.reasoning, &self.reasoning, self.abilities.thinks, self.source())
+    }
+
+    fn apply(&self, inputs: Inputs) -> Result<Applied, ErrorDetail> {
+        let applied = match &self.template {
+            Ok(template) => template::apply(template, inputs).map_err(|error| {
+                format!("the model's chat template refused the messages: {:.1000}", error.to_string())
+            }),
+            Err(error) => {
+                Err(format!("the model's chat template cannot be read ({error}); use /v1/completions"))
+            }
+        };
+        applied.map_err(|message| ErrorDetail::invalid(message).with_param("messages"))
+    }
+}
+
+#[cfg(test)]
+mod tests;

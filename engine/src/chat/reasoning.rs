@@ -1,0 +1,86 @@
+//! How much a model may think, from what the request and the config say.
+
+use numaserve_protocol::{Effort, ErrorDetail, Reasoning};
+use serde_json::Value;
+
+use crate::schema::Object;
+
+const SWITCH: &str = "enable_thinking";
+/// The variables that hold the request itself.
+const RESERVED: [&str; 5] = ["messages", "tools", "bos_token", "eos_token", "add_generation_prompt"];
+
+pub(super) struct Thinking {
+    /// In tokens. With zero, the template is told not to think.
+    pub budget: Option<usize>,
+    pub variables: Object,
+}
+
+impl Thinking {
+    pub(super) fn of(
+        request: &Reasoning,
+        model: &Reasoning,
+        thinks: bool,
+        source: &str,
+    ) -> Result<Self, ErrorDetail> {
+        let refused = |param: &str, complaint: &str| {
+            ErrorDetail::invalid(format!("`{param}` {complaint}")).with_param(param)
+        };
+        let has_say = |settings: &Reasoning| {
+            let sets = |name| settings.chat_template_kwargs.contains_key(name);
+            settings.reasoning_effort.is_some()
+                || settings.reasoning_budget.is_some()
+                || sets(SWITCH)
+                || sets("reasoning_effort")
+        };
+        let settings = if has_say(request) { request } else { model };
+        let mut variables = model.chat_template_kwargs.clone();
+        variables.retain(|name, _| name != SWITCH && name != "reasoning_effort");
+        variables.extend(
+            settings.chat_template_kwargs.clone().into_iter().chain(request.chat_template_kwargs.clone()),
+        );
+
+        let switch = match variables.shift_remove(SWITCH) {
+            None | Some(Value::Null) => None,
+            Some(Value::Bool(is_on)) => Some(is_on),
+            Some(_) => return Err(refused("chat_template_kwargs.enable_thinking", "must be true or false")),
+        };
+        if let Some(name) =
+            variables.keys().find(|name| RESERVED.contains(&name.as_str()) || !source.contains(*name))
+        {
+            let complaint = "is not a variable that this model's chat template lets you set; leave it out";
+            return Err(refused(&format!("chat_template_kwargs.{name:.80}"), complaint));
+        }
+        let (effort, takes_effort) = (settings.reasoning_effort, source.contains("reasoning_effort"));
+        if !thinks && !takes_effort && effort > Some(Effort::Minimal) {
+            return Err(refused(
+                "reasoning_effort",
+                "cannot be honoured: this model does not reason; leave it out or give `none`",
+            ));
+        } else if !thinks && switch == Some(true) && !source.contains(SWITCH) {
+            return Err(refused(
+                "chat_template_kwargs.enable_thinking",
+                "cannot be honoured: this model does not reason",
+            ));
+        }
+        if let Some(effort) = effort.filter(|_| takes_effort) {
+            // The three that such models were trained on.
+            variables.insert(
+                "reasoning_effort".into(),
+                serde_json::json!(effort.clamp(Effort::Low, Effort::High)),
+            );
+        }
+        let of_effort = effort.and_then(|effort| match effort {
+            Effort::None => Some(0),
+            Effort::Minimal => Some(128),
+            Effort::Low if !takes_effort => Some(512),
+            Effort::Medium if !takes_effort => Some(2048),
+            _ => None,
+        });
+        let is_off = switch == Some(false) || of_effort == Some(0);
+        Ok(Self { budget: if is_off { Some(0) } else { settings.reasoning_budget.or(of_effort) }, variables })
+    }
+
+    pub(super) fn is_on(&self) -> bool {
+        self.budget != Some(0)
+    }
+}

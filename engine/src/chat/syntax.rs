@@ -1,0 +1,211 @@
+//! The grammar of one request's reply. One graph both constrains it and parses it, so the two cannot disagree.
+
+use numaserve_llama::ReplyParser;
+use numaserve_protocol::{ChatOptions, ErrorDetail, FunctionCall, Message, ToolChoice};
+
+use super::native::Outline;
+use super::reader::ReplyReader;
+use super::template::{Applied, Inputs};
+use super::{ChatFormat, generic};
+use crate::grammar::{CallLimits, Id, Node, Peg, Recognizer, State, tag};
+use crate::schema::{Compiler, Layout, Schema};
+
+pub(crate) struct Syntax {
+    peg: Peg,
+    pub(super) parser: ReplyParser,
+    pub(super) generation_prompt: String,
+    /// Texts that end the reply, as its last token would.
+    pub stops: Vec<String>,
+    /// All that the grammar spells out.
+    pub markup: String,
+    pub reasoning_budget: Option<usize>,
+    /// Those that may be called.
+    tools: Vec<(String, Schema)>,
+    answer: Option<Schema>,
+    calls: CallLimits,
+    must_write: bool,
+}
+
+impl Syntax {
+    pub(super) fn new(
+        format: &ChatFormat,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<Self, ErrorDetail> {
+        let ChatFormat { abilities, .. } = format;
+        let thinking = format.thinking(options)?;
+        let (tools, answer) = Compiler::with(|compiler| compile(compiler, options, abilities.native_calls))?;
+        let is_required = options.tool_choice == ToolChoice::Required;
+        let must_write = is_required || answer.is_some();
+
+        let messages = format.adapt(&Vec::from_iter(messages.iter().map(skeleton)), &[]);
+        let inputs = Inputs {
+            may_think: thinking.is_on(),
+            variables: Some(&thinking.variables),
+            ..Inputs::new(&messages, &[])
+        };
+        let plain = format.apply(inputs)?;
+        let base = Base { plain: &plain, is_bare: !abilities.thinks && abilities.native_calls.is_none() };
+        let mut mapper = plain.mapper;
+        let mut with_calls = || -> Result<Peg, ErrorDetail> {
+            if abilities.native_calls.is_none() {
+                let names = Vec::from_iter(tools.iter().map(|(name, _)| name.as_str()));
+                mapper = generic::MAPPER;
+                return Ok(base.around(|peg| generic::reply(peg, &names, must_write)));
+            }
+            let (outline, tool_choice) =
+                (Outline::of(&tools), if must_write { ToolChoice::Required } else { ToolChoice::Auto });
+            let applied = format.apply(Inputs { tools: &outline.tools, tool_choice, ..inputs })?;
+            let mut peg = applied.peg();
+            outline.finish(&mut peg);
+            if must_write {
+                // Or a model that would rather talk could do so to the end of the context.
+                peg.replace_tagged(tag::CONTENT, |peg| peg.add(Node::Space));
+            }
+            mapper = applied.mapper;
+            Ok(peg)
+        };
+        let with_answer = || -> Result<Peg, ErrorDetail> {
+            let own = format.apply(Inputs { has_format: true, ..inputs })?.peg();
+            let has_place = own.find(own.root, |node| matches!(node, Node::Schema { .. })).is_some();
+            Ok(if has_place && !base.is_bare { own } else { base.around(answer_in_json) })
+        };
+        let has_calls = !tools.is_empty() && (options.tool_choice != ToolChoice::None || answer.is_none());
+        let (mut peg, is_own) = match (has_calls, answer.is_some() && !is_required) {
+            (false, false) => (plain.peg(), false),
+            (false, true) => (with_answer()?, base.is_bare),
+            (true, false) => (with_calls()?, base.is_bare),
+            (true, true) => {
+                let mut peg = with_calls()?;
+                peg.or_else(with_answer()?);
+                (peg, base.is_bare)
+            }
+        };
+        let parser = ReplyParser::new(mapper, &serde_json::json!(peg).to_string());
+        let syntax = Self {
+            parser: parser.map_err(|error| ErrorDetail::server(error.to_string()))?,
+            markup: String::from_iter(peg.texts_mut().map(|text| text.as_str())),
+            peg,
+            generation_prompt: if is_own { String::new() } else { plain.generation_prompt },
+            stops: plain.stops,
+            reasoning_budget: thinking.budget.filter(|_| abilities.thinks),
+            tools,
+            answer,
+            calls: match options.tool_choice {
+                ToolChoice::None => CallLimits::None,
+                _ if options.parallel_tool_calls => CallLimits::Any,
+                _ => CallLimits::One,
+            },
+            must_write,
+        };
+        if syntax.is_constrained() && syntax.recognizer().is_none() {
+            let message = "the reply cannot be constrained, because the chat template begins it in a way that its own parser rejects";
+            return Err(ErrorDetail::invalid(message).with_param("messages"));
+        }
+        Ok(syntax)
+    }
+
+    fn is_constrained(&self) -> bool {
+        self.must_write || !self.tools.is_empty() || self.reasoning_budget.is_some()
+    }
+
+    pub(super) fn may_call(&self) -> bool {
+        !self.tools.is_empty()
+    }
+
+    /// With the state in which the prompt leaves it. `None` if the model is free.
+    pub(crate) fn recognizer(&self) -> Option<(Recognizer, State)> {
+        self.is_constrained().then_some(())?;
+        let names = Vec::from_iter(self.tools.iter().map(|(name, _)| name.as_str()));
+        let schemas = self.tools.iter().map(|(_, schema)| schema).chain(&self.answer);
+        let matchers = schemas.map(|schema| schema.matcher.clone()).collect();
+        let mut recognizer = Recognizer::new(&self.peg, &names, matchers, self.calls, self.must_write);
+        let start = recognizer.start();
+        recognizer.after_text(&start, self.generation_prompt.as_bytes()).map(|state| (recognizer, state))
+    }
+
+    pub(crate) fn reader<'a>(&'a self, stops: &'a [String]) -> ReplyReader<'a> {
+        ReplyReader::new(self, stops)
+    }
+
+    /// Checks what the client got, which the parser made, against the tool's schema.
+    pub(crate) fn is_valid(&self, call: &FunctionCall) -> bool {
+        self.tools.iter().any(|(name, schema)| *name == call.name && schema.matches(&call.arguments))
+    }
+}
+
+/// What our own grammars are set in.
+struct Base<'a> {
+    plain: &'a Applied,
+    /// The template's parser has nothing to add.
+    is_bare: bool,
+}
+
+impl Base<'_> {
+    fn around(&self, mut content: impl FnMut(&mut Peg) -> Id) -> Peg {
+        let mut peg = if self.is_bare { Peg::default() } else { self.plain.peg() };
+        if self.is_bare {
+            peg.root = content(&mut peg);
+        } else {
+            peg.replace_tagged(tag::CONTENT, content);
+        }
+        peg
+    }
+}
+
+fn answer_in_json(peg: &mut Peg) -> Id {
+    let child = generic::json_value(peg);
+    let json = peg.add(Node::Schema { child, name: "answer".into(), raw: false });
+    peg.tagged(tag::CONTENT, json)
+}
+
+/// Only the shape of a conversation decides how the reply begins.
+fn skeleton(message: &Message) -> Message {
+    let short = |text: &str| if text.is_empty() { String::new() } else { "x".into() };
+    let mut calls = message.tool_calls.clone();
+    calls.iter_mut().for_each(|call| call.function.arguments = "{}".into());
+    Message {
+        role: message.role,
+        content: short(&message.content),
+        name: message.name.clone(),
+        reasoning_content: message.reasoning_content.as_deref().map(short),
+        tool_calls: calls,
+        tool_call_id: message.tool_call_id.clone(),
+    }
+}
+
+type Compiled = (Vec<(String, Schema)>, Option<Schema>);
+
+fn compile(
+    compiler: &Compiler,
+    options: &ChatOptions,
+    native: Option<Layout>,
+) -> Result<Compiled, ErrorDetail> {
+    let refused = |param: &str, subject: &str, complaint| {
+        ErrorDetail::invalid(format!("{subject} {complaint}")).with_param(param).with_code("invalid_schema")
+    };
+    let mut tools = Vec::new();
+    // Without a format of its own, a model that is to call nothing is shown no tools.
+    let is_shown = native.is_some() || options.tool_choice != ToolChoice::None;
+    for (index, tool) in options.tools.iter().enumerate().filter(|_| is_shown) {
+        let function = &tool.function;
+        if options.allowed_tools.as_ref().is_none_or(|allowed| allowed.contains(&function.name)) {
+            let schema =
+                compiler.arguments(&function.parameters, function.strict, native.unwrap_or(Layout::Declared));
+            let (param, subject) = (
+                format!("tools[{index}].function.parameters"),
+                format!("the schema of the tool `{}`", function.name),
+            );
+            tools.push((
+                function.name.clone(),
+                schema.map_err(|complaint| refused(&param, &subject, complaint))?,
+            ));
+        }
+    }
+    let answer = options.json_schema.as_ref().map(|schema| compiler.answer(schema)).transpose();
+    Ok((
+        tools,
+        answer
+            .map_err(|complaint| refused("response_format", "the schema in `response_format`", complaint))?,
+    ))
+}

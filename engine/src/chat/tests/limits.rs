@@ -1,0 +1,88 @@
+//! What a request may ask of a template's reasoning, and of a schema.
+
+use super::*;
+
+#[test]
+fn a_request_overrides_its_models_reasoning_and_what_cannot_be_honoured_is_refused() {
+    let budget = |template, model: Value, request: Value| {
+        let mut format = format(template);
+        format.reasoning = typed(model);
+        let prompt = format.render(&[Message::new(Role::User, "q")], &typed(request.clone()));
+        prompt
+            .map(|prompt| (format.thinking(&typed(request)).unwrap().budget, prompt))
+            .map_err(|error| error.param.unwrap())
+    };
+    let (off, effort) = (
+        json!({"chat_template_kwargs": {"enable_thinking": false}}),
+        |name: &str| json!({"reasoning_effort": name}),
+    );
+    for (model, request, expected) in [
+        (json!({}), json!({}), None),
+        (off.clone(), json!({}), Some(0)),
+        (off.clone(), effort("low"), Some(512)),
+        (effort("none"), json!({"chat_template_kwargs": {"enable_thinking": true}}), None),
+        (json!({"reasoning_budget": 9}), effort("none"), Some(0)),
+        (json!({}), json!({"reasoning_effort": "high", "reasoning_budget": 9}), Some(9)),
+    ] {
+        let (budget, prompt) = budget(QWEN_3_5, model, request).unwrap();
+        assert_eq!((budget, prompt.ends_with("</think>\n\n")), (expected, expected == Some(0)));
+    }
+    let (limit, prompt) = budget(GPT_OSS, json!({}), effort("low")).unwrap();
+    assert!(limit.is_none() && prompt.contains("Reasoning: low"));
+    assert!(budget(PHI_3_5, json!({}), off).is_ok() && budget(PHI_3_5, json!({}), effort("none")).is_ok());
+    assert_eq!(budget(PHI_3_5, json!({}), effort("high")), Err("reasoning_effort".into()));
+    for name in ["enable_thinkin_", "messages"] {
+        let request = json!({"chat_template_kwargs": {name: 1}});
+        assert_eq!(budget(QWEN_3, json!({}), request), Err(format!("chat_template_kwargs.{name}")));
+    }
+}
+
+#[test]
+fn a_keyword_that_cannot_be_enforced_is_named_for_a_strict_tool_and_passed_over_for_another() {
+    let formats = [QWEN_3_5, GEMMA_4, PHI_3_5].map(format);
+    for (keyword, schema) in [
+        ("pattern", json!({"type": "string", "pattern": "^(?=.*a)b$"})),
+        ("format", json!({"type": "string", "format": "credit-card"})),
+        ("uniqueItems", json!({"type": "array", "uniqueItems": true})),
+        ("not", json!({"not": {"const": 1}})),
+        ("maxLength", json!({"type": "string", "maxLength": 1u64 << 53})),
+        ("oneOf", json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})),
+        ("$ref", json!({"$ref": "#/$defs/absent"})),
+        ("$ref", json!({"$ref": "other.json"})),
+    ] {
+        for format in &formats {
+            let mut tool = tool("lookup", json!({"odd": schema, "plain": {"enum": [1]}}), &["odd", "plain"]);
+            let syntax = |tool: &Value| {
+                format.syntax(
+                    &[Message::new(Role::User, "q")],
+                    &typed(json!({"tools": [tool], "tool_choice": "required"})),
+                )
+            };
+            let message = syntax(&tool).err().unwrap().message;
+            assert!(
+                ["`lookup`", &format!("`{keyword}`"), "#/properties/odd"]
+                    .iter()
+                    .all(|part| message.contains(part)),
+                "{message}"
+            );
+            tool["function"]["strict"] = false.into();
+            let syntax = syntax(&tool).unwrap();
+            let (mut recognizer, start) = syntax.recognizer().unwrap();
+            recognizer.end_thinking();
+            let text = recognizer.sample(&start, &mut fastrand::Rng::with_seed(1)).unwrap();
+            let arguments = read(&syntax, [&*String::from_utf8_lossy(&text)]).2.remove(0).1;
+            assert!(
+                arguments.replace([' ', '\n', '\t'], "").contains("\"plain\":1"),
+                "{keyword}: {arguments}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_reply_cannot_nest_deeper_than_a_request_may() {
+    let syntax = syntax(&format(PHI_3_5), json!({"tools": [], "json_schema": {}}));
+    let nested = |depth| format!("{}{}", "[".repeat(depth), "]".repeat(depth));
+    assert!(accepts(&syntax, &nested(60)) && !accepts(&syntax, &nested(61)));
+    assert_eq!(read_by_character(&syntax, "42").1, "42");
+}

@@ -1,0 +1,143 @@
+//! One of a request's answers, a token at a time.
+
+use numaserve_llama::{Model, Token};
+use numaserve_protocol::{ChunkChoice, ErrorDetail, FinishReason, Generation, Logprobs, Tool};
+
+use super::logprobs::Odds;
+use crate::chat::{Ending, ReplyReader, Syntax};
+use crate::grammar::{Constraint, Vocabulary};
+use crate::sampler::Sampler;
+use crate::text::TextStream;
+
+/// What a request's answers share.
+#[derive(Clone, Copy)]
+pub(super) struct Reading<'a> {
+    pub model: &'a Model,
+    pub vocabulary: &'a Vocabulary<'a>,
+    /// A raw completion has none.
+    pub syntax: Option<&'a Syntax>,
+    /// The control tokens that the syntax must see.
+    pub markers: &'a [Token],
+}
+
+pub(super) struct Answer<'a> {
+    reading: Reading<'a>,
+    request: &'a Generation,
+    index: usize,
+    sampler: Sampler<'a>,
+    constraint: Option<Constraint<'a>>,
+    text: TextStream<'a>,
+    reader: Option<ReplyReader<'a>>,
+    pub tokens: usize,
+    pub reasoning_tokens: usize,
+    pub invalid_calls: u64,
+}
+
+impl<'a> Answer<'a> {
+    pub(super) fn new(
+        reading: Reading<'a>,
+        request: &'a Generation,
+        sampler: Sampler<'a>,
+        index: usize,
+    ) -> Self {
+        let Reading { vocabulary, syntax, markers, .. } = reading;
+        let constrain = |syntax: &Syntax| {
+            Some(Constraint::new(vocabulary, markers, syntax.recognizer()?, syntax.reasoning_budget))
+        };
+        Self {
+            reading,
+            request,
+            index,
+            sampler,
+            constraint: syntax.and_then(constrain),
+            // In a chat, the client's stops are looked for in the content alone.
+            text: TextStream::new(syntax.map_or(&request.stop, |syntax| &syntax.stops)),
+            reader: syntax.map(|syntax| syntax.reader(&request.stop)),
+            tokens: 0,
+            reasoning_tokens: 0,
+            invalid_calls: 0,
+        }
+    }
+
+    /// Gives the token to go on from, unless the answer has ended, and what there is to send.
+    pub(super) fn next(
+        &mut self,
+        logits: &mut [f32],
+        limit: usize,
+    ) -> Result<(Option<Token>, Option<ChunkChoice>), ErrorDetail> {
+        let Reading { model, markers, .. } = self.reading;
+        let odds = self.request.top_logprobs.map(|count| Odds::of(logits, count));
+        let token = self.draw(logits)?.filter(|&token| !model.ends_generation(token));
+        self.tokens += 1;
+        let logprobs =
+            odds.zip(token).map(|(odds, token)| Logprobs { content: vec![odds.describe(token, model)] });
+
+        let piece = token.map(|token| model.piece(token, markers.contains(&token))).unwrap_or_default();
+        let released = self.text.push(&piece, token.is_none() || self.tokens >= limit);
+        let ending = match token {
+            Some(_) if !released.stopped => (self.tokens >= limit).then_some(Ending::Cut),
+            _ => Some(Ending::Whole),
+        };
+        let (delta, text) = match &mut self.reader {
+            Some(reader) => (Some(reader.push(&released.text, ending)), None),
+            None => (None, Some(released.text)),
+        };
+        if delta.as_ref().is_some_and(|delta| !delta.reasoning_content.is_empty()) {
+            self.reasoning_tokens = self.tokens;
+        }
+        let finish_reason = self.finish_reason(ending)?;
+        let choice = ChunkChoice { index: self.index, delta, text, logprobs, finish_reason };
+        let has_news = choice.has_output() || finish_reason.is_some();
+        Ok((token.filter(|_| finish_reason.is_none()), has_news.then_some(choice)))
+    }
+
+    /// `None` if the reply is whole, and its ending is banned.
+    fn draw(&mut self, logits: &mut [f32]) -> Result<Option<Token>, ErrorDetail> {
+        let sampler = &mut self.sampler;
+        sampler.adjust(logits);
+        let token = match &mut self.constraint {
+            None => Some(sampler.draw(logits)),
+            Some(constraint) => match constraint.next(logits, |logits| sampler.draw(logits)) {
+                None if !constraint.can_end() => {
+                    let message =
+                        "the answer came to where no token can keep it to its schema; simplify the schema";
+                    return Err(ErrorDetail::server(message).with_code("schema_dead_end"));
+                }
+                token => token,
+            },
+        };
+        Ok(token.inspect(|&token| sampler.accept(token)))
+    }
+
+    fn finish_reason(&mut self, ending: Option<Ending>) -> Result<Option<FinishReason>, ErrorDetail> {
+        let calls = self.reader.as_ref().map_or(&[][..], ReplyReader::calls);
+        match ending {
+            _ if self.reader.as_ref().is_some_and(|reader| reader.is_stopped) => {
+                return Ok(Some(FinishReason::Stop));
+            }
+            None => return Ok(None),
+            Some(Ending::Cut) => return Ok(Some(FinishReason::Length)),
+            Some(Ending::Whole) if calls.is_empty() => return Ok(Some(FinishReason::Stop)),
+            Some(Ending::Whole) => {}
+        }
+        for call in calls.iter().map(|call| &call.function) {
+            if self.reading.syntax.is_some_and(|syntax| !syntax.is_valid(call)) {
+                if self
+                    .request
+                    .chat
+                    .tools
+                    .iter()
+                    .any(|Tool { function }| function.strict && function.name == call.name)
+                {
+                    let message = format!(
+                        "the model's call of the strict tool `{}` does not match its schema; ask again",
+                        call.name
+                    );
+                    return Err(ErrorDetail::server(message).with_code("invalid_tool_call"));
+                }
+                self.invalid_calls += 1;
+            }
+        }
+        Ok(Some(FinishReason::ToolCalls))
+    }
+}

@@ -1,0 +1,152 @@
+//! One request, from its prompt's tokens to its last chunk.
+
+mod answer;
+mod logprobs;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use numaserve_llama::{DecodeError, Model};
+use numaserve_protocol::{
+    Chunk, CompletionDetails, ErrorDetail, Generation, Prompt, PromptDetails, Timings, TokenizedPrompt, Usage,
+};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::Sequence;
+use crate::chat::ChatFormat;
+use crate::grammar::Vocabulary;
+use crate::sampler::{Sampler, SamplerDefaults};
+use answer::{Answer, Reading};
+
+pub(crate) struct Job {
+    pub request: Generation,
+    pub prompt: TokenizedPrompt,
+    /// Dropped before `output`, so the worker is free by the time that the stream ends.
+    pub cancel: Arc<AtomicBool>,
+    /// Bounded by the context: there is at most a chunk for each token.
+    pub output: UnboundedSender<Chunk>,
+}
+
+impl Job {
+    fn send(&self, chunk: Chunk) {
+        if self.output.send(chunk).is_err() {
+            self.cancel.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+enum Failure {
+    Cancelled,
+    Error(ErrorDetail),
+}
+
+impl From<DecodeError> for Failure {
+    fn from(error: DecodeError) -> Self {
+        match error {
+            DecodeError::Cancelled => Self::Cancelled,
+            DecodeError::Failed(error) => Self::Error(ErrorDetail::server(error.to_string())),
+        }
+    }
+}
+
+impl From<ErrorDetail> for Failure {
+    fn from(error: ErrorDetail) -> Self {
+        Self::Error(error)
+    }
+}
+
+pub(crate) struct Generator<'model> {
+    model: &'model Model,
+    format: &'model ChatFormat,
+    vocabulary: Vocabulary<'model>,
+    sequence: Sequence<'model>,
+    defaults: SamplerDefaults,
+    context: usize,
+}
+
+impl<'model> Generator<'model> {
+    pub(crate) fn new(
+        model: &'model Model,
+        format: &'model ChatFormat,
+        sequence: Sequence<'model>,
+        context: usize,
+    ) -> Self {
+        let (vocabulary, defaults) = (Vocabulary::of(model), SamplerDefaults::of(model));
+        Self { model, format, vocabulary, sequence, defaults, context }
+    }
+
+    pub(crate) fn run(&mut self, job: Job) {
+        if let Err(Failure::Error(error)) = self.generate(&job) {
+            job.send(Chunk { error: Some(error), ..Chunk::default() });
+        }
+        job.send(Chunk { cache: Some(self.sequence.cache_report()), ..Chunk::default() });
+    }
+
+    fn generate(&mut self, job: &Job) -> Result<(), Failure> {
+        let (Job { request, cancel, .. }, prompt) = (job, &job.prompt.tokens);
+        let started = Instant::now();
+        let syntax = match &request.prompt {
+            Prompt::Chat(messages) => Some(self.format.syntax(messages, &request.chat)?),
+            Prompt::Raw(_) => None,
+        };
+        let markers =
+            syntax.as_ref().map_or_else(Vec::new, |syntax| self.vocabulary.controls_in(&syntax.markup));
+        let reading = Reading {
+            model: self.model,
+            vocabulary: &self.vocabulary,
+            syntax: syntax.as_ref(),
+            markers: &markers,
+        };
+        let limit = request.most_output(&job.prompt, self.context);
+
+        let (mut first_prefill, mut generated, mut reasoning_tokens, mut invalid_calls) =
+            (None::<(usize, Duration)>, 0, 0, 0);
+        for index in 0..request.choices() {
+            // After the first answer this goes back to the end of the prompt, which it has just computed.
+            let (cached_tokens, mut logits) =
+                self.sequence.prefill(&job.prompt, &request.cache_scope, cancel)?;
+            first_prefill.get_or_insert((cached_tokens, started.elapsed()));
+            let mut answer = Answer::new(
+                reading,
+                request,
+                Sampler::new(&request.sampling, &self.defaults, prompt, index),
+                index,
+            );
+            loop {
+                let (token, choice) = answer.next(logits, limit)?;
+                choice
+                    .into_iter()
+                    .for_each(|choice| job.send(Chunk { choices: vec![choice], ..Chunk::default() }));
+                let Some(token) = token else { break };
+                logits = self.sequence.push(token, cancel)?;
+            }
+            generated += answer.tokens;
+            reasoning_tokens += answer.reasoning_tokens;
+            invalid_calls += answer.invalid_calls;
+        }
+
+        let (cached_tokens, prefill_time) = first_prefill.unwrap_or_default();
+        let usage = Usage {
+            prompt_tokens: prompt.len(),
+            completion_tokens: generated,
+            total_tokens: prompt.len() + generated,
+            prompt_tokens_details: PromptDetails { cached_tokens },
+            completion_tokens_details: CompletionDetails { reasoning_tokens },
+        };
+        let timings = Timings {
+            prompt_n: prompt.len() - cached_tokens,
+            prompt_ms: prefill_time.as_secs_f64() * 1e3,
+            predicted_n: generated,
+            predicted_ms: (started.elapsed() - prefill_time).as_secs_f64() * 1e3,
+        };
+        job.send(Chunk {
+            usage: Some(usage),
+            timings: Some(timings),
+            invalid_calls: Some(invalid_calls),
+            ..Chunk::default()
+        });
+        self.sequence.finish();
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! Rewrites what schema generators emit into what llguidance takes. A value that matches the result matches the
+//! original too.
+
+use serde_json::{Value, json};
+
+use super::walk::{Object, each_schema, list, referent};
+
+/// These say what a string is for, and nothing of its form.
+const FREE_FORMATS: [&str; 6] = ["binary", "password", "path", "file-path", "directory-path", "textarea"];
+/// How zod's pattern for an address begins. The format already rules both out.
+const EMAIL_LOOKAHEADS: &str = r"^(?!\.)(?!.*\.\.)";
+
+pub(super) fn narrow(schema: &mut Object) {
+    let (mut tags, mut combines) = (Vec::new(), false);
+    each_schema(schema, "#", &mut |one, _| {
+        drop_what_asks_nothing(one);
+        rewrite_formats(one);
+        // A discriminator is the schema's own word that no value matches two.
+        let tag =
+            one.get("discriminator").and_then(|discriminator| discriminator.get("propertyName")).cloned();
+        if let Some(tag) = tag.filter(|_| !one.contains_key("anyOf"))
+            && let Some(options) = one.shift_remove("oneOf")
+        {
+            one.insert("anyOf".into(), options);
+            tags.push(tag);
+        }
+        let has = |keywords: &[&str]| keywords.iter().filter(|&&keyword| one.contains_key(keyword)).count();
+        let parts = has(&["$ref", "anyOf", "oneOf", "const", "enum"]) + list(one, "allOf").len();
+        combines |= parts + has(&["properties", "required", "minProperties"]).min(1) > 1;
+    });
+    each_schema(schema, "#", &mut |one, _| {
+        let Some(Value::Object(properties)) = one.get("properties") else { return };
+        let is_declared = |name: &Value| name.as_str().is_some_and(|name| properties.contains_key(name));
+        let mut required = list(one, "required").to_vec();
+        for tag in tags.iter().filter(|tag| is_declared(tag)) {
+            if !required.contains(tag) {
+                required.push(tag.clone());
+            }
+        }
+        // Few who leave it out want members that they did not name, and a small model makes up any that it may.
+        let is_open = ["additionalProperties", "patternProperties", "minProperties"]
+            .iter()
+            .any(|&key| one.contains_key(key));
+        if !combines && !is_open && !properties.is_empty() && required.iter().all(is_declared) {
+            one.insert("additionalProperties".into(), false.into());
+        }
+        if !required.is_empty() && one.get("required").is_none_or(Value::is_array) {
+            one.insert("required".into(), required.into());
+        }
+    });
+}
+
+fn drop_what_asks_nothing(schema: &mut Object) {
+    schema.retain(|keyword, value| match keyword.as_str() {
+        "deprecated" | "x-guidance" => false,
+        "uniqueItems" => *value != false,
+        "propertyNames" => *value != json!({"type": "string"}),
+        "format" => !FREE_FORMATS.iter().any(|format| value == format),
+        "$schema" => value.as_str().is_some_and(|address| address.contains("json-schema.org/draft")),
+        _ => true,
+    });
+}
+
+fn rewrite_formats(schema: &mut Object) {
+    let text = |keyword| schema.get(keyword).and_then(Value::as_str);
+    let (format, pattern) = match (text("format"), text("pattern")) {
+        (Some("email"), Some(pattern)) => ("email", pattern.replacen(EMAIL_LOOKAHEADS, "^", 1)),
+        (Some(format @ ("uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid7")), None) => {
+            ("uuid", format!("^.{{14}}{}.{{4}}[89ab]", &format[4..]))
+        }
+        _ => return,
+    };
+    schema.extend([("format".into(), format.into()), ("pattern".into(), pattern.into())]);
+}
+
+/// Puts the members of a root that only points at a definition into the root.
+pub(super) fn inline_root(schema: &mut Object) {
+    if let Some(definition) = referent(schema, schema).cloned()
+        && definition
+            .keys()
+            .all(|keyword| !schema.contains_key(keyword) || keyword == "type" || keyword == "description")
+    {
+        schema.shift_remove("$ref");
+        schema.extend(definition);
+    }
+}

@@ -1,0 +1,90 @@
+use numaserve_protocol::{Message, Role};
+
+use super::*;
+
+fn chat(extra: &str) -> Result<Request, ApiError> {
+    parse(
+        Route::Chat,
+        format!(r#"{{"messages": [{{"role": "user", "content": "hi"}}], {extra}}}"#).as_bytes(),
+    )
+}
+
+#[test]
+fn the_forms_that_clients_send_mean_the_same() {
+    let plain = chat(r#""max_tokens": 5, "stop": ["x"]"#).unwrap().generation;
+    let dressed = "\u{feff}{\"messages\": [{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"hi\"}],\r\n\
+            \"tool_calls\": null}], \"max_completion_tokens\": 5, \"stop\": \"x\", \"user\": \"u\", \
+            \"temperature\": null, \"tools\": [ ], \"response_format\": {\"type\": \"text\"}, \"audio\": null}";
+    assert_eq!(parse(Route::Chat, dressed.as_bytes()).unwrap().generation, plain);
+    assert_eq!(plain.prompt, Prompt::Chat(vec![Message::new(Role::User, "hi")]));
+    for (json, text) in [(r#"["a"]"#, Text::String("a".into())), ("[[1, 2]]", Text::Tokens(vec![1, 2]))] {
+        let request = parse(Route::Completion, format!(r#"{{"prompt": {json}}}"#).as_bytes()).unwrap();
+        assert_eq!(request.generation.prompt, Prompt::Raw(text));
+    }
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    for (extra, param) in [
+        (r#""temperature": 2.5"#, "temperature"),
+        (r#""top_p": "high""#, "top_p"),
+        (r#""min_p": 1e60"#, "min_p"),
+        (r#""max_tokens": 0"#, "max_tokens"),
+        (r#""stop": [""]"#, "stop"),
+        (r#""logit_bias": {"cat": 1}"#, "logit_bias"),
+        (r#""n": 17"#, "n"),
+        (r#""top_logprobs": 2"#, "top_logprobs"),
+        (r#""echo": true"#, "echo"),
+        (r#""functions": [{}]"#, "functions"),
+        (r#""reasoning_effort": "much""#, "reasoning_effort"),
+        (r#""tool_choice": "required""#, "tool_choice"),
+        (r#""tool_choice": {"type": "function", "function": {"name": "absent"}}"#, "tool_choice"),
+        (r#""tools": [{"type": "custom"}]"#, "tools[0].type"),
+        (r#""tools": [{"function": {"name": "a b"}}]"#, "tools[0].function.name"),
+        (r#""tools": [{"function": {"name": "a"}}, {"function": {"name": "a"}}]"#, "tools[1].function.name"),
+        (r#""messages": [{"role": "tool", "content": "", "tool_call_id": "a"}]"#, "messages[0].tool_call_id"),
+        (r#""messages": [{"role": "user", "content": "", "tool_calls": [{}]}]"#, "messages[0].tool_calls"),
+        (r#""tools": [{"type": "function"}]"#, "tools[0].function"),
+        (r#""response_format": {"type": "json_schema"}"#, "response_format.json_schema"),
+        (r#""temprature": 0"#, "temprature"),
+        (r#""stream_options": {"include_usage": 1}"#, "stream_options.include_usage"),
+        (r#""messages": []"#, "messages"),
+        (r#""messages": [{"role": "robot", "content": ""}]"#, "messages[0].role"),
+        (r#""messages": [{"role": "user"}]"#, "messages[0].content"),
+        (r#""messages": [{"role": "assistant", "tool_calls": [{}]}]"#, "messages[0].tool_calls[0].function"),
+        (
+            r#""messages": [{"role": "user", "content": [{"type": "image_url"}]}]"#,
+            "messages[0].content[0].type",
+        ),
+    ] {
+        let error = chat(extra).unwrap_err();
+        assert_eq!((error.status.as_u16(), error.detail.param.as_deref()), (400, Some(param)), "{extra}");
+        assert!(error.detail.message.starts_with(&format!("`{param}`")), "{}", error.detail.message);
+    }
+}
+
+#[test]
+fn deep_nesting_overflows_no_stack() {
+    let nested = format!("{}{}", "[".repeat(500_000), "]".repeat(500_000));
+    for name in ["stop", "messages", "tools", "logit_bias", "metadata"] {
+        assert_eq!(chat(&format!(r#""{name}": {nested}"#)).unwrap_err().status.as_u16(), 400);
+    }
+}
+
+#[test]
+fn the_older_form_of_a_call_and_its_result_is_read_as_the_newer() {
+    let messages = |call: &str, result: &str| {
+        chat(&format!(
+            r#""messages": [{{"role": "assistant", {call}}}, {{"content": "1", "name": "f", {result}}}]"#
+        ))
+        .unwrap()
+        .generation
+    };
+    assert_eq!(
+        messages(r#""function_call": {"name": "f", "arguments": ""}"#, r#""role": "function""#),
+        messages(
+            r#""tool_calls": [{"id": "function0", "index": 0, "function": {"name": "f", "arguments": {}}}]"#,
+            r#""role": "tool", "tool_call_id": "function0""#
+        )
+    );
+}

@@ -1,0 +1,142 @@
+"""Real clients, and a real model that was trained on tools."""
+
+import asyncio
+import json
+import os
+import subprocess
+
+import agents
+import openai
+import pydantic
+import pytest
+
+from chatting import WEATHER, named, record, streamed, tool, user
+from daemon import GRANITE, ROOT, Daemon
+
+TEMPERATURES = {"Paris": 17, "Tokyo": 29, "Oslo": 23}
+TWO_CITIES = user("What is the weather in Paris and in Tokyo?")
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Daemon(GRANITE, "--replicas", "1", config="[[model]]\naliases = ['*']") as daemon:
+        yield daemon
+
+
+def run_loop(server, messages, tools, functions):
+    """Gives each step's calls, and the final answer."""
+    steps, messages = [], list(messages)
+    while len(steps) < 6:
+        answer = server.client.chat.completions.create(model="any", messages=messages, tools=tools, temperature=0)
+        [choice] = answer.choices
+        if choice.finish_reason != "tool_calls":
+            assert choice.finish_reason == "stop"
+            return steps, choice.message.content
+        messages.append(choice.message)
+        steps.append([])
+        for call in choice.message.tool_calls:
+            arguments = json.loads(call.function.arguments)
+            steps[-1].append((call.function.name, arguments))
+            result = json.dumps(functions[call.function.name](**arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    raise AssertionError(steps)
+
+
+def weather(city):
+    return {"city": city, "temperature_celsius": TEMPERATURES[city]}
+
+
+def test_the_mode_is_in_the_status_and_the_log(server):
+    assert (server.replicas()[0]["tool_mode"], server.replicas()[0]["reasoning"]) == ("generic", False)
+    assert "tool_mode=generic" in server.log()
+
+
+def test_two_cities_give_two_calls_and_both_results_are_used(server):
+    steps, answer = run_loop(server, TWO_CITIES, [WEATHER], {"get_weather": weather})
+    assert steps == [[("get_weather", {"city": "Paris"}), ("get_weather", {"city": "Tokyo"})]]
+    assert "17" in answer and "29" in answer
+
+
+def test_a_loop_of_three_steps_finishes(server):
+    locate = tool("get_location", "Get the city that the user is in")
+    functions = {"get_location": lambda: {"city": "Oslo"}, "get_weather": weather}
+    steps, answer = run_loop(server, user("What is the weather where I am?"), [locate, WEATHER], functions)
+    assert steps == [[("get_location", {})], [("get_weather", {"city": "Oslo"})]]
+    assert "23" in answer
+
+
+def test_two_streamed_calls_have_their_own_indexes_and_ids_and_add_up_to_the_whole_answer(server):
+    server.chat(TWO_CITIES, tools=[WEATHER])  # so that both runs below reuse the same prefix
+    [whole] = server.chat(TWO_CITIES, tools=[WEATHER])["choices"]
+    total, chunks = streamed(server, TWO_CITIES, tools=[WEATHER])
+    deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    firsts = [delta for delta in deltas if delta.id]
+    assert [(first.index, first.type) for first in firsts] == [(0, "function"), (1, "function")]
+    assert firsts[0].id != firsts[1].id and len(deltas) > 6
+    assert total.choices[0].finish_reason == whole["finish_reason"] == "tool_calls"
+    assert [(call.function.name, call.function.arguments) for call in total.choices[0].message.tool_calls] == [
+        (call["function"]["name"], call["function"]["arguments"]) for call in whole["message"]["tool_calls"]
+    ]
+    assert whole["message"]["content"] is None
+
+
+def test_the_choice_of_tools_is_honoured_against_the_models_own(server):
+    history = tool("get_climate", "Get the average weather of a city in past years", record(city={"type": "string"}))
+
+    def called(messages=TWO_CITIES, **fields):
+        [choice] = server.chat(messages, tools=[WEATHER, history], max_tokens=120, **fields)["choices"]
+        return [call["function"]["name"] for call in choice["message"].get("tool_calls", [])]
+
+    subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named("get_climate")]}}
+    assert called(tool_choice=named("get_climate")) == ["get_climate"]
+    assert set(called(tool_choice=subset)) == {"get_climate"}
+    assert called(parallel_tool_calls=False) == ["get_weather"]
+    assert called(tool_choice="none") == called(user("Hello!")) == []
+    assert called(user("Hello!"), tool_choice="required")
+
+
+def test_the_python_sdks_stream_helper_parses_a_strict_tool(server):
+    class GetWeather(pydantic.BaseModel):
+        """Get the current weather in a city"""
+
+        city: str
+
+    tools = [openai.pydantic_function_tool(GetWeather)]
+    with server.client.chat.completions.stream(model="any", messages=TWO_CITIES, tools=tools, temperature=0) as stream:
+        done = [event.parsed_arguments for event in stream if event.type == "tool_calls.function.arguments.done"]
+    assert done == [GetWeather(city="Paris"), GetWeather(city="Tokyo")]
+
+
+def test_the_node_sdk(server):
+    environment = {**os.environ, "OPENAI_BASE_URL": f"{server.url}/v1"}
+    command = ["node", "--test", "--test-reporter=tap", "client.test.js"]
+    result = subprocess.run(command, cwd=ROOT / "tests/node", env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0 and "# pass 4" in result.stdout, result.stdout + result.stderr
+
+
+def test_the_agents_sdk_runs_plain_streamed_and_with_tools_and_a_typed_output(server):
+    class Report(pydantic.BaseModel):
+        temperature_celsius: int
+
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city"""
+        asked.append(city)
+        return json.dumps(weather(city))
+
+    async def check():
+        client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none")
+        model, settings = agents.OpenAIChatCompletionsModel("any", client), agents.ModelSettings(temperature=0)
+        plain = agents.Agent("helper", instructions="Answer briefly.", model=model, model_settings=settings)
+        assert "Paris" in (await agents.Runner.run(plain, "What is the capital of France?")).final_output
+        with_tool = plain.clone(tools=[get_weather])
+        run = agents.Runner.run_streamed(with_tool, "What is the weather in Oslo?")
+        events = [event.data async for event in run.stream_events() if event.type == "raw_response_event"]
+        text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+        assert "23" in run.final_output and text.endswith(run.final_output) and asked == ["Oslo"]
+        typed = await agents.Runner.run(with_tool.clone(output_type=Report), "What is the weather in Tokyo?")
+        assert (typed.final_output, asked) == (Report(temperature_celsius=29), ["Oslo", "Tokyo"])
+
+    asked = []
+    agents.set_tracing_disabled(True)
+    asyncio.run(check())
