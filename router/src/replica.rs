@@ -1,8 +1,8 @@
 //! What is known of one replica: what was planned, and what was then seen.
 
-use std::path::PathBuf;
-
 use numaserve_protocol::Loaded;
+
+use crate::worker::Worker;
 
 /// Where a replica is meant to run, in OS indexes.
 #[derive(Clone, Debug, Default)]
@@ -45,7 +45,7 @@ pub(crate) struct Replica {
 pub(crate) struct WorkerRecord {
     pub pid: Option<u32>,
     /// Its socket and its report, once it can serve.
-    pub serving: Option<(PathBuf, Loaded)>,
+    pub serving: Option<(Worker, Loaded)>,
     pub proof: Option<Proof>,
     pub has_answered: bool,
     pub cache_bytes: u64,

@@ -1,12 +1,14 @@
 //! The router's side of a worker's socket.
 
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use axum::body::Body;
 use axum::http::header::{CONTENT_TYPE, HOST};
 use axum::http::{Request, StatusCode};
 use eventsource_stream::Eventsource;
 use futures_util::{Stream, StreamExt};
+use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use numaserve_protocol::{
     CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, CONVERT_PATH, Chunk, Conversion, END_OF_STREAM, ErrorBody,
@@ -17,6 +19,8 @@ use serde::de::DeserializeOwned;
 use tokio::net::UnixSocket;
 
 const MOST_REPLY_BYTES: usize = 32 << 20;
+/// Enough for an answer, its cancel, and prompts that are checked meanwhile.
+const MOST_KEPT_CONNECTIONS: usize = 4;
 
 #[derive(Debug)]
 pub(crate) enum WorkerError {
@@ -43,13 +47,45 @@ async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, WorkerError> {
     parse(&axum::body::to_bytes(body, MOST_REPLY_BYTES).await.map_err(broken)?)
 }
 
-pub(crate) struct Worker {
+#[derive(Clone)]
+pub(crate) struct Worker(Arc<Connections>);
+
+struct Connections {
     socket: PathBuf,
+    /// Some may still be receiving a reply.
+    kept: Mutex<Vec<SendRequest<Body>>>,
+}
+
+impl Connections {
+    async fn take(&self) -> Result<SendRequest<Body>, WorkerError> {
+        let ready = self.open_ones().extract_if(.., |connection| connection.is_ready()).next();
+        if let Some(connection) = ready {
+            return Ok(connection);
+        }
+        let socket = UnixSocket::new_stream().map_err(|_| WorkerError::NoSocket)?;
+        let socket = socket.connect(&self.socket).await.map_err(|_| WorkerError::Unreachable)?;
+        let (connection, driver) = handshake(TokioIo::new(socket)).await.map_err(broken)?;
+        tokio::spawn(driver);
+        Ok(connection)
+    }
+
+    fn keep(&self, connection: SendRequest<Body>) {
+        let mut kept = self.open_ones();
+        if kept.len() < MOST_KEPT_CONNECTIONS {
+            kept.push(connection);
+        }
+    }
+
+    fn open_ones(&self) -> MutexGuard<'_, Vec<SendRequest<Body>>> {
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.retain(|connection| !connection.is_closed());
+        kept
+    }
 }
 
 impl Worker {
     pub(crate) fn at(socket: PathBuf) -> Self {
-        Self { socket }
+        Self(Arc::new(Connections { socket, kept: Mutex::default() }))
     }
 
     pub(crate) async fn prepare(&self, id: &str, request: &Generation) -> Result<Prepared, WorkerError> {
@@ -89,12 +125,12 @@ impl Worker {
             .header(REQUEST_ID_HEADER, id)
             .body(Body::from(serde_json::to_vec(body).map_err(broken)?))
             .map_err(broken)?;
-        let socket = UnixSocket::new_stream().map_err(|_| WorkerError::NoSocket)?;
-        let socket = socket.connect(&self.socket).await.map_err(|_| WorkerError::Unreachable)?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(socket)).await.map_err(broken)?;
-        tokio::spawn(connection);
-        let response = sender.send_request(request).await.map_err(broken)?.map(Body::new);
+        let mut connection = self.0.take().await?;
+        let response = connection.try_send_request(request).await.map_err(|mut error| {
+            error.take_message().map_or_else(|| broken(error.into_error()), |_| WorkerError::Unreachable)
+        });
+        let response = response?.map(Body::new);
+        self.0.keep(connection);
         match response.status() {
             status if status.is_success() => Ok(response.into_body()),
             StatusCode::BAD_REQUEST => {

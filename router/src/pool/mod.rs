@@ -73,7 +73,7 @@ impl State {
     }
 
     fn worker(&self, replica: usize) -> Option<Worker> {
-        self.replicas[replica].worker.serving.as_ref().map(|(socket, _)| Worker::at(socket.clone()))
+        self.replicas[replica].worker.serving.as_ref().map(|(worker, _)| worker.clone())
     }
 }
 

@@ -49,7 +49,7 @@ pub struct WorkerHandle {
 
 impl WorkerHandle {
     pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
-        self.record(|worker| worker.serving = Some((socket, loaded)));
+        self.record(|worker| worker.serving = Some((Worker::at(socket), loaded)));
         self.apply(Event::WorkerReady);
     }
 
