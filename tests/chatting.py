@@ -29,7 +29,9 @@ def formatted(schema):
 
 
 def refusal(server, **fields):
-    response = server.http.post("/v1/chat/completions", json={"messages": user("Hi"), "max_tokens": 1, **fields})
+    response = server.http.post(
+        "/v1/chat/completions", json={"messages": user("Hi"), "max_tokens": 1, **fields}
+    )
     assert response.status_code == 400, response.text[:300]
     return response.json()["error"]
 

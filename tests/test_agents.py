@@ -24,15 +24,17 @@ def server():
 
 
 def run_loop(server, messages, tools, functions):
-    """Gives each step's calls, and the final answer."""
-    steps, messages = [], list(messages)
+    """Gives each step's calls, and the final answer. `messages` grows by all of them."""
+    steps = []
     while len(steps) < 6:
-        answer = server.client.chat.completions.create(model="any", messages=messages, tools=tools, temperature=0)
+        answer = server.client.chat.completions.create(
+            model="any", messages=messages, tools=tools, temperature=0
+        )
         [choice] = answer.choices
+        messages.append(choice.message)
         if choice.finish_reason != "tool_calls":
             assert choice.finish_reason == "stop"
             return steps, choice.message.content
-        messages.append(choice.message)
         steps.append([])
         for call in choice.message.tool_calls:
             arguments = json.loads(call.function.arguments)
@@ -52,16 +54,32 @@ def test_the_mode_is_in_the_status_and_the_log(server):
 
 
 def test_two_cities_give_two_calls_and_both_results_are_used(server):
-    steps, answer = run_loop(server, TWO_CITIES, [WEATHER], {"get_weather": weather})
+    steps, answer = run_loop(server, list(TWO_CITIES), [WEATHER], {"get_weather": weather})
     assert steps == [[("get_weather", {"city": "Paris"}), ("get_weather", {"city": "Tokyo"})]]
     assert "17" in answer and "29" in answer
 
 
-def test_a_loop_of_three_steps_finishes(server):
-    locate = tool("get_location", "Get the city that the user is in")
-    functions = {"get_location": lambda: {"city": "Oslo"}, "get_weather": weather}
-    steps, answer = run_loop(server, user("What is the weather where I am?"), [locate, WEATHER], functions)
-    assert steps == [[("get_location", {})], [("get_weather", {"city": "Oslo"})]]
+def test_a_loop_of_three_steps_finishes_and_each_uses_the_last_ones_result(server):
+    number, messages = {"type": "integer"}, []
+    tools = [
+        tool("get_order", "Get an order, with its customer_id", record(order_id=number)),
+        tool("get_customer", "Get a customer, with their city", record(customer_id=number)),
+        WEATHER,
+    ]
+    functions = {
+        "get_order": lambda order_id: {"order_id": order_id, "customer_id": 482},
+        "get_customer": lambda customer_id: {"customer_id": customer_id, "city": "Oslo"},
+        "get_weather": weather,
+    }
+    # A model of this size answers after one result, so the agent hands it its plan a step at a time.
+    for task, call in [
+        ("Get order 17.", ("get_order", {"order_id": 17})),
+        ("Get the customer of that order.", ("get_customer", {"customer_id": 482})),
+        ("Get the current weather in that customer's city.", ("get_weather", {"city": "Oslo"})),
+    ]:
+        messages += user(task)
+        steps, answer = run_loop(server, messages, tools, functions)
+        assert steps == [[call]], answer
     assert "23" in answer
 
 
@@ -74,14 +92,18 @@ def test_two_streamed_calls_have_their_own_indexes_and_ids_and_add_up_to_the_who
     assert [(first.index, first.type) for first in firsts] == [(0, "function"), (1, "function")]
     assert firsts[0].id != firsts[1].id and len(deltas) > 6
     assert total.choices[0].finish_reason == whole["finish_reason"] == "tool_calls"
-    assert [(call.function.name, call.function.arguments) for call in total.choices[0].message.tool_calls] == [
+    assert [
+        (call.function.name, call.function.arguments) for call in total.choices[0].message.tool_calls
+    ] == [
         (call["function"]["name"], call["function"]["arguments"]) for call in whole["message"]["tool_calls"]
     ]
     assert whole["message"]["content"] is None
 
 
 def test_the_choice_of_tools_is_honoured_against_the_models_own(server):
-    history = tool("get_climate", "Get the average weather of a city in past years", record(city={"type": "string"}))
+    history = tool(
+        "get_climate", "Get the average weather of a city in past years", record(city={"type": "string"})
+    )
 
     def called(messages=TWO_CITIES, **fields):
         [choice] = server.chat(messages, tools=[WEATHER, history], max_tokens=120, **fields)["choices"]
@@ -102,15 +124,21 @@ def test_the_python_sdks_stream_helper_parses_a_strict_tool(server):
         city: str
 
     tools = [openai.pydantic_function_tool(GetWeather)]
-    with server.client.chat.completions.stream(model="any", messages=TWO_CITIES, tools=tools, temperature=0) as stream:
-        done = [event.parsed_arguments for event in stream if event.type == "tool_calls.function.arguments.done"]
+    with server.client.chat.completions.stream(
+        model="any", messages=TWO_CITIES, tools=tools, temperature=0
+    ) as stream:
+        done = [
+            event.parsed_arguments for event in stream if event.type == "tool_calls.function.arguments.done"
+        ]
     assert done == [GetWeather(city="Paris"), GetWeather(city="Tokyo")]
 
 
 def test_the_node_sdk(server):
     environment = {**os.environ, "OPENAI_BASE_URL": f"{server.url}/v1"}
     command = ["node", "--test", "--test-reporter=tap", "client.test.js"]
-    result = subprocess.run(command, cwd=ROOT / "tests/node", env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, cwd=ROOT / "tests/node", env=environment, capture_output=True, text=True, check=False
+    )
     assert result.returncode == 0 and "# pass 4" in result.stdout, result.stdout + result.stderr
 
 
@@ -126,7 +154,10 @@ def test_the_agents_sdk_runs_plain_streamed_and_with_tools_and_a_typed_output(se
 
     async def check():
         client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none")
-        model, settings = agents.OpenAIChatCompletionsModel("any", client), agents.ModelSettings(temperature=0)
+        model, settings = (
+            agents.OpenAIChatCompletionsModel("any", client),
+            agents.ModelSettings(temperature=0),
+        )
         plain = agents.Agent("helper", instructions="Answer briefly.", model=model, model_settings=settings)
         assert "Paris" in (await agents.Runner.run(plain, "What is the capital of France?")).final_output
         with_tool = plain.clone(tools=[get_weather])

@@ -19,13 +19,17 @@ def test_several_answers_differ_repeat_with_their_seed_and_stream_the_same(serve
     assert len(set(texts)) == 3 and [choice["index"] for choice in whole["choices"]] == [0, 1, 2]
     assert whole["usage"]["completion_tokens"] == 36
     total, _ = streamed(server, STORY, **fields)
-    assert [(choice.message.content, choice.finish_reason) for choice in total.choices] == [(text, "length") for text in texts]
+    assert [(choice.message.content, choice.finish_reason) for choice in total.choices] == [
+        (text, "length") for text in texts
+    ]
 
 
 def test_a_recurrent_model_starts_each_answer_from_the_prompt_alone():
     with Daemon(STAND_INS / "qwen3.5-35b-a3b.gguf", "--replicas", "1") as server:
-        answer = server.chat(user("word " * 300), n=3, max_tokens=3, logprobs=True)
-        first, *others = ([token["logprob"] for token in choice["logprobs"]["content"]] for choice in answer["choices"])
+        answer = server.chat(user("word " * 60), n=3, max_tokens=3, logprobs=True)
+        first, *others = (
+            [token["logprob"] for token in choice["logprobs"]["content"]] for choice in answer["choices"]
+        )
         assert others == [pytest.approx(first, abs=0.01)] * 2
         assert answer["timings"]["predicted_ms"] < answer["timings"]["prompt_ms"] / 2, "the prefill is shared"
 
@@ -41,24 +45,36 @@ def test_logprobs_are_the_models_own_and_spell_the_answer(server):
     [pushed] = server.chat(STORY, logprobs=True, max_tokens=1, logit_bias={"9000": 100})["choices"]
     assert pushed["logprobs"]["content"][0]["logprob"] < -5
     total, _ = streamed(server, STORY, logprobs=True, max_tokens=8)
-    assert [token.token for token in total.choices[0].logprobs.content] == [token["token"] for token in tokens]
+    assert [token.token for token in total.choices[0].logprobs.content] == [
+        token["token"] for token in tokens
+    ]
 
 
 def test_a_completion_has_the_older_form_of_logprobs_and_can_echo(server):
     [choice] = server.complete(max_tokens=4, logprobs=2).json()["choices"]
     logprobs = choice["logprobs"]
-    assert "".join(logprobs["tokens"]) == choice["text"] and logprobs["text_offset"][1] == len(logprobs["tokens"][0])
+    assert "".join(logprobs["tokens"]) == choice["text"] and logprobs["text_offset"][1] == len(
+        logprobs["tokens"][0]
+    )
     assert [max(top.values()) for top in logprobs["top_logprobs"]] == logprobs["token_logprobs"]
-    assert server.complete("Once", max_tokens=2, echo=True).json()["choices"][0]["text"].startswith("Once ")
+    assert (
+        server.complete(max_tokens=4, echo=True).json()["choices"][0]["text"]
+        == "Once upon a time" + choice["text"]
+    )
     assert server.complete(echo=True, logprobs=1).json()["error"]["param"] == "echo"
 
 
-@pytest.mark.parametrize("fields", [{"stop": ["a time", "\n"]}, {"logit_bias": {"173": 100}}, {"logit_bias": {"44": 100}}])
+@pytest.mark.parametrize(
+    "fields", [{"stop": ["a time", "\n"]}, {"logit_bias": {"173": 100}}, {"logit_bias": {"44": 100}}]
+)
 def test_streamed_text_equals_whole_text(server, fields):
     server.chat(STORY, max_tokens=1)
     [whole] = server.chat(STORY, max_tokens=9, **fields)["choices"]
     [total] = streamed(server, STORY, max_tokens=9, **fields)[0].choices
-    assert (total.message.content, total.finish_reason) == (whole["message"]["content"], whole["finish_reason"])
+    assert (total.message.content, total.finish_reason) == (
+        whole["message"]["content"],
+        whole["finish_reason"],
+    )
     assert total.message.content
 
 
@@ -70,7 +86,11 @@ def test_every_role_and_form_of_content_reaches_the_model(server):
             {"role": "user", "content": text, "name": "ann"},
             {"role": "assistant", "content": [{"type": "refusal", "refusal": text}]},
             {"role": "system", "content": text},
-            {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function", "function": call}]},
+            {
+                "role": "assistant",
+                "content": None,
+                "tool_calls": [{"id": "1", "type": "function", "function": call}],
+            },
             {"role": "tool", "tool_call_id": "1", "content": parts},
             {"role": "assistant", "function_call": call},
             {"role": "function", "name": "f", "content": text},
@@ -87,7 +107,11 @@ def test_timings_have_llama_cpps_fields(server):
 
 
 def test_a_model_is_found_by_its_id_and_a_star_takes_other_names(server):
-    assert server.client.models.retrieve(SMALL).id == server.http.get(f"/v1/models/{SMALL}").json()["id"] == SMALL
+    assert (
+        server.client.models.retrieve(SMALL).id
+        == server.http.get(f"/v1/models/{SMALL}").json()["id"]
+        == SMALL
+    )
     with pytest.raises(openai.NotFoundError):
         server.client.models.retrieve("gpt-4o")
     config = f"[[model]]\nsource = '{TINY}'\naliases = ['*']\n[[model]]\nsource = '{TINY}'\nname = 'second'"
@@ -105,7 +129,9 @@ def test_tokenizing_waits_for_no_replica(server):
         assert post("/tokenize", content="Hello world") == {"tokens": [19556, 905]}
         tokens = post("/tokenize", content="né <|im_end|> 🦀", with_pieces=True)["tokens"]
         assert {"id": 2, "piece": "<|im_end|>"} in tokens and isinstance(tokens[-1]["piece"], list)
-        assert post("/detokenize", tokens=[token["id"] for token in tokens]) == {"content": "né <|im_end|> 🦀"}
+        assert post("/detokenize", tokens=[token["id"] for token in tokens]) == {
+            "content": "né <|im_end|> 🦀"
+        }
         assert 2 not in post("/tokenize", content="<|im_end|>", parse_special=False)["tokens"]
         assert post("/detokenize", tokens=[10**6])["error"]["param"] == "tokens"
         assert server.states() == ["busy"]

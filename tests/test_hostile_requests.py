@@ -19,7 +19,9 @@ def capped():
     resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
 
 
-@pytest.fixture(scope="module", params=["", "Qwen3.5-4B", "google-gemma-4-31B-it"], ids=["generic", "qwen", "gemma"])
+@pytest.fixture(
+    scope="module", params=["", "Qwen3.5-4B", "google-gemma-4-31B-it"], ids=["generic", "qwen", "gemma"]
+)
 def server(request):
     config = request.param and f"[[model]]\nchat_template_file = '{TEMPLATES / request.param}.jinja'"
     with Daemon(SMALL, "--replicas", "1", "--context", "4096", config=config, preexec_fn=capped) as daemon:
@@ -41,7 +43,11 @@ def send(server, body):
 
 def calling(arguments, result="ok"):
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
-    return [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "a", "content": result}]
+    return [
+        *user("Hi"),
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": result},
+    ]
 
 
 def chain(length, link):
@@ -104,11 +110,19 @@ def test_a_small_schema_that_expands_is_served_or_refused(server):
 
 def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_description(tmp_path):
     with Daemon(SMALL, "--replicas", "1", "--context", "160", config="[[model]]\naliases = ['*']") as server:
-        command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--seed", "1"]
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/openapi.json",
+            "--seed",
+            "1",
+        ]
         command += ["--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"]
         command += ["--max-examples", "100", "--request-timeout", "300", "--suppress-health-check", "all"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         print(result.stdout[-3000:])
         assert result.returncode == 0, result.stdout[-6000:] + result.stderr
-        assert server.metric("replica_restarts_total") == server.metric("requests_total", outcome="failed") == 0
+        assert (
+            server.metric("replica_restarts_total") == server.metric("requests_total", outcome="failed") == 0
+        )
         assert server.metric("requests_total", outcome="completed") > 20

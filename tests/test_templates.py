@@ -17,7 +17,9 @@ def serving(template, *settings):
     return Daemon(SMALL, "--replicas", "1", config=config)
 
 
-@pytest.mark.parametrize("template", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "google-gemma-4-31B-it"])
+@pytest.mark.parametrize(
+    "template", ["Qwen3.5-4B", "Qwen-Qwen3-0.6B", "openai-gpt-oss-120b", "google-gemma-4-31B-it"]
+)
 def test_a_call_and_then_a_formatted_answer_with_reasoning_off_by_model(template):
     with serving(template, "reasoning_effort = 'none'") as server:
         assert (server.replicas()[0]["tool_mode"], server.replicas()[0]["reasoning"]) == ("native", True)
@@ -37,7 +39,9 @@ def test_reasoning_is_apart_from_the_answer_and_keeps_to_its_budget_with_tools_t
 
         def answer(**fields):
             reply = server.chat(question, **{"max_tokens": 40, "ignore_eos": True, **fields})
-            return reply["choices"][0]["message"], reply["usage"]["completion_tokens_details"]["reasoning_tokens"]
+            return reply["choices"][0]["message"], reply["usage"]["completion_tokens_details"][
+                "reasoning_tokens"
+            ]
 
         message, tokens = answer()
         assert 8 <= tokens <= 13 and message["content"] and "think>" not in json.dumps(message)
@@ -48,8 +52,8 @@ def test_reasoning_is_apart_from_the_answer_and_keeps_to_its_budget_with_tools_t
         for off in [{"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}]:
             message, tokens = answer(**off)
             assert message["content"] and "reasoning_content" not in message and tokens == 0
-        message, tokens = answer(reasoning_budget=5, max_tokens=200, **FORECAST)
-        assert 1 <= tokens <= 6 and message["tool_calls"][0]["function"]["name"] == "forecast"
+        message, tokens = answer(reasoning_budget=5, max_tokens=200, logit_bias={"9000": 30}, **FORECAST)
+        assert 4 <= tokens <= 6 and message["tool_calls"][0]["function"]["name"] == "forecast"
 
 
 def test_a_template_file_or_a_setting_that_cannot_work_stops_the_start(tmp_path):

@@ -17,7 +17,11 @@ PERSON = {
     "role": {"enum": ["cook", "pilot", "nurse"]},
     "story": {"type": "string"},
 }
-PEOPLE = {"type": "array", "items": {"properties": PERSON, "required": list(PERSON), "type": "object"}, "minItems": 9}
+PEOPLE = {
+    "type": "array",
+    "items": {"properties": PERSON, "required": list(PERSON), "type": "object"},
+    "minItems": 9,
+}
 SCHEMA = {"type": "object", "properties": {"people": PEOPLE}, "required": ["people"]}
 TOOLS = [{"type": "function", "function": {"name": "add_people", "parameters": SCHEMA}}]
 CASES: dict[str, Json] = {
@@ -28,7 +32,9 @@ CASES: dict[str, Json] = {
 
 def decode(url: str, seed: int, text: str, **fields: object) -> Json:
     messages = [{"role": "user", "content": text}]
-    return fetch(f"{url}/v1/chat/completions", {"messages": messages, "seed": seed, "ignore_eos": True, **fields})
+    return fetch(
+        f"{url}/v1/chat/completions", {"messages": messages, "seed": seed, "ignore_eos": True, **fields}
+    )
 
 
 def main() -> None:
@@ -38,7 +44,9 @@ def main() -> None:
         with numaserve(binary, model, "--replicas", "1") as url:
             for name, fields in CASES.items():
                 length = decode(url, 0, question, max_tokens=50, **fields)["usage"]["prompt_tokens"]
-                padded = question + " a" * (length - decode(url, 0, question, max_tokens=1)["usage"]["prompt_tokens"])
+                padded = question + " a" * (
+                    length - decode(url, 0, question, max_tokens=1)["usage"]["prompt_tokens"]
+                )
                 ratios = []
                 for seed in range(ROUNDS):
                     bound = decode(url, seed, question, max_tokens=MOST_TOKENS, **fields)["timings"]

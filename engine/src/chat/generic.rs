@@ -9,7 +9,8 @@ use crate::grammar::{CharRange, Id, Node, Peg, tag};
 
 /// llama.cpp's `COMMON_CHAT_FORMAT_PEG_NATIVE`, which takes arguments as JSON.
 pub(super) const MAPPER: i32 = 2;
-/// What models write before a JSON call. The first is the one that we ask for, unless the template has another.
+/// What models write before a JSON call. We always write the first: Granite 3.1 does too, though its template
+/// asks for the second, and it stops calling once it sees that one in its own turns.
 const MARKS: [&str; 5] =
     ["<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>", "<function_call>"];
 /// This one is also a word, so it counts only with its bracket.
@@ -23,8 +24,7 @@ pub(super) fn adapt(
     abilities: &Abilities,
     source: &str,
 ) -> Vec<Message> {
-    let own_mark = MARKS.into_iter().find(|mark| source.contains(mark));
-    let mark = own_mark.unwrap_or(MARKS[0]);
+    let (mark, names_mark) = (MARKS[0], MARKS.iter().any(|mark| source.contains(mark)));
     let mut joiner = Joiner::new();
     for mut message in messages {
         if message.role == Role::Tool && !abilities.shows_results {
@@ -44,7 +44,7 @@ pub(super) fn adapt(
     let mut messages = joiner.messages;
     let has_system = messages.first().is_some_and(|first| first.role == Role::System);
     // A template that names a mark does so in the system prompt that it writes when there is none.
-    if !tools.is_empty() && (has_system || own_mark.is_none() || !abilities.shows_tools) {
+    if !tools.is_empty() && (has_system || !names_mark || !abilities.shows_tools) {
         let guide = guide(if abilities.shows_tools { &[] } else { tools }, mark);
         if has_system {
             messages[0].content.extend(["\n\n", &guide]);

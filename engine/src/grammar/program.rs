@@ -7,6 +7,7 @@ use super::peg::{Id, Node, Peg, tag};
 
 /// So that no model can fill its answer with blanks.
 const MOST_SPACES: usize = 32;
+const MOST_TABS: usize = 8;
 const SPACES: &[u8] = b" \t\n\r\x0b\x0c";
 
 pub(super) type OpId = usize;
@@ -260,8 +261,11 @@ impl Compiler<'_> {
 
     fn space(&mut self, role: Role) -> OpId {
         let blanks = if role == Role::Json {
-            let indent = self.byte(|byte| b" \t".contains(&byte), role);
-            let line = [self.byte(|byte| byte == b'\n', role), self.repeat(indent, 0, Some(MOST_SPACES))];
+            let indents = [(b' ', 0, MOST_SPACES), (b'\t', 1, MOST_TABS)].map(|(blank, min, max)| {
+                let blank = self.byte_in(ByteSet::only(blank), role);
+                self.repeat(blank, min, Some(max))
+            });
+            let line = [self.byte(|byte| byte == b'\n', role), self.add(Op::Choice(indents.into()))];
             let options = vec![self.sequence([]), self.byte(|byte| byte == b' ', role), self.sequence(line)];
             self.add(Op::Choice(options))
         } else {

@@ -63,6 +63,8 @@ pub(crate) struct Recognizer {
 /// All that changes while the program is followed.
 struct Walk {
     schemas: Vec<Prefixes>,
+    /// The index that the answer's schema has, if there is one.
+    answer: usize,
     calls: CallLimits,
     /// The reply cannot end without a call or a formatted answer.
     must_write: bool,
@@ -89,6 +91,7 @@ impl Recognizer {
     ) -> Self {
         let walk = Walk {
             schemas: schemas.into_iter().map(Prefixes::new).collect(),
+            answer: tools.len(),
             calls,
             must_write,
             may_think: true,
@@ -110,6 +113,22 @@ impl Recognizer {
     /// From now on, reasoning can only be closed.
     pub(crate) fn end_thinking(&mut self) {
         self.walk.may_think = false;
+    }
+
+    /// If the formatted answer could begin here, no call can from now on.
+    pub(crate) fn settle_on_answer(&mut self, state: &State) {
+        let answer = self.walk.answer;
+        let is_undecided =
+            self.walk.calls != CallLimits::None && state.threads.iter().all(|thread| thread.json.is_none());
+        let is_answer = |thread: &Thread| thread.json.as_ref().is_some_and(|json| json.schema == answer);
+        let settles = is_undecided
+            && self.walk.schemas.len() > answer
+            && b"{[\"".iter().any(|&byte| {
+                self.after(state, byte).is_some_and(|after| after.threads.iter().any(is_answer))
+            });
+        if settles {
+            self.walk.calls = CallLimits::None;
+        }
     }
 
     pub(crate) fn after_text(&mut self, state: &State, text: &[u8]) -> Option<State> {

@@ -100,6 +100,8 @@ impl<'a> Constraint<'a> {
             let before: State = state.unwrap_or_else(|| self.state.clone());
             state = self.recognizer.after(&before, byte);
             let Some(state) = &state else {
+                // A model that starts on prose has done with calls. Left the choice, it would call for ever.
+                self.recognizer.settle_on_answer(&self.state);
                 self.ban_what_cannot_follow(&piece[..done], &before, logits);
                 return false;
             };

@@ -10,6 +10,14 @@ const FREE_FORMATS: [&str; 6] = ["binary", "password", "path", "file-path", "dir
 /// How zod's pattern for an address begins. The format already rules both out.
 const EMAIL_LOOKAHEADS: &str = r"^(?!\.)(?!.*\.\.)";
 
+/// llguidance's own formats let through the year 0, 29 February of any year and a 60th second, none of which
+/// clients can parse.
+const REAL_DAY: &str = concat!(
+    "(?:(?:[1-9]...|0[1-9]..|00[1-9].|000[1-9])-(?:(?:0[13-9]|1.)-..|02-(?:[01].|2[0-8]))",
+    "|(?:..(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)-02-29)",
+);
+const REAL_TIME: &str = "..:..:[0-5][^z]*$";
+
 pub(super) fn narrow(schema: &mut Object) {
     let (mut tags, mut combines) = (Vec::new(), false);
     each_schema(schema, "#", &mut |one, _| {
@@ -68,6 +76,9 @@ fn rewrite_formats(schema: &mut Object) {
         (Some(format @ ("uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid7")), None) => {
             ("uuid", format!("^.{{14}}{}.{{4}}[89ab]", &format[4..]))
         }
+        (Some("date"), None) => ("date", format!("^{REAL_DAY}")),
+        (Some("time"), None) => ("time", format!("^{REAL_TIME}")),
+        (Some("date-time"), None) => ("date-time", format!("^{REAL_DAY}T{REAL_TIME}")),
         _ => return,
     };
     schema.extend([("format".into(), format.into()), ("pattern".into(), pattern.into())]);

@@ -86,3 +86,22 @@ fn a_reply_cannot_nest_deeper_than_a_request_may() {
     assert!(accepts(&syntax, &nested(60)) && !accepts(&syntax, &nested(61)));
     assert_eq!(read_by_character(&syntax, "42").1, "42");
 }
+
+#[test]
+fn a_date_is_one_that_the_calendar_has() {
+    let format = format(QWEN_3);
+    for (kind, valid, invalid) in [
+        (
+            "date",
+            "2024-02-29 2000-02-29 0001-01-01 1999-12-31",
+            "2023-02-29 1900-02-29 0000-01-01 0000-02-29",
+        ),
+        ("date-time", "2024-02-29T23:59:59.5Z", "2023-02-29T00:00:00Z 2024-01-01t00:00:00Z"),
+        ("time", "00:00:59+01:00", "23:59:60Z 00:00:00z"),
+    ] {
+        let schema = json!({"type": "string", "format": kind});
+        let syntax = syntax(&format, json!({"tools": [], "json_schema": schema, "reasoning_effort": "none"}));
+        let is_accepted = |text: &str| accepts(&syntax, &format!("\"{text}\""));
+        assert!(valid.split(' ').all(is_accepted) && !invalid.split(' ').any(is_accepted), "{kind}");
+    }
+}
