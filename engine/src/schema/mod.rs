@@ -1,5 +1,6 @@
 //! A client's JSON schema, made ready to be enforced, or the reason why it cannot be.
 
+mod endless;
 mod limits;
 mod narrow;
 mod plain;
@@ -119,6 +120,11 @@ impl Compiler {
     }
 
     fn exactly(&self, schema: &mut Object) -> Result<Matcher, String> {
+        if let Some(place) = endless::remove(schema, self.deadline) {
+            return Err(format!(
+                "has `$ref` at {place:.200}, which cannot be enforced (it leads back to itself with no way out)"
+            ));
+        }
         self.compile(schema, false)?.or_else(|reason| {
             Err(match self.remove_unenforceable(schema)?.into_iter().next() {
                 Some(culprit) => culprit,
@@ -128,6 +134,7 @@ impl Compiler {
     }
 
     fn nearly(&self, schema: &mut Object) -> Result<Matcher, String> {
+        endless::remove(schema, self.deadline);
         if let Ok(matcher) = self.compile(schema, true)? {
             return Ok(matcher);
         }

@@ -49,6 +49,9 @@ fn a_keyword_that_cannot_be_enforced_is_named_for_a_strict_tool_and_passed_over_
         ("oneOf", json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})),
         ("$ref", json!({"$ref": "#/$defs/absent"})),
         ("$ref", json!({"$ref": "other.json"})),
+        ("$ref", json!({"$ref": "#"})),
+        ("$ref", json!({"anyOf": [{"$ref": "#/properties/odd"}]})),
+        ("$ref", json!({"type": "array", "minItems": 1, "items": {"$ref": "#/properties/odd"}})),
     ] {
         for format in &formats {
             let mut tool = tool("lookup", json!({"odd": schema, "plain": {"enum": [1]}}), &["odd", "plain"]);
@@ -104,4 +107,13 @@ fn a_date_is_one_that_the_calendar_has() {
         let is_accepted = |text: &str| accepts(&syntax, &format!("\"{text}\""));
         assert!(valid.split(' ').all(is_accepted) && !invalid.split(' ').any(is_accepted), "{kind}");
     }
+}
+
+#[test]
+fn a_recursive_schema_with_a_way_out_is_enforced() {
+    let link = |to: &str| json!({"type": "object", "required": ["next"], "properties": {"next": {"$ref": format!("#/$defs/{to}")}}});
+    let schema = json!({"$ref": "#/$defs/a", "$defs": {"a": {"anyOf": [link("b"), {"type": "null"}]}, "b": link("a")}});
+    let syntax =
+        syntax(&format(QWEN_3), json!({"tools": [], "json_schema": schema, "reasoning_effort": "none"}));
+    assert!(accepts(&syntax, r#"{"next": {"next": null}}"#) && !accepts(&syntax, r#"{"next": null}"#));
 }
