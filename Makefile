@@ -14,7 +14,7 @@ TINY_MODELS := target/tiny-models/written
 TEMPLATES := target/llama-cpp-models/unpacked
 NODE_MODULES := tests/node/node_modules/.package-lock.json
 
-.PHONY: run build test lint build-prerequisites test-prerequisites
+.PHONY: run build deb test lint build-prerequisites deb-prerequisites test-prerequisites
 .DELETE_ON_ERROR:
 
 run: build
@@ -22,6 +22,9 @@ run: build
 
 build: build-prerequisites
 	@env cargo build $(CARGO_FLAGS)
+
+deb: build deb-prerequisites
+	@scripts/build-deb target/release/numaserve target/deb
 
 test: build $(VENV)/installed $(STAND_INS) $(TINY_MODELS) $(TEMPLATES) $(NODE_MODULES)
 	env cargo test $(CARGO_FLAGS)
@@ -34,10 +37,11 @@ lint: $(VENV)/installed $(NODE_MODULES)
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
-	cd tests/node && npx eslint
-	shellcheck .ci/run scripts/* tests/*.sh tests/tools/*-vm
+	tests/node/node_modules/.bin/eslint --config tests/node/eslint.config.js router/page tests/node
+	tests/node/node_modules/.bin/tsc --project router/page
+	shellcheck .ci/run scripts/* tests/*.sh deploy/debian/*.postrm tests/tools/*-vm
 
-build-prerequisites test-prerequisites: %-prerequisites:
+build-prerequisites deb-prerequisites test-prerequisites: %-prerequisites:
 	@scripts/install-prerequisites $*
 
 $(VENV)/installed: tests/requirements.txt | test-prerequisites

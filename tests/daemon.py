@@ -7,7 +7,9 @@ import signal
 import socket
 import subprocess
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -73,9 +75,33 @@ def peak_bytes(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
+@contextmanager
+def steady_load(ask, clients):
+    """Gives a list that grows by the result of each request. An exception in one fails the block."""
+    results, done = [], threading.Event()
+
+    def keep_asking(client):
+        while not done.is_set():
+            results.append(ask(client))
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(keep_asking, client) for client in range(clients)]
+        try:
+            yield results
+        finally:
+            done.set()
+            for one in running:
+                one.result()
+
+
+def wait_for_more(results, count=10):
+    before = len(results)
+    wait_until(lambda: len(results) >= before + count)
+
+
 class Daemon:
-    def __init__(self, *arguments, config=None, wait=True, environment=None, **options):
-        self.folder, self.wait = tempfile.TemporaryDirectory(), wait
+    def __init__(self, *arguments, config=None, wait=True, environment=None, verify=True, **options):
+        self.folder, self.wait, self.verify = tempfile.TemporaryDirectory(), wait, verify
         if config:
             self.config = Path(self.folder.name) / "numaserve.toml"
             self.config.write_text(config)
@@ -83,7 +109,12 @@ class Daemon:
         self.log_path = Path(self.folder.name) / "log"
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
-                [BINARY, "serve", "--listen", "127.0.0.1:0", *arguments],
+                [
+                    BINARY,
+                    "serve",
+                    *([] if "--listen" in arguments else ["--listen", "127.0.0.1:0"]),
+                    *arguments,
+                ],
                 stderr=log,
                 env={**os.environ, "TMPDIR": self.folder.name, **(environment or {})},
                 **options,
@@ -91,9 +122,11 @@ class Daemon:
 
     def __enter__(self):
         try:
-            self.url = wait_until(lambda: self.alive() and re.search(r"(http://\S+)/v1", self.log()), 900)[1]
-            self.address = self.url.removeprefix("http://")
-            self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+            self.url = wait_until(
+                lambda: self.alive() and re.search(r"(https?://[^\s\"]+)/v1", self.log()), 900
+            )[1]
+            self.address = self.url.partition("://")[2]
+            self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, verify=self.verify)
             self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
             if self.wait:
                 self.wait_until_idle()
@@ -169,6 +202,10 @@ class Daemon:
         spec = json.loads(Path(f"/proc/{pid}/cmdline").read_text().split("\0")[2])
         with httpx.Client(transport=httpx.HTTPTransport(uds=spec["socket"])) as worker:
             return worker.post("http://worker/progress").json() == "Saving"
+
+    def reload(self, config):
+        self.config.write_text(config)
+        return run("reload", "--listen", self.address)
 
     def terminate(self):
         self.process.send_signal(signal.SIGTERM)

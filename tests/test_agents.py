@@ -9,8 +9,8 @@ import agents
 import openai
 import pydantic
 import pytest
-
 from chatting import WEATHER, named, record, streamed, tool, user
+
 from daemon import GRANITE, ROOT, Daemon
 
 TEMPERATURES = {"Paris": 17, "Tokyo": 29, "Oslo": 23}

@@ -4,8 +4,8 @@ import math
 
 import openai
 import pytest
-
 from chatting import streamed, user
+
 from daemon import SMALL, STAND_INS, TINY, Daemon, wait_until
 
 STORY = user("Tell me a story.")

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from chatting import TEMPLATES, formatted, record, tool, user
+
 from daemon import SMALL, Daemon, cpu_ticks, peak_bytes
 
 DEEP = "[" * 200_000 + "]" * 200_000

@@ -1,43 +1,17 @@
 """Placement under a real kernel with two NUMA nodes of 1 GiB, read from /proc as well as from the daemon."""
 
-import json
 import re
-import subprocess
 
 import pytest
+from guest import run_in_guest
 
-from daemon import BAD_INPUT, BINARY, GRANITE, ROOT, SMALL, STAND_INS, TINY, pulled
-
-
-class Guest:
-    def __init__(self, output):
-        self.output = output
-
-    def lines(self, label):
-        return re.findall(rf"^{label} (.*)$", self.output, re.MULTILINE)
-
-    def replicas(self, label):
-        return json.loads("".join(self.lines(label)))["replicas"]
-
-    def answer(self, label):
-        return json.loads(self.lines(label)[0])["choices"][0]["text"]
-
-    def pages_by_node(self, label):
-        anonymous = " ".join(line for line in self.lines(label) if "file=" not in line)
-        return [sum(map(int, re.findall(rf" N{node}=(\d+)", anonymous))) for node in (0, 1)]
-
-    def policies(self, label):
-        return {line.split()[1] for line in self.lines(label)}
+from daemon import BAD_INPUT, BINARY, GRANITE, SMALL, STAND_INS, TINY, pulled
 
 
 @pytest.fixture(scope="module")
 def guest():
-    machine = [ROOT / "tests/tools/two-node-vm", "--node-memory", "1G", "--timeout", "1500", "--"]
     models = [TINY, pulled(SMALL), pulled(f"{GRANITE}:Q8_0"), STAND_INS / "qwen3-next-80b-a3b.gguf"]
-    job = ["bash", ROOT / "tests/two_node_job.sh", BINARY, *models]
-    result = subprocess.run([*machine, *job], cwd=ROOT, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return Guest(result.stdout)
+    return run_in_guest("two_node_job.sh", BINARY, *models)
 
 
 def test_each_node_has_a_replica_with_its_own_threads_and_weights(guest):

@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use numaserve_protocol::WorkerSpec;
 use numaserve_protocol::measure::Measurement;
 
-use crate::config::Kernels;
+use crate::config::{Kernels, LogFormat};
 
 const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
 
@@ -25,7 +25,9 @@ pub enum Command {
     /// Show what would run where, and why; starts nothing
     Plan(PlanArguments),
     /// Show where a running daemon's replicas really are
-    Status(StatusArguments),
+    Status(DaemonArguments),
+    /// Have a running daemon read its config again, and wait until that has taken effect
+    Reload(DaemonArguments),
     /// Check this host, and give the fix for each finding
     Doctor(DoctorArguments),
     /// Fetch or import a model, and print the path of its GGUF file
@@ -35,6 +37,9 @@ pub enum Command {
     },
     /// Measure a model's speed and memory on this machine, alone or against other servers
     Bench(BenchArguments),
+    /// Write the man pages and the shells' completions
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
     #[command(hide = true)]
     Measure {
         #[arg(value_parser = |json: &str| serde_json::from_str::<Measurement>(json))]
@@ -47,7 +52,7 @@ pub enum Command {
     },
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Sources {
     #[arg(env = "NUMASERVE_MODEL", help = MODEL_HELP)]
     pub model: Option<String>,
@@ -57,7 +62,7 @@ pub struct Sources {
 }
 
 /// Each holds for every model.
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct ModelFlags {
     /// How many replicas to run; more than the NUMA nodes divides their cores [default: one for each node]
     #[arg(long, env = "NUMASERVE_REPLICAS", value_name = "N")]
@@ -73,7 +78,7 @@ pub struct ModelFlags {
     pub kernels: Option<Kernels>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct ServeArguments {
     #[command(flatten)]
     pub sources: Sources,
@@ -83,6 +88,9 @@ pub struct ServeArguments {
     /// How many requests may wait for a model's replicas; the rest get 429 [default: 64]
     #[arg(long, env = "NUMASERVE_QUEUE", value_name = "N")]
     pub queue: Option<usize>,
+    /// How to write the log [default: text]
+    #[arg(long, env = "NUMASERVE_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
+    pub log_format: Option<LogFormat>,
     #[command(flatten)]
     pub flags: ModelFlags,
 }
@@ -102,14 +110,14 @@ pub struct PlanArguments {
 }
 
 #[derive(Args)]
-pub struct StatusArguments {
+pub struct DaemonArguments {
     /// The daemon's config file, for its address
     #[arg(long, env = "NUMASERVE_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// The host and port that the daemon listens on [default: 127.0.0.1:8080]
     #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
-    /// Print /status as it is
+    /// Print the answer as JSON
     #[arg(long)]
     pub json: bool,
 }

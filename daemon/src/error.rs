@@ -7,6 +7,7 @@ use numaserve_bench::BenchError;
 use numaserve_models::ModelError;
 
 use crate::config::ConfigError;
+use crate::control::NotReloaded;
 use crate::machine::{BindError, TopologyError};
 use crate::plan::PlanError;
 
@@ -35,24 +36,35 @@ pub enum Error {
     Listen(String, std::io::Error),
     #[error("no daemon gave its status at {0} ({1}); start one, or give its address with --listen")]
     NoStatus(String, String),
+    #[error(
+        "no daemon on this machine answered for {0} ({1}); give the address that it was started with, with --listen"
+    )]
+    NoControl(String, std::io::Error),
+    #[error("not reloaded: {0}")]
+    NotReloaded(#[from] NotReloaded),
     #[error("cannot {0}: {1}")]
     Host(&'static str, std::io::Error),
 }
 
 impl Error {
     pub fn exit_code(&self) -> ExitCode {
-        let bad_input = match self {
+        if self.is_bad_input() { BAD_INPUT.into() } else { ExitCode::FAILURE }
+    }
+
+    pub fn is_bad_input(&self) -> bool {
+        match self {
             Self::Config(_) | Self::Unbound(..) | Self::Topology(TopologyError::BadFile(..)) => true,
             Self::Model(error) => error.is_permanent(),
             Self::Plan(error) => error.is_permanent(),
             Self::Bench(error) => error.is_permanent(),
             Self::Load { permanent, .. } => *permanent,
+            Self::NotReloaded(error) => error.is_bad_input,
             Self::Topology(_)
+            | Self::NoControl(..)
             | Self::Interrupted
             | Self::Listen(..)
             | Self::NoStatus(..)
             | Self::Host(..) => false,
-        };
-        if bad_input { BAD_INPUT.into() } else { ExitCode::FAILURE }
+        }
     }
 }

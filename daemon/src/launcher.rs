@@ -73,6 +73,7 @@ pub fn own_command() -> Command {
     let mut command = Command::new("/proc/self/exe");
     // On a failed assertion ggml would run a debugger, whose output could show a prompt.
     command.arg0("numaserve").env("GGML_NO_BACKTRACE", "1");
+    crate::systemd::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
     command
 }
 

@@ -3,12 +3,15 @@
 mod bench;
 mod cli;
 mod config;
+mod control;
 mod cpu_check;
 mod display;
 mod doctor;
 mod error;
 mod launcher;
+mod logging;
 mod machine;
+mod manual;
 mod plan;
 mod proof;
 mod serve;
@@ -16,15 +19,16 @@ mod signals;
 mod status;
 mod supervisor;
 mod survey;
+mod systemd;
 
-use std::io::{IsTerminal, Write};
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 use numaserve_models::ModelSource;
 
 use cli::{Cli, Command, PlanArguments, ServeArguments};
-use config::Config;
+use config::{Config, LogFormat, Secrets};
 use error::Error;
 use machine::Machine;
 use survey::Survey;
@@ -40,17 +44,17 @@ fn main() -> ExitCode {
         }
         Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),
         Command::Bench(arguments) => {
-            start_logging();
-            bench::bench(arguments).and_then(print)
+            logging::start(LogFormat::Text).and_then(|()| bench::bench(arguments)).and_then(print)
+        }
+        Command::Manual { folder } => {
+            manual::write(&folder).map_err(|error| Error::Host("write the manual", error))
         }
         Command::Doctor(arguments) => doctor::doctor(arguments).and_then(print),
         Command::Plan(arguments) => plan(arguments).and_then(print),
         Command::Pull { model } => pull(&model).and_then(print),
-        Command::Serve(arguments) => {
-            start_logging();
-            Config::resolve(arguments).map_err(Error::from).and_then(serve::serve)
-        }
-        Command::Status(arguments) => status::status(arguments).and_then(print),
+        Command::Reload(arguments) => control::reload(&arguments).and_then(print),
+        Command::Serve(arguments) => serve::serve(arguments),
+        Command::Status(arguments) => status::status(&arguments).and_then(print),
     };
     result.map_or_else(
         |error| {
@@ -66,7 +70,7 @@ fn pull(model: &str) -> Result<String, Error> {
 }
 
 fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {
-    let config = Config::resolve(ServeArguments { sources, flags, ..Default::default() })?;
+    let config = Config::resolve(ServeArguments { sources, flags, ..Default::default() }, Secrets::Skip)?;
     let machine = topology.as_deref().map_or_else(Machine::detect, Machine::from_xml_file)?;
     let plan = Survey::outline(&config)?.plan(&machine)?;
     Ok(if json { format!("{:#}", plan.to_json()) } else { plan.to_string() })
@@ -75,12 +79,4 @@ fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Resu
 fn print(report: String) -> Result<(), Error> {
     writeln!(std::io::stdout(), "{}", report.trim_end())
         .map_err(|error| Error::Host("print the report", error))
-}
-
-fn start_logging() {
-    tracing_subscriber::fmt()
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
 }

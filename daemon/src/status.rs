@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde_json::Value;
 use ureq::Agent;
 
-use crate::cli::{ServeArguments, Sources, StatusArguments};
+use crate::cli::DaemonArguments;
 use crate::config::Config;
+use crate::control;
 use crate::display::{counted, percent, ranges, size, table};
 use crate::error::Error;
 
@@ -52,11 +53,12 @@ fn ratio(value: &Value) -> Option<String> {
     value.as_f64().map(percent)
 }
 
-pub fn status(StatusArguments { config, listen, json }: StatusArguments) -> Result<String, Error> {
-    let sources = Sources { model: None, config };
-    let address = Config::resolve(ServeArguments { sources, listen, ..Default::default() })?.listen;
-    let status = fetch(&address).map_err(|error| Error::NoStatus(address, error.to_string()))?;
-    Ok(if json { format!("{status:#}") } else { describe(&status) })
+pub fn status(arguments: &DaemonArguments) -> Result<String, Error> {
+    let address = Config::address(arguments)?;
+    // A daemon on this machine is asked through its control socket, which works under TLS too.
+    let status = control::status(&address).or_else(|_| fetch(&address));
+    let status = status.map_err(|error| Error::NoStatus(address, error.to_string()))?;
+    Ok(if arguments.json { format!("{status:#}") } else { describe(&status) })
 }
 
 fn fetch(address: &str) -> Result<Value, Box<dyn std::error::Error>> {

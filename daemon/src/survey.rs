@@ -34,20 +34,6 @@ impl Survey {
         Ok(survey)
     }
 
-    /// Downloads what was only outlined.
-    pub fn fetch(&mut self, config: &Config) -> Result<(), Error> {
-        for (files, model) in
-            self.files.iter_mut().zip(&config.models).filter(|(files, _)| files.is_outline())
-        {
-            *files = model.source.fetch()?;
-        }
-        Ok(())
-    }
-
-    pub fn has_downloads(&self) -> bool {
-        self.files.iter().any(ModelFiles::is_outline)
-    }
-
     pub fn plan(&self, machine: &Machine) -> Result<Plan, PlanError> {
         Plan::new(machine, &self.demands)
     }

@@ -58,9 +58,19 @@ impl ApiError {
             .retry_after(Duration::from_secs(2))
     }
 
+    pub(crate) fn draining() -> Self {
+        let detail = ErrorDetail::server("the server is finishing its requests, and will then stop");
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail.with_code("draining"))
+    }
+
     pub(crate) fn too_many_connections() -> Self {
         let message = "the server has too many open connections; try again later";
         Self::overloaded("too_many_connections", message, Duration::ZERO)
+    }
+
+    pub(crate) fn too_many_bodies() -> Self {
+        let message = "the server is receiving too many large requests at once; try again later";
+        Self::overloaded("too_many_bodies", message, Duration::ZERO)
     }
 
     pub(crate) fn worker_failed() -> Self {
@@ -79,6 +89,11 @@ impl ApiError {
     /// The SDKs ignore, or give up on, a wait of more than a minute.
     fn retry_after(self, wait: Duration) -> Self {
         Self { retry_after_seconds: Some((wait.as_secs() + 1).min(60)), ..self }
+    }
+
+    /// Our own, and so never a client's text.
+    pub(crate) fn code(&self) -> Option<&str> {
+        self.detail.code.as_deref()
     }
 
     pub(crate) fn outcome(&self) -> Outcome {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, StatusCode};
@@ -11,9 +12,9 @@ use axum::response::{IntoResponse, Response};
 use numaserve_protocol::ErrorDetail;
 use sha2::{Digest, Sha256};
 
-use crate::App;
 use crate::error::ApiError;
 use crate::scheduler::Tenant;
+use crate::{App, RequestId};
 
 #[derive(Clone, PartialEq)]
 pub struct Key {
@@ -48,6 +49,10 @@ impl Keys {
         Self { by_digest: keys.into_iter().map(forget_secret).collect(), share_cache }
     }
 
+    pub(crate) fn are_required(&self) -> bool {
+        !self.by_digest.is_empty()
+    }
+
     fn caller(&self, secret: &[u8]) -> Option<Caller> {
         let id = digest(secret);
         let key = self.by_digest.get(&id);
@@ -63,7 +68,7 @@ impl Keys {
             tenant: Tenant { id, weight, is_background },
             cache_scope,
         };
-        (key.is_some() || self.by_digest.is_empty()).then_some(caller)
+        (key.is_some() || !self.are_required()).then_some(caller)
     }
 }
 
@@ -76,15 +81,20 @@ fn secret_in(headers: &HeaderMap) -> &[u8] {
     }
 }
 
-pub(crate) async fn authenticate(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let Some(caller) = app.settings.keys.caller(secret_in(request.headers())) else {
+pub(crate) async fn authenticate(
+    State(app): State<Arc<App>>,
+    Extension(id): Extension<RequestId>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let Some(caller) = app.settings().keys.caller(secret_in(request.headers())) else {
         let message =
             "the API key is missing or unknown; send one of this server's as `Authorization: Bearer KEY`";
         let error = ApiError::new(
             StatusCode::UNAUTHORIZED,
             ErrorDetail::invalid(message).with_code("invalid_api_key"),
         );
-        app.fleet.requests_without_model.count(error.outcome());
+        app.fleet.without_model.turned_away(&id, None, &error);
         return ([(WWW_AUTHENTICATE, "Bearer")], error).into_response();
     };
     request.extensions_mut().insert(caller);

@@ -18,9 +18,10 @@ pub(crate) async fn health() -> Json<Value> {
     Json(json!({"status": "ok"}))
 }
 
-/// A load balancer sends requests for any model, so each must have a replica.
 pub(crate) async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    if app.fleet.snapshots().iter().all(|pool| pool.replicas.iter().any(|(state, _)| state.can_serve())) {
+    if app.is_draining() {
+        Err(ApiError::draining())
+    } else if app.fleet.is_ready() {
         Ok(health().await)
     } else {
         Err(ApiError::not_ready())
@@ -28,22 +29,30 @@ pub(crate) async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>, Ap
 }
 
 pub(crate) async fn status(State(app): State<Arc<App>>) -> Json<Value> {
+    Json(describe(&app))
+}
+
+pub(crate) fn describe(app: &App) -> Value {
     let pools = app.fleet.snapshots();
     let replicas = pools
         .iter()
-        .flat_map(|pool| pool.replicas.iter().map(|(state, replica)| describe(pool.model, *state, replica)));
-    Json(json!({
+        .flat_map(|pool| &pool.replicas)
+        .map(|(state, replica)| describe_replica(*state, replica));
+    json!({
         "version": env!("CARGO_PKG_VERSION"),
+        "draining": app.is_draining(),
         "waiting": pools.iter().map(|pool| pool.waiting).sum::<usize>(),
         "replicas": replicas.collect::<Vec<_>>(),
-    }))
+    })
 }
 
-fn describe(model: &str, state: ReplicaState, Replica { seat, last_failure, worker, .. }: &Replica) -> Value {
-    let (loaded, proof) = (worker.serving.as_ref().map(|(_, loaded)| loaded), worker.proof.as_ref());
+fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .. }: &Replica) -> Value {
+    let (loaded, proof) = (worker.loaded.as_ref(), worker.proof.as_ref());
     json!({
         "id": seat.id,
-        "model": model,
+        "model": seat.model,
+        "source": seat.source,
+        "sockets": seat.sockets,
         "nodes": seat.nodes,
         "cpus": seat.cpus,
         "prefill_threads": seat.prefill_threads,
@@ -69,5 +78,5 @@ fn describe(model: &str, state: ReplicaState, Replica { seat, last_failure, work
 }
 
 pub(crate) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&app.fleet.registry, &app.fleet.snapshots()))
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&app))
 }

@@ -1,6 +1,9 @@
 //! What is known of one replica: what was planned, and what was then seen.
 
-use numaserve_protocol::Loaded;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use numaserve_protocol::{Loaded, Timings};
 
 use crate::worker::Worker;
 
@@ -9,6 +12,13 @@ use crate::worker::Worker;
 pub struct Seat {
     /// Unique among all models' replicas.
     pub id: usize,
+    /// The id of the model that its worker has, which during a reload may not be its pool's.
+    pub model: String,
+    /// The name that the model's source implies.
+    pub source: String,
+    /// Replicas with the same number read a prompt alike.
+    pub edition: u64,
+    pub sockets: Vec<usize>,
     pub nodes: Vec<usize>,
     pub cpus: Vec<usize>,
     pub prefill_threads: usize,
@@ -35,18 +45,46 @@ pub struct Proof {
 #[derive(Clone, Default)]
 pub(crate) struct Replica {
     pub seat: Seat,
-    pub starts: u64,
+    pub failures: u64,
+    pub prefill: Work,
+    pub decode: Work,
     pub last_failure: Option<&'static str>,
     pub worker: WorkerRecord,
+}
+
+/// Of all completed requests.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    pub tokens: f64,
+    pub seconds: f64,
+}
+
+impl Replica {
+    pub(crate) fn note(&mut self, timings: Timings) {
+        self.prefill.tokens += timings.prompt_n as f64;
+        self.prefill.seconds += timings.prompt_ms / 1e3;
+        // The first token comes from the prefill.
+        self.decode.tokens += timings.predicted_n.saturating_sub(1) as f64;
+        self.decode.seconds += timings.predicted_ms / 1e3;
+    }
 }
 
 /// Starts afresh with each worker process.
 #[derive(Clone, Default)]
 pub(crate) struct WorkerRecord {
     pub pid: Option<u32>,
-    /// Its socket and its report, once it can serve.
-    pub serving: Option<(Worker, Loaded)>,
+    /// While it may be given requests.
+    pub line: Option<Worker>,
+    pub loaded: Option<Loaded>,
+    /// Of its context, by the request that it runs.
+    pub tokens_in_use: Arc<AtomicUsize>,
     pub proof: Option<Proof>,
     pub has_answered: bool,
     pub cache_bytes: u64,
+}
+
+impl WorkerRecord {
+    pub(crate) fn tokens_in_use(&self) -> usize {
+        self.tokens_in_use.load(Ordering::Relaxed)
+    }
 }

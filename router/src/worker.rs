@@ -17,6 +17,7 @@ use numaserve_protocol::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::net::UnixSocket;
+use tokio::sync::watch;
 
 const MOST_REPLY_BYTES: usize = 32 << 20;
 /// Enough for an answer, its cancel, and prompts that are checked meanwhile.
@@ -48,12 +49,19 @@ async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, WorkerError> {
 }
 
 #[derive(Clone)]
-pub(crate) struct Worker(Arc<Connections>);
+pub(crate) struct Worker {
+    connections: Arc<Connections>,
+    /// See [`crate::Seat::edition`].
+    pub edition: u64,
+    /// Counts the clones.
+    in_use: watch::Receiver<()>,
+}
 
 struct Connections {
     socket: PathBuf,
     /// Some may still be receiving a reply.
     kept: Mutex<Vec<SendRequest<Body>>>,
+    users: watch::Sender<()>,
 }
 
 impl Connections {
@@ -84,8 +92,15 @@ impl Connections {
 }
 
 impl Worker {
-    pub(crate) fn at(socket: PathBuf) -> Self {
-        Self(Arc::new(Connections { socket, kept: Mutex::default() }))
+    pub(crate) fn at(socket: PathBuf, edition: u64) -> Self {
+        let (users, in_use) = watch::channel(());
+        Self { connections: Arc::new(Connections { socket, kept: Mutex::default(), users }), edition, in_use }
+    }
+
+    /// Completes when every clone has been dropped.
+    pub(crate) async fn released(self) {
+        drop(self.in_use);
+        self.connections.users.closed().await;
     }
 
     pub(crate) async fn prepare(&self, id: &str, request: &Generation) -> Result<Prepared, WorkerError> {
@@ -125,12 +140,12 @@ impl Worker {
             .header(REQUEST_ID_HEADER, id)
             .body(Body::from(serde_json::to_vec(body).map_err(broken)?))
             .map_err(broken)?;
-        let mut connection = self.0.take().await?;
+        let mut connection = self.connections.take().await?;
         let response = connection.try_send_request(request).await.map_err(|mut error| {
             error.take_message().map_or_else(|| broken(error.into_error()), |_| WorkerError::Unreachable)
         });
         let response = response?.map(Body::new);
-        self.0.keep(connection);
+        self.connections.keep(connection);
         match response.status() {
             status if status.is_success() => Ok(response.into_body()),
             StatusCode::BAD_REQUEST => {

@@ -1,4 +1,4 @@
-"""Times what the router adds to a request, and how soon a cancel frees a replica at 8,000 tokens of context.
+"""Times what the router adds to a request, a scrape, and a cancel at 8,000 tokens of context.
 
 latencies.py PATH/TO/numaserve TINY.gguf MODEL...
 """
@@ -62,6 +62,24 @@ def router_cost(binary: str, model: str) -> None:
         )
 
 
+def scrape_cost(binary: str, model: str) -> None:
+    def milliseconds(path: bytes) -> float:
+        started = time.perf_counter()
+        connection.sendall(b"GET %s HTTP/1.1\r\nhost: x\r\n\r\n" % path)
+        received = read_until(connection, b"\r\n\r\n")
+        head, _, body = received.partition(b"\r\n\r\n")
+        missing = int(head.partition(b"content-length:")[2].split()[0]) - len(body)
+        while missing > 0:
+            missing -= len(connection.recv(missing))
+        return 1000 * (time.perf_counter() - started)
+
+    with numaserve(binary, model, "--replicas", "2") as url, connect(url) as connection:
+        times = [milliseconds(b"/metrics") for _ in range(REQUESTS)]
+    print(
+        f"a scrape: median {statistics.median(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[-1]:.2f}"
+    )
+
+
 def milliseconds_to_free(url: str, prompt: list[int], in_decode: bool, seconds: float) -> float:
     with connect(url) as connection:
         send(connection, {"prompt": prompt, "stream": True, "ignore_eos": True, "logit_bias": {"300": 100}})
@@ -98,5 +116,6 @@ if __name__ == "__main__":
         print(f"The client, the router and the worker on {len(cpus)} CPUs")
         os.sched_setaffinity(0, cpus)
         router_cost(sys.argv[1], sys.argv[2])
+    scrape_cost(sys.argv[1], sys.argv[2])
     for name in sys.argv[3:]:
         cancel_cost(sys.argv[1], name)

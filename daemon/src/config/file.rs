@@ -10,7 +10,8 @@ use toml::Spanned;
 use super::chat::EffortName;
 use super::indexes::Indexes;
 use super::keys::{self, KeyTable};
-use super::{ConfigError, Kernels, Placement};
+use super::origin::Origin;
+use super::{ConfigError, Kernels, LogFormat, Placement, Secrets};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -19,9 +20,17 @@ const FORMAT_VERSION: u32 = 1;
 pub struct ConfigFile {
     version: Option<Spanned<u32>>,
     pub listen: Option<String>,
+    pub agent_listen: Option<String>,
+    pub tls_certificate_file: Option<Spanned<PathBuf>>,
+    pub tls_key_file: Option<Spanned<PathBuf>>,
+    pub cors_origins: Vec<Spanned<Origin>>,
+    pub max_connections: Option<NonZeroUsize>,
+    pub client_timeout_seconds: Option<NonZeroU32>,
+    pub log_format: Option<LogFormat>,
     pub queue: Option<usize>,
     pub queue_mib: Option<NonZeroU32>,
     pub max_wait_seconds: Option<u32>,
+    pub drain_notice_seconds: Option<u32>,
     pub drain_seconds: Option<u32>,
     pub placement: Option<Placement>,
     pub placement_check_seconds: Option<NonZeroU32>,
@@ -59,7 +68,7 @@ pub struct ModelTable {
 }
 
 impl ConfigFile {
-    pub fn read(path: &Path) -> Result<Self, ConfigError> {
+    pub fn read(path: &Path, secrets: Secrets) -> Result<Self, ConfigError> {
         let text =
             std::fs::read_to_string(path).map_err(|error| ConfigError::Unreadable(path.into(), error))?;
         let invalid = |offset: usize, problem: String| {
@@ -81,7 +90,19 @@ impl ConfigFile {
         if let Some(table) = file.model.iter().skip(1).find(|table| table.get_ref().source.is_none()) {
             return Err(invalid(table.span().start, "this [[model]] table lacks `source = \"...\"`".into()));
         }
-        for table in std::mem::take(&mut file.key) {
+        if let (Some(one), None) | (None, Some(one)) = (&file.tls_certificate_file, &file.tls_key_file) {
+            return Err(invalid(
+                one.span().start,
+                "TLS needs both `tls_certificate_file` and `tls_key_file`".into(),
+            ));
+        }
+        if let Some(any) =
+            file.cors_origins.iter().find(|origin| origin.get_ref().0 == "*" && file.key.is_empty())
+        {
+            let problem = "with no keys, `*` would let every web page use this server; add a [[key]], or list the origins";
+            return Err(invalid(any.span().start, problem.into()));
+        }
+        for table in std::mem::take(&mut file.key).into_iter().filter(|_| secrets == Secrets::Read) {
             let start = table.span().start;
             let key =
                 keys::resolve(table.into_inner(), &file.keys).map_err(|problem| invalid(start, problem))?;
@@ -106,6 +127,9 @@ fn explain(message: &str, line: &str) -> String {
         }
         _ if message.ends_with("expected a sequence") && line.contains("aliases") => {
             "`aliases` is a list, as in `aliases = [\"gpt-4o\"]`".into()
+        }
+        _ if message.ends_with("expected a sequence") && line.contains("cors_origins") => {
+            "`cors_origins` is a list, as in `cors_origins = [\"https://chat.example.com\"]`".into()
         }
         // For these two, serde would quote a secret.
         _ if message.ends_with("KeyTable") || message.ends_with("a sequence") && !line.contains("model") => {

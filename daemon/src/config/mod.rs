@@ -5,6 +5,7 @@ mod file;
 mod indexes;
 mod keys;
 mod model;
+mod origin;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -13,10 +14,10 @@ use std::time::Duration;
 use clap::ValueEnum;
 use numaserve_models::ModelError;
 use numaserve_protocol::{DiskSpec, KernelChoice};
-use numaserve_router::{Key, Limits};
+use numaserve_router::{Key, Keys, Limits, Settings, Tls, TlsError};
 use serde::Deserialize;
 
-use crate::cli::ServeArguments;
+use crate::cli::{DaemonArguments, ServeArguments};
 use file::ConfigFile;
 pub use model::{ModelConfig, Overrides};
 
@@ -40,6 +41,10 @@ pub enum ConfigError {
     Template(PathBuf, std::io::Error),
     #[error(transparent)]
     Model(#[from] ModelError),
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error("a reload cannot change {0}; undo that, or restart the daemon")]
+    NeedsRestart(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize)]
@@ -89,6 +94,31 @@ impl TryFrom<String> for Placement {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize)]
+#[serde(try_from = "String")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+    Journald,
+}
+
+impl TryFrom<String> for LogFormat {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        Self::from_str(&name, true)
+            .map_err(|_| format!("unknown log format {name:?}; use \"text\", \"json\" or \"journald\""))
+    }
+}
+
+/// Only the daemon can be expected to have them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Secrets {
+    Read,
+    Skip,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Supervision {
     pub placement: Placement,
@@ -97,12 +127,22 @@ pub struct Supervision {
     pub stall: Duration,
 }
 
+const USUAL_ADDRESS: &str = "127.0.0.1:8080";
+
 pub struct Config {
     pub listen: String,
+    pub agent_listen: Option<String>,
+    pub tls: Option<Tls>,
+    pub cors_origins: Vec<String>,
+    pub max_connections: usize,
+    pub client_timeout: Duration,
+    pub log_format: LogFormat,
     pub queue: Limits,
     pub keys: Vec<Key>,
     pub share_prompt_cache: bool,
     pub prompt_cache_disk: Option<DiskSpec>,
+    /// How long load balancers get to notice a stop, before the port closes.
+    pub drain_notice: Duration,
     pub drain: Duration,
     pub supervision: Supervision,
     /// Empty if none was named.
@@ -113,9 +153,12 @@ pub struct Config {
 
 impl Config {
     pub fn resolve(
-        ServeArguments { sources, listen, queue, flags }: ServeArguments,
+        ServeArguments { sources, listen, queue, log_format, flags }: ServeArguments,
+        secrets: Secrets,
     ) -> Result<Self, ConfigError> {
-        let file = sources.config.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
+        let file =
+            sources.config.map(|path| ConfigFile::read(&path, secrets)).transpose()?.unwrap_or_default();
+        let tls_files = file.tls_certificate_file.zip(file.tls_key_file).filter(|_| secrets == Secrets::Read);
         let mut tables = file.model.into_iter().map(toml::Spanned::into_inner);
         let mut first = tables.next().unwrap_or_default();
         first.source = sources.model.or(first.source);
@@ -127,7 +170,16 @@ impl Config {
         let seconds = |given: Option<u32>, default| Duration::from_secs(given.unwrap_or(default).into());
         let bytes = |mib: Option<NonZeroU32>, default| u64::from(mib.map_or(default, u32::from)) << 20;
         Ok(Self {
-            listen: listen.or(file.listen).unwrap_or_else(|| "127.0.0.1:8080".into()),
+            listen: listen.or(file.listen).unwrap_or_else(|| USUAL_ADDRESS.into()),
+            drain_notice: seconds(file.drain_notice_seconds, if file.agent_listen.is_some() { 3 } else { 0 }),
+            agent_listen: file.agent_listen,
+            tls: tls_files
+                .map(|(certificate, key)| Tls::read(certificate.get_ref(), key.get_ref()))
+                .transpose()?,
+            cors_origins: file.cors_origins.into_iter().map(|origin| origin.into_inner().0).collect(),
+            max_connections: file.max_connections.map_or(8192, usize::from),
+            client_timeout: seconds(file.client_timeout_seconds.map(u32::from), 120),
+            log_format: log_format.or(file.log_format).unwrap_or_default(),
             queue: Limits {
                 places: queue.or(file.queue).unwrap_or(64),
                 bytes: bytes(file.queue_mib, 256).try_into().unwrap_or(usize::MAX),
@@ -147,6 +199,27 @@ impl Config {
             models,
             unnamed,
         })
+    }
+
+    /// Where the daemon with these arguments listens.
+    pub fn address(DaemonArguments { config, listen, .. }: &DaemonArguments) -> Result<String, ConfigError> {
+        let file =
+            config.as_ref().filter(|_| listen.is_none()).map(|path| ConfigFile::read(path, Secrets::Skip));
+        Ok(listen
+            .clone()
+            .or(file.transpose()?.and_then(|file| file.listen))
+            .unwrap_or_else(|| USUAL_ADDRESS.into()))
+    }
+
+    pub fn router_settings(&self) -> Settings {
+        Settings {
+            keys: Keys::new(self.keys.iter().cloned(), self.share_prompt_cache),
+            cors_origins: self.cors_origins.clone(),
+            tls: self.tls.clone(),
+            max_connections: self.max_connections,
+            client_timeout: self.client_timeout,
+            stop_grace: self.supervision.stall,
+        }
     }
 }
 

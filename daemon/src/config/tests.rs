@@ -9,7 +9,7 @@ fn resolve(text: &str, mut arguments: ServeArguments) -> Result<Config, ConfigEr
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     arguments.sources.config = Some(file.path().into());
-    Config::resolve(arguments)
+    Config::resolve(arguments, Secrets::Read)
 }
 
 fn naming(model: &str) -> ServeArguments {
@@ -82,10 +82,39 @@ fn version_1_opens_whole_however_it_was_saved() {
 }
 
 #[test]
+fn version_1_says_how_clients_are_met() {
+    let config =
+        resolve(&VERSION_1.replace("json", "JSON").replace("https", "HTTPS"), ServeArguments::default())
+            .unwrap();
+    assert_eq!(
+        (config.agent_listen.as_deref(), config.log_format),
+        (Some("127.0.0.1:9001"), LogFormat::Json)
+    );
+    assert_eq!(config.cors_origins, ["https://chat.example.com", "http://localhost:3000"]);
+    assert_eq!(
+        (config.max_connections, config.client_timeout.as_secs(), config.drain_notice.as_secs()),
+        (29, 31, 37)
+    );
+}
+
+#[test]
+fn every_shipped_config_loads_and_names_a_model() {
+    let examples = std::fs::read_dir("../config").unwrap().map(|file| file.unwrap().path());
+    let files = Vec::from_iter(examples.chain(["../deploy/debian/numaserve.toml".into()]));
+    for file in &files {
+        let config = resolve(&std::fs::read_to_string(file).unwrap(), ServeArguments::default());
+        assert!(!config.unwrap().models.is_empty(), "{file:?}");
+    }
+    assert!(files.len() >= 5);
+}
+
+#[test]
 fn the_shipped_example_holds_the_defaults() {
     let example = resolve(include_str!("../../../config/numaserve.toml"), ServeArguments::default()).unwrap();
-    let settings = |Config { listen, queue, share_prompt_cache, drain, supervision, models, .. }| {
-        (listen, queue, share_prompt_cache, drain, supervision, models[0].kernels)
+    let settings = |config: Config| {
+        let Config { listen, queue, share_prompt_cache, drain, supervision, models, .. } = config;
+        let clients = (config.cors_origins, config.max_connections, config.client_timeout, config.log_format);
+        (listen, queue, share_prompt_cache, drain, supervision, models[0].kernels, clients)
     };
     assert_eq!(settings(example), settings(resolve("", naming("org/repo")).unwrap()));
 }
@@ -138,6 +167,12 @@ fn a_mistake_is_one_line_with_its_place_and_its_fix() {
         ("key = '777'", ":1: a key is a [[key]] table"),
         ("key = ['777']", ":1: a key is a [[key]] table"),
         ("[key]\nname = 'a'", ":1: a key is a [[key]] table"),
+        ("cors_origins = ['*']", ":1: with no keys, `*` would let every web page"),
+        ("cors_origins = ['example.com']", ":1: \"example.com\" is not an origin"),
+        ("cors_origins = ['https://a.example.com/chat']", "is not an origin"),
+        ("cors_origins = 'https://example.com'", ":1: `cors_origins` is a list"),
+        ("\ntls_key_file = 'a'", ":2: TLS needs both"),
+        ("log_format = 'xml'", ":1: unknown log format"),
         ("version = 2", ":1: this release reads version 1, not 2"),
         ("queue = 1\nlisten = 127.0.0.1:80", ":2: "),
         ("[[model]]\n[[model]]\nsource = 'a/b'", "no model was given"),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::{DoctorArguments, ServeArguments};
-use crate::config::Config;
+use crate::config::{Config, Secrets};
 use crate::display::{counted, listed, size, table};
 use crate::error::Error;
 use crate::launcher::Launcher;
@@ -57,7 +57,7 @@ impl Finding {
 }
 
 pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<String, Error> {
-    let config = Config::resolve(ServeArguments { sources, ..Default::default() })?;
+    let config = Config::resolve(ServeArguments { sources, ..Default::default() }, Secrets::Skip)?;
     let (binder, survey) = (Arc::new(Binder::new()?), Survey::outline(&config)?);
     let machine = Machine::detect()?;
     let plan = survey.plan(&machine);

@@ -89,6 +89,14 @@ impl Machine {
         (0..=cores).rfind(within_quota).unwrap_or_default()
     }
 
+    /// As if that many bytes on the node had been freed.
+    pub fn give_back(&mut self, node: usize, bytes: u64) {
+        let on_node = self.nodes.iter_mut().filter(|own| own.id == node).map(|node| &mut node.memory);
+        for memory in on_node.chain([&mut self.memory_limit]).flatten() {
+            memory.available = (memory.available + bytes).min(Memory::empty(memory.total).available);
+        }
+    }
+
     /// As it would be with nothing else running.
     pub fn emptied(&self) -> Self {
         let mut machine = self.clone();

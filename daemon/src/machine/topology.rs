@@ -51,18 +51,18 @@ impl Machine {
         }
         // hwloc heeds a cpuset, but not `taskset`.
         let allowed = topology.cpu_binding(CpuBindingFlags::THREAD).map_err(unreadable)?;
-        let (mut machine, groups) = (describe(&topology, &allowed), ControlGroups::own());
-        for node in &mut machine.nodes {
+        Ok(Self { simulated: false, ..describe(&topology, &allowed) }.remeasured())
+    }
+
+    /// With the memory and the limits that there are now.
+    pub fn remeasured(mut self) -> Self {
+        for node in &mut self.nodes {
             if let (Some(memory), Some(free)) = (&mut node.memory, free_bytes_of_node(node.id)) {
                 *memory = Memory::new(memory.total, free);
             }
         }
-        Ok(Self {
-            cpu_quota: groups.cpu_quota(),
-            memory_limit: groups.memory_limit(),
-            simulated: false,
-            ..machine
-        })
+        let groups = ControlGroups::own();
+        Self { cpu_quota: groups.cpu_quota(), memory_limit: groups.memory_limit(), ..self }
     }
 
     pub fn from_xml_file(path: &Path) -> Result<Self, TopologyError> {

@@ -3,12 +3,12 @@
 mod backoff;
 mod failure;
 mod process;
+mod siblings;
 mod stall;
 
 use std::future::ready;
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use numaserve_protocol::{Loaded, Progress, WorkerSpec};
@@ -25,6 +25,7 @@ use crate::proof::prove;
 use backoff::Backoff;
 use failure::Failure;
 use process::{OomKills, WorkerProcess};
+pub use siblings::Siblings;
 use stall::{Sign, sign_of_loading, stalled};
 
 /// A request sees a dying worker's socket close before we see its exit, which says more.
@@ -36,24 +37,18 @@ pub struct Supervisor {
     pub id: usize,
     pub plan: ReplicaPlan,
     pub spec: WorkerSpec,
-    pub settings: Supervision,
+    pub settings: watch::Receiver<Supervision>,
     pub launcher: Launcher,
     pub slot: Slot,
     pub siblings: Arc<Siblings>,
-    /// Set when the workers are to end.
-    pub stop: watch::Receiver<bool>,
+    pub stop: watch::Receiver<Option<Stop>>,
 }
 
-/// What the supervisors of one model's replicas share.
-pub struct Siblings {
-    one_has_loaded: AtomicBool,
-    yet_to_fail: AtomicUsize,
-}
-
-impl Siblings {
-    pub fn new(count: usize) -> Self {
-        Self { one_has_loaded: false.into(), yet_to_fail: count.into() }
-    }
+/// How a supervisor is to end its worker.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stop {
+    AfterItsRequest,
+    Now,
 }
 
 /// How far one worker got.
@@ -70,12 +65,7 @@ impl Supervisor {
         loop {
             let mut career = Career::default();
             let Err(failure) = self.run_one_worker(&mut career).await else { return Ok(()) };
-            let is_last_to_fail = failure.may_be_the_models_fault()
-                && !std::mem::replace(&mut has_failed, true)
-                && self.siblings.yet_to_fail.fetch_sub(1, Ordering::Relaxed) == 1;
-            if (is_last_to_fail || failure.is_permanent())
-                && !self.siblings.one_has_loaded.load(Ordering::Relaxed)
-            {
+            if self.siblings.give_up_after(&failure, &mut has_failed) {
                 let (reason, permanent) = (failure.to_string(), failure.is_permanent());
                 return Err(Error::Load { model: self.spec.model_files[0].clone(), reason, permanent });
             }
@@ -83,9 +73,10 @@ impl Supervisor {
             let served = career.ready_at.map(|at| at.elapsed()).unwrap_or_default();
             let delay = backoff.after_serving(served, career.has_answered);
             tracing::error!("replica {} is down: {failure}; restarting it in {delay:?}", self.id);
-            if timeout(delay, self.told_to_stop()).await.is_ok() {
+            if timeout(delay, self.told(Stop::AfterItsRequest)).await.is_ok() {
                 return Ok(());
             }
+            self.slot.restarting();
         }
     }
 
@@ -95,7 +86,7 @@ impl Supervisor {
         let handle = self.slot.worker_started(worker.pid);
         let ended = tokio::select! {
             biased;
-            () = async { self.told_to_stop().await; self.let_save(&handle).await } => Ok(()),
+            () = self.wind_down(&handle) => Ok(()),
             failure = self.watch(&mut worker, &handle, &oom_kills, career) => Err(failure),
         };
         career.has_answered = handle.has_answered();
@@ -111,8 +102,12 @@ impl Supervisor {
         })
     }
 
-    /// Waits for the last prompts to reach the disk.
-    async fn let_save(&self, handle: &WorkerHandle) {
+    /// Once told to stop, waits for what the worker may finish: its request, and its writing to the disk.
+    async fn wind_down(&self, handle: &WorkerHandle) {
+        tokio::select! {
+            () = async { self.told(Stop::AfterItsRequest).await; handle.retire().await } => {}
+            () = self.told(Stop::Now) => {}
+        }
         let saved = async {
             while matches!(handle.probe(&self.spec.socket).await, Probe::Answer(Progress::Saving)) {
                 sleep(LOOK_AT_SAVING).await;
@@ -127,13 +122,13 @@ impl Supervisor {
     /// before it is gone.
     async fn kill(&self, worker: WorkerProcess) -> Option<std::io::Result<ExitStatus>> {
         let give_up = async {
-            sleep(self.settings.stall).await;
+            sleep(self.settings().stall).await;
             self.slot.failed(Failure::Unresponsive.name());
             tracing::error!(
                 "replica {}'s worker is stuck in the kernel, and holds its memory until it dies",
                 self.id
             );
-            self.told_to_stop().await;
+            self.told(Stop::Now).await;
         };
         tokio::select! {
             status = worker.kill() => Some(status),
@@ -148,7 +143,7 @@ impl Supervisor {
         oom_kills: &OomKills,
         career: &mut Career,
     ) -> Failure {
-        let (pid, limit) = (worker.pid, self.settings.stall);
+        let (pid, limit) = (worker.pid, self.settings().stall);
         let loaded = tokio::select! {
             report = worker.start_report() => match report {
                 Some(Ok(loaded)) => loaded,
@@ -157,7 +152,7 @@ impl Supervisor {
             },
             () = stalled(limit, || ready(sign_of_loading(pid))) => return Failure::Stalled(limit),
         };
-        self.siblings.one_has_loaded.store(true, Ordering::Relaxed);
+        self.siblings.loaded();
         let serve = async {
             let proof = self.first_proof(pid).await;
             handle.proved(proof.clone());
@@ -166,14 +161,26 @@ impl Supervisor {
             }
             self.announce(&loaded, &proof);
             handle.ready(self.spec.socket.clone(), loaded);
+            self.siblings.ready();
             career.ready_at = Some(Instant::now());
             self.keep_proving(pid, handle, proof).await
         };
         tokio::select! {
             failure = worker.ending() => failure,
             failure = serve => failure,
-            () = stalled(limit, || self.sign_of_serving(handle, oom_kills)) => Failure::Stalled(limit),
+            failure = self.stall_in_service(handle, oom_kills) => failure,
             () = async { handle.condemned().await; sleep(WAIT_FOR_EXIT).await } => Failure::Unresponsive,
+        }
+    }
+
+    async fn stall_in_service(&self, handle: &WorkerHandle, oom_kills: &OomKills) -> Failure {
+        let mut settings = self.settings.clone();
+        loop {
+            let limit = settings.borrow_and_update().stall;
+            tokio::select! {
+                () = stalled(limit, || self.sign_of_serving(handle, oom_kills)) => return Failure::Stalled(limit),
+                Ok(()) = settings.changed() => {}
+            }
         }
     }
 
@@ -196,7 +203,7 @@ impl Supervisor {
     /// Completes only under strict placement, once a misplaced worker has finished its request.
     async fn keep_proving(&self, pid: u32, handle: &WorkerHandle, mut last: Proof) -> Failure {
         loop {
-            sleep(self.settings.placement_check).await;
+            sleep(self.settings().placement_check).await;
             // It could be read before, so the worker is dying or we are short of descriptors.
             let Some(proof) = self.prove(pid).await else { continue };
             handle.proved(proof.clone());
@@ -227,7 +234,7 @@ impl Supervisor {
 
     fn judge(&self, Proof { problems, .. }: &Proof, known: &[String]) -> Option<Failure> {
         if problems.len() > known.len() {
-            if self.settings.placement == Placement::Strict {
+            if self.settings().placement == Placement::Strict {
                 return Some(Failure::Misplaced(problems.clone()));
             }
             tracing::warn!("replica {} is misplaced: {}", self.id, problems.join(", and "));
@@ -250,7 +257,12 @@ impl Supervisor {
         );
     }
 
-    async fn told_to_stop(&self) {
-        drop(self.stop.clone().wait_for(|&stop| stop).await);
+    fn settings(&self) -> Supervision {
+        *self.settings.borrow()
+    }
+
+    /// That, or something more urgent.
+    async fn told(&self, stop: Stop) {
+        drop(self.stop.clone().wait_for(|&told| told >= Some(stop)).await);
     }
 }

@@ -22,7 +22,7 @@ pub(crate) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
 ) -> Result<T, ApiError> {
     let _turn = checkers.turns.acquire().await;
     let mut failure = ApiError::not_ready();
-    for worker in checkers.workers() {
+    for worker in Box::pin(checkers.workers()).await {
         match timeout(PREPARE_LIMIT, Box::pin(ask(worker))).await {
             Ok(Ok(read)) => return Ok(read),
             Ok(Err(WorkerError::Refused(detail))) => {

@@ -10,13 +10,13 @@ use axum::http::StatusCode;
 use numaserve_protocol::{ChunkChoice, FinishReason, Generation, Timings, Usage};
 use tokio::sync::mpsc;
 
+use crate::RequestId;
 use crate::error::ApiError;
 use crate::keys::Caller;
 use crate::metrics::Outcome;
 use crate::pool::{Pool, Ticket};
 use crate::scheduler::Report;
 use crate::worker::{Worker, WorkerError};
-use crate::{RequestId, Settings};
 use relay::Relay;
 
 pub(crate) struct Finish {
@@ -27,7 +27,7 @@ pub(crate) struct Finish {
 
 pub(crate) enum Output {
     /// Comes again if the request is tried on another replica.
-    Started { replica: usize },
+    Started { replica: usize, model: Box<str> },
     /// An answer's finish reason comes alone, and the last answer's in [`Finish`].
     Piece(Box<ChunkChoice>),
     /// Boxed, because every stream's channel has room for 32 outputs.
@@ -57,7 +57,7 @@ impl Deaths {
         if self.0 > 1 {
             return Err(ApiError::killed_two_workers());
         }
-        pool.metrics.retries.inc();
+        pool.metrics().retries.inc();
         Ok(())
     }
 }
@@ -65,23 +65,30 @@ impl Deaths {
 /// Checks and queues a request, which then runs in a task of its own: that must outlive a client that leaves.
 pub(crate) async fn submit(
     pool: &Arc<Pool>,
-    settings: &Settings,
-    Submission { id: RequestId(id), caller, mut request, bytes }: Submission,
+    stop_grace: Duration,
+    Submission { id, caller, mut request, bytes }: Submission,
 ) -> Result<Outputs, ApiError> {
     let (arrived, mut deaths) = (Instant::now(), Deaths::default());
     request.cache_scope = caller.cache_scope;
     let (mut ticket, checkers) = Ticket::new(pool, caller.tenant, bytes);
-    let asked = (id.as_str(), &request);
-    let prepare = |worker: Worker| async move { worker.prepare(asked.0, asked.1).await };
+    let asked = (id.0.as_str(), &request);
+    let prepare =
+        |worker: Worker| async move { Ok((worker.prepare(asked.0, asked.1).await?, worker.edition)) };
     let prepared = tokio::select! {
         biased;
-        Err(refusal) = ticket.lease() => return Err(refusal),
-        prepared = check::read(pool, checkers, &mut deaths, prepare) => prepared?,
+        Err(refusal) = ticket.lease() => Err(refusal),
+        prepared = check::read(pool, checkers, &mut deaths, prepare) => prepared,
     };
+    let key_name = caller.key_name;
+    let (prepared, edition) =
+        prepared.inspect_err(|error| pool.metrics().outcomes.turned_away(&id, key_name.as_deref(), error))?;
     ticket.enqueue(&mut request, prepared);
     let (output, outputs) = mpsc::unbounded_channel();
-    let (pool, stop_grace, key_name) = (Arc::clone(pool), settings.stop_grace, caller.key_name);
-    tokio::spawn(Run { pool, stop_grace, id, key_name, request, arrived, output }.complete(ticket, deaths));
+    let (pool, id, trail) = (Arc::clone(pool), id.0, Trail::default());
+    tokio::spawn(
+        Run { pool, stop_grace, id, key_name, request, edition, arrived, output, trail }
+            .complete(ticket, deaths),
+    );
     Ok(outputs)
 }
 
@@ -91,33 +98,50 @@ struct Run {
     id: String,
     key_name: Option<String>,
     request: Generation,
+    /// Of the replica that tokenized it.
+    edition: u64,
     arrived: Instant,
     output: mpsc::UnboundedSender<Output>,
+    trail: Trail,
+}
+
+/// What the log is to say of it.
+#[derive(Default)]
+struct Trail {
+    replica: Option<usize>,
+    waited: Option<Duration>,
+    known_tokens: usize,
 }
 
 impl Run {
-    async fn complete(self, ticket: Ticket, deaths: Deaths) {
-        let mut known_tokens = 0;
-        let result = self.wait_and_generate(ticket, deaths, &mut known_tokens).await;
-        let metrics = &self.pool.metrics;
-        let (outcome, usage) = match &result {
-            Ok(finish) => (Outcome::Completed, finish.usage),
-            Err(_) if self.output.is_closed() => (Outcome::Cancelled, Usage::default()),
-            Err(error) => (error.outcome(), Usage::default()),
+    async fn complete(mut self, ticket: Ticket, deaths: Deaths) {
+        let result = self.wait_and_generate(ticket, deaths).await;
+        let (model, elapsed, trail) = (self.pool.model(), self.arrived.elapsed(), &self.trail);
+        let (outcome, usage, error) = match &result {
+            Ok(finish) => {
+                model.metrics.completed(finish.usage, finish.timings, elapsed);
+                (Outcome::Completed, finish.usage, None)
+            }
+            Err(_) if self.output.is_closed() => {
+                model.metrics.cancelled(trail.replica.is_some());
+                (Outcome::Cancelled, Usage::default(), None)
+            }
+            Err(error) => (error.outcome(), Usage::default(), Some(error)),
         };
-        let elapsed = self.arrived.elapsed();
-        metrics.requests.count(outcome);
-        if result.is_ok() {
-            metrics.completed(usage, elapsed);
-        }
+        model.metrics.outcomes.count(outcome, error);
         tracing::info!(
             id = %self.id,
             key = self.key_name,
+            model = model.id(),
+            replica = trail.replica,
+            status = error.map(|error| error.status.as_u16()),
+            code = error.and_then(ApiError::code),
             prompt_tokens = usage.prompt_tokens,
-            known_tokens,
+            known_tokens = trail.known_tokens,
             cached_tokens = usage.prompt_tokens_details.cached_tokens,
             completion_tokens = usage.completion_tokens,
-            ?elapsed,
+            wait_ms = trail.waited.unwrap_or(elapsed).as_millis().try_into().unwrap_or(u64::MAX),
+            total_ms = elapsed.as_millis().try_into().unwrap_or(u64::MAX),
             "request {}",
             outcome.name(),
         );
@@ -125,25 +149,29 @@ impl Run {
     }
 
     async fn wait_and_generate(
-        &self,
+        &mut self,
         mut ticket: Ticket,
         mut deaths: Deaths,
-        known_tokens: &mut usize,
     ) -> Result<Finish, ApiError> {
-        let mut has_started = false;
         loop {
             let lease = tokio::select! {
                 biased;
                 () = self.output.closed() => return Err(ApiError::worker_failed()),
                 lease = ticket.lease() => lease?,
             };
-            if !std::mem::replace(&mut has_started, true) {
-                self.pool.metrics.queue_wait.observe(self.arrived.elapsed().as_secs_f64());
+            if self.trail.replica.replace(lease.replica).is_none() {
+                let waited = *self.trail.waited.insert(self.arrived.elapsed());
+                self.pool.metrics().queue_wait.observe(waited.as_secs_f64());
             }
-            self.send(Output::Started { replica: lease.replica });
-            let mut relay = Relay::new(self, &lease.worker);
+            if lease.worker.edition != self.edition {
+                // A reload has come between, and another model has other tokens.
+                self.request.tokenized = None;
+            }
+            self.send(Output::Started { replica: lease.replica, model: lease.model.as_str().into() });
+            let mut relay = Relay::new(self, &lease);
             // Boxed, or every request that waits would carry room for this.
-            let (answer, report) = match Box::pin(relay.run(&ticket)).await {
+            let ended = Box::pin(relay.run(&ticket)).await;
+            let (answer, report) = match ended {
                 Ok(ended) => ended,
                 Err(WorkerError::Refused(detail)) => {
                     (Err(ApiError::new(StatusCode::BAD_REQUEST, detail)), Report::default())
@@ -164,7 +192,7 @@ impl Run {
                 }
             };
             if let Some(cache) = &report.cache {
-                *known_tokens = cache.known_tokens;
+                self.trail.known_tokens = cache.known_tokens;
                 if let Some(error) = &cache.disk_error {
                     tracing::warn!("replica {} keeps new prompts in memory only: {error}", lease.replica);
                 }

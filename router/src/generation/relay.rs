@@ -1,6 +1,7 @@
 //! One run of a request on one worker.
 
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -11,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Finish, Output, Run};
 use crate::error::ApiError;
-use crate::pool::Ticket;
+use crate::pool::{Lease, Ticket};
 use crate::scheduler::Report;
 use crate::worker::{Worker, WorkerError};
 
@@ -22,38 +23,48 @@ type Stopped = (Result<Finish, ApiError>, Report);
 
 pub(super) struct Relay<'a> {
     run: &'a Run,
-    worker: &'a Worker,
+    lease: &'a Lease,
     pub has_output: bool,
 }
 
 impl<'a> Relay<'a> {
-    pub(super) fn new(run: &'a Run, worker: &'a Worker) -> Self {
-        Self { run, worker, has_output: false }
+    pub(super) fn new(run: &'a Run, lease: &'a Lease) -> Self {
+        Self { run, lease, has_output: false }
     }
 
     pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
-        let (run, worker, accepted) = (self.run, self.worker, Notify::new());
-        tokio::select! {
+        let (run, worker, accepted) = (self.run, &self.lease.worker, Notify::new());
+        let ended = tokio::select! {
             stopped = self.pass_on(&accepted) => stopped,
             failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
-        }
+        };
+        self.lease.tokens_in_use.store(0, Ordering::Relaxed);
+        ended
     }
 
     async fn pass_on(&mut self, accepted: &Notify) -> Result<Stopped, WorkerError> {
-        let run = self.run;
-        let mut chunks = pin!(self.worker.generate(&run.id, &run.request).await?);
+        let (run, metrics, tokens_in_use) = (self.run, self.run.pool.metrics(), &self.lease.tokens_in_use);
+        let prompt_tokens = run.request.tokenized.as_ref().map_or(0, |prompt| prompt.tokens.len());
+        tokens_in_use.store(prompt_tokens, Ordering::Relaxed);
+        let mut chunks = pin!(self.lease.worker.generate(&run.id, &run.request).await?);
         accepted.notify_one();
         let (mut reason, mut usage, mut timings, mut error, mut cache) = (None, None, None, None, None);
         let cut_short = || WorkerError::Broken("its stream ended early".into());
         while let Some(chunk) = chunks.next().await.ok_or_else(cut_short)?? {
             (usage, timings) = (chunk.usage.or(usage), chunk.timings.or(timings));
             (error, cache) = (chunk.error.or(error), chunk.cache.or(cache));
-            run.pool.metrics.invalid_calls.inc_by(chunk.invalid_calls.unwrap_or(0));
+            metrics.invalid_calls.inc_by(chunk.invalid_calls.unwrap_or(0));
             for mut choice in chunk.choices {
                 if !std::mem::replace(&mut self.has_output, true) {
-                    run.pool.metrics.time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
+                    metrics.time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
                 }
                 let (index, finish_reason) = (choice.index, choice.finish_reason.take());
+                if finish_reason.is_some() {
+                    tokens_in_use.store(prompt_tokens, Ordering::Relaxed);
+                } else {
+                    // Nearly every token is a piece of its own.
+                    tokens_in_use.fetch_add(1, Ordering::Relaxed);
+                }
                 if index >= run.request.choices() {
                     return Err(WorkerError::Broken("it gave an answer too many".into()));
                 } else if choice.has_output() {

@@ -43,12 +43,12 @@ impl Reply {
         }
     }
 
-    async fn whole(self, mut outputs: Outputs) -> Response {
+    async fn whole(mut self, mut outputs: Outputs) -> Response {
         let (mut header, mut choices) = (None, Vec::new());
         choices.resize_with(self.choices, || Choice::starting_with(&self.echo));
         let ended = loop {
             match outputs.recv().await {
-                Some(Output::Started { replica }) => header = Some([(REPLICA_HEADER, replica)]),
+                Some(Output::Started { replica, model }) => header = Some(self.start(replica, &model)),
                 Some(Output::Piece(piece)) => choices[piece.index].add(*piece),
                 Some(Output::Ended(ended)) => break ended,
                 None => break Err(ApiError::worker_failed()),
@@ -65,10 +65,10 @@ impl Reply {
         (header, body).into_response()
     }
 
-    async fn streamed(self, mut outputs: Outputs, include_usage: bool) -> Result<Response, ApiError> {
+    async fn streamed(mut self, mut outputs: Outputs, include_usage: bool) -> Result<Response, ApiError> {
         // Headers commit to status 200, so they wait for a replica for as long as a proxy safely can.
         let header = match tokio::time::timeout(KEEP_ALIVE, outputs.recv()).await {
-            Ok(Some(Output::Started { replica })) => Some([(REPLICA_HEADER, replica)]),
+            Ok(Some(Output::Started { replica, model })) => Some(self.start(replica, &model)),
             Ok(Some(Output::Ended(Err(error)))) => return Err(error),
             Ok(_) => return Err(ApiError::worker_failed()),
             Err(_still_waiting) => None,
@@ -77,7 +77,10 @@ impl Reply {
         let mut offsets = vec![0; self.choices];
         let rest = stream::poll_fn(move |context| outputs.poll_recv(context)).flat_map(move |output| {
             stream::iter(match output {
-                Output::Started { .. } => Vec::new(),
+                Output::Started { replica, model } => {
+                    self.start(replica, &model);
+                    Vec::new()
+                }
                 Output::Piece(piece) => {
                     let offset = &mut offsets[piece.index];
                     vec![self.chunk(*piece, offset).to_string()]
@@ -90,6 +93,12 @@ impl Reply {
         let events = Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
         Ok((header, [("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
             .into_response())
+    }
+
+    /// Names the model that really answers, and gives the header that names its replica.
+    fn start(&mut self, replica: usize, model: &str) -> [(&'static str, usize); 1] {
+        self.common["model"] = model.into();
+        [(REPLICA_HEADER, replica)]
     }
 
     fn opening(&self, index: usize) -> Option<String> {

@@ -9,8 +9,9 @@ use axum::response::{IntoResponse, Response};
 use numaserve_protocol::Conversion;
 
 use super::fields::Fields;
-use super::{Body, find_model, unreadable_body};
+use super::find_model;
 use crate::App;
+use crate::body::Body;
 use crate::error::ApiError;
 use crate::generation::{Deaths, check};
 use crate::keys::Caller;
@@ -55,8 +56,8 @@ async fn convert(
     body: Body,
     read: fn(&mut Fields) -> Result<Conversion, ApiError>,
 ) -> Result<Response, ApiError> {
-    let body = body.map_err(unreadable_body)?;
-    let fields = &mut Fields::of_body(&body)?;
+    let body = body.0?;
+    let fields = &mut Fields::of_body(&body.bytes)?;
     let (conversion, model) = (&read(fields)?, fields.take::<String>("model", "a string")?);
     fields.finish()?;
     let pool = find_model(app, model.as_deref())?;

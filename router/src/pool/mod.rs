@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 
 use crate::error::ApiError;
 use crate::metrics::Metrics;
@@ -17,25 +17,48 @@ use crate::worker::Worker;
 pub use slot::{Probe, Slot, WorkerHandle};
 pub(crate) use ticket::{Checkers, Lease, Ticket};
 
-pub(crate) struct Snapshot<'a> {
-    pub model: &'a str,
+/// What a pool's replicas serve. A reload can change it.
+pub(crate) struct Model {
+    /// Its id, and then its other names.
+    pub names: Vec<String>,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Model {
+    pub(crate) fn id(&self) -> &str {
+        &self.names[0]
+    }
+}
+
+pub(crate) struct Snapshot {
+    pub model: Arc<Model>,
     pub replicas: Vec<(ReplicaState, Replica)>,
     pub waiting: usize,
 }
 
+impl Snapshot {
+    pub(crate) fn serving(&self) -> usize {
+        self.replicas.iter().filter(|(state, _)| state.can_serve()).count()
+    }
+
+    pub(crate) fn running(&self) -> usize {
+        self.replicas.iter().filter(|(state, _)| state.ticket().is_some()).count()
+    }
+}
+
 pub(crate) struct Pool {
-    /// The model's id, and then its other names.
-    pub names: Vec<String>,
-    pub metrics: Metrics,
     state: Mutex<State>,
+    /// A worker became ready, or none is expected any longer.
+    changed: Notify,
 }
 
 struct State {
+    model: Arc<Model>,
     scheduler: Scheduler,
     replicas: Vec<Replica>,
     /// By replica: tells its supervisor to end the worker.
     verdicts: Vec<watch::Sender<Option<Decision>>>,
-    waiters: HashMap<TicketId, oneshot::Sender<Result<Lease, ApiError>>>,
+    waiters: HashMap<TicketId, oneshot::Sender<Result<Box<Lease>, ApiError>>>,
     /// By tenant: bounds its requests that are being checked, so that others' never wait behind many.
     checks: HashMap<u128, Weak<Semaphore>>,
     last_ticket: TicketId,
@@ -48,7 +71,12 @@ impl State {
             match decision {
                 Decision::Start { ticket, replica } => {
                     let worker = self.worker(replica).expect("only a ready replica is idle");
-                    self.answer(ticket, Ok(Lease { replica: self.replicas[replica].seat.id, worker }));
+                    let Replica { seat, worker: record, .. } = &self.replicas[replica];
+                    let (model, tokens_in_use) = (seat.model.clone(), Arc::clone(&record.tokens_in_use));
+                    self.answer(
+                        ticket,
+                        Ok(Box::new(Lease { replica: seat.id, model, worker, tokens_in_use })),
+                    );
                 }
                 Decision::Refuse { ticket, why, retry_after } => {
                     self.answer(ticket, Err(ApiError::refused(why, retry_after)));
@@ -66,20 +94,21 @@ impl State {
         }
     }
 
-    fn answer(&mut self, ticket: TicketId, answer: Result<Lease, ApiError>) {
+    fn answer(&mut self, ticket: TicketId, answer: Result<Box<Lease>, ApiError>) {
         let waiter = self.waiters.remove(&ticket).expect("every waiting ticket has a waiter");
         // If the waiter has just left, its ticket is about to free the replica.
         drop(waiter.send(answer));
     }
 
     fn worker(&self, replica: usize) -> Option<Worker> {
-        self.replicas[replica].worker.serving.as_ref().map(|(worker, _)| worker.clone())
+        self.replicas[replica].worker.line.clone()
     }
 }
 
 impl Pool {
-    pub(crate) fn new(names: Vec<String>, limits: Limits, metrics: Metrics) -> Self {
+    pub(crate) fn new(model: Model, limits: Limits) -> Self {
         let state = State {
+            model: Arc::new(model),
             scheduler: Scheduler::new(limits),
             replicas: Vec::new(),
             verdicts: Vec::new(),
@@ -88,7 +117,21 @@ impl Pool {
             last_ticket: 0,
             alarm: watch::Sender::new(None),
         };
-        Self { names, metrics, state: Mutex::new(state) }
+        Self { state: Mutex::new(state), changed: Notify::new() }
+    }
+
+    pub(crate) fn model(&self) -> Arc<Model> {
+        Arc::clone(&self.lock().model)
+    }
+
+    pub(crate) fn metrics(&self) -> Arc<Metrics> {
+        Arc::clone(&self.lock().model.metrics)
+    }
+
+    pub(crate) fn rename(&self, model: Model) {
+        let mut state = self.lock();
+        state.replicas.iter_mut().for_each(|replica| replica.seat.model = model.id().into());
+        state.model = Arc::new(model);
     }
 
     pub(crate) fn add_replica(self: &Arc<Self>, seat: Seat) -> Slot {
@@ -99,14 +142,15 @@ impl Pool {
         Slot { pool: Arc::clone(self), replica }
     }
 
-    pub(crate) fn snapshot(&self) -> Snapshot<'_> {
+    pub(crate) fn snapshot(&self) -> Snapshot {
         let state = self.lock();
         let replicas = state.scheduler.replicas().zip(state.replicas.iter().cloned()).collect();
-        Snapshot { model: &self.names[0], replicas, waiting: state.scheduler.waiting() }
+        Snapshot { model: Arc::clone(&state.model), replicas, waiting: state.scheduler.waiting() }
     }
 
-    pub(crate) fn close(&self) {
-        self.lock().apply(Event::Closed);
+    pub(crate) fn tell(&self, event: Event) {
+        self.lock().apply(event);
+        self.changed.notify_waiters();
     }
 
     /// Rings the scheduler's alarms, for ever.

@@ -7,7 +7,7 @@ use numaserve_protocol::{Loaded, Progress};
 use tokio::sync::watch;
 
 use super::Pool;
-use crate::replica::{Proof, WorkerRecord};
+use crate::replica::{Proof, Replica, Seat, WorkerRecord};
 use crate::scheduler::{Decision, Event};
 use crate::worker::{Worker, WorkerError};
 
@@ -26,14 +26,28 @@ pub struct Slot {
 }
 
 impl Slot {
+    /// For while it has no worker.
+    pub fn reseat(&self, seat: Seat) {
+        let mut state = self.pool.lock();
+        state.scheduler.forget_rates(self.replica, seat.prefill_threads);
+        state.replicas[self.replica].seat = seat;
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.pool.lock().replicas[self.replica].worker.pid
+    }
+
     /// Records a new worker process. Dropping the handle records its exit.
     pub fn worker_started(&self, pid: u32) -> WorkerHandle {
         let mut state = self.pool.lock();
-        let record = &mut state.replicas[self.replica];
-        (record.worker.pid, record.starts) = (Some(pid), record.starts + 1);
+        state.replicas[self.replica].worker.pid = Some(pid);
         state.verdicts[self.replica] = watch::Sender::new(None);
         state.apply(Event::WorkerStarted(self.replica));
         WorkerHandle { slot: self.clone(), verdict: state.verdicts[self.replica].subscribe() }
+    }
+
+    pub fn restarting(&self) {
+        self.pool.lock().replicas[self.replica].failures += 1;
     }
 
     pub fn failed(&self, cause: &'static str) {
@@ -49,8 +63,11 @@ pub struct WorkerHandle {
 
 impl WorkerHandle {
     pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
-        self.record(|worker| worker.serving = Some((Worker::at(socket), loaded)));
-        self.apply(Event::WorkerReady);
+        let mut state = self.slot.pool.lock();
+        let Replica { seat, worker, .. } = &mut state.replicas[self.slot.replica];
+        (worker.line, worker.loaded) = (Some(Worker::at(socket, seat.edition)), Some(loaded));
+        state.apply(Event::WorkerReady(self.slot.replica));
+        self.slot.pool.changed.notify_waiters();
     }
 
     pub fn proved(&self, proof: Proof) {
@@ -65,7 +82,7 @@ impl WorkerHandle {
     /// Until it answers, other replicas get requests first.
     pub async fn probe(&self, socket: &Path) -> Probe {
         self.apply(Event::Probed);
-        let probe = match Worker::at(socket.into()).progress().await {
+        let probe = match Worker::at(socket.into(), 0).progress().await {
             Ok(progress) => Probe::Answer(progress),
             Err(WorkerError::NoSocket) => Probe::NotSent,
             Err(_) => return Probe::Silence,
@@ -79,10 +96,16 @@ impl WorkerHandle {
         self.wait_for(Decision::Kill { replica: self.slot.replica }).await;
     }
 
-    /// Gives it no more requests, and completes when it has none.
+    /// Gives it no more requests, and completes when it neither runs nor reads one.
     pub async fn retire(&self) {
+        if self.record(|worker| worker.loaded.is_none()) {
+            return;
+        }
         self.apply(Event::Retire);
         self.wait_for(Decision::Retired { replica: self.slot.replica }).await;
+        if let Some(line) = self.record(|worker| worker.line.take()) {
+            line.released().await;
+        }
     }
 
     async fn wait_for(&self, verdict: Decision) {

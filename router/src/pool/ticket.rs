@@ -1,9 +1,11 @@
 //! A request's side of a pool.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
 use numaserve_protocol::{Generation, Prepared};
 use tokio::sync::{Semaphore, oneshot};
+use tokio::time::{Instant, timeout_at};
 
 use super::{Pool, State};
 use crate::error::ApiError;
@@ -14,10 +16,12 @@ use crate::worker::Worker;
 pub(crate) struct Lease {
     /// Its id.
     pub replica: usize,
+    pub model: String,
     pub worker: Worker,
+    pub tokens_in_use: Arc<AtomicUsize>,
 }
 
-type Answer = oneshot::Receiver<Result<Lease, ApiError>>;
+type Answer = oneshot::Receiver<Result<Box<Lease>, ApiError>>;
 
 /// A request's place: while it is checked, in the queue, and then on a replica. Dropping it gives the place up.
 pub(crate) struct Ticket {
@@ -46,15 +50,25 @@ impl Checkers {
         Self { pool: Arc::clone(pool), rotation: state.last_ticket, turns }
     }
 
-    /// The best first.
-    pub(crate) fn workers(&self) -> Vec<Worker> {
-        let state = self.pool.lock();
-        state
-            .scheduler
-            .checkers(self.rotation)
-            .into_iter()
-            .filter_map(|replica| state.worker(replica))
-            .collect()
+    /// The best first. While a reload replaces the only one, it waits for the next as long as a request may.
+    pub(crate) async fn workers(&self) -> Vec<Worker> {
+        let mut deadline = None;
+        loop {
+            let changed = self.pool.changed.notified();
+            let patience = {
+                let state = self.pool.lock();
+                let replicas = state.scheduler.checkers(self.rotation).into_iter();
+                let workers = Vec::from_iter(replicas.filter_map(|replica| state.worker(replica)));
+                if !workers.is_empty() || !state.scheduler.expects_replica() {
+                    return workers;
+                }
+                state.scheduler.limits().max_wait
+            };
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + patience);
+            if timeout_at(deadline, changed).await.is_err() {
+                return Vec::new();
+            }
+        }
     }
 }
 
@@ -92,7 +106,7 @@ impl Ticket {
     }
 
     /// From a lease on, dropping the ticket without [`Self::worker_stopped`] has the worker killed.
-    pub(crate) async fn lease(&mut self) -> Result<Lease, ApiError> {
+    pub(crate) async fn lease(&mut self) -> Result<Box<Lease>, ApiError> {
         let lease = (&mut self.answer).await.expect("a waiter is kept until it is answered")?;
         self.report = None;
         Ok(lease)
@@ -105,6 +119,7 @@ impl Ticket {
     pub(crate) fn worker_stopped(mut self, report: Report) {
         let mut state = self.pool.lock();
         if let Some(replica) = state.scheduler.holder(self.id) {
+            report.measured.inspect(|&(_, timings)| state.replicas[replica].note(timings));
             let worker = &mut state.replicas[replica].worker;
             worker.has_answered = true;
             worker.cache_bytes = report.cache.as_ref().map_or(worker.cache_bytes, |cache| cache.bytes);

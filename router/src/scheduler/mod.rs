@@ -64,6 +64,10 @@ pub(crate) enum Event {
     ProbeEnded(usize),
     /// The time that [`Scheduler::alarm`] gave has come.
     Alarm,
+    /// The limits hold for requests that come from now on.
+    Limited(Limits),
+    /// Whether a reload is replacing workers. While it is, requests may wait with none ready.
+    Replacing(bool),
     /// No worker will be ready again.
     Closed,
 }
@@ -107,6 +111,7 @@ pub(crate) struct Scheduler {
     usual_output: UsualOutput,
     last_event: Option<Instant>,
     holds_end: Option<Instant>,
+    is_replacing: bool,
     is_closed: bool,
     decisions: Vec<Decision>,
 }
@@ -122,6 +127,7 @@ impl Scheduler {
             usual_output: UsualOutput::default(),
             last_event: None,
             holds_end: None,
+            is_replacing: false,
             is_closed: false,
             decisions: Vec::new(),
         }
@@ -131,6 +137,20 @@ impl Scheduler {
     pub(crate) fn add_replica(&mut self, threads: usize) -> usize {
         self.lanes.push(Lane::with_threads(threads));
         self.lanes.len() - 1
+    }
+
+    /// The replica has another model or other settings now, of which past requests say nothing.
+    pub(crate) fn forget_rates(&mut self, replica: usize, threads: usize) {
+        let lane = &mut self.lanes[replica];
+        (lane.threads, lane.record, self.record) = (threads, Record::default(), Record::default());
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub(crate) fn expects_replica(&self) -> bool {
+        self.is_replacing && !self.is_closed
     }
 
     /// A ticket that holds no replica is waiting, or its worker has already gone.
@@ -193,6 +213,8 @@ impl Scheduler {
             Event::Probed(replica) => self.lanes[replica].is_silent = true,
             Event::ProbeEnded(replica) => self.lanes[replica].is_silent = false,
             Event::Alarm => {}
+            Event::Limited(limits) => self.limits = limits,
+            Event::Replacing(is_replacing) => self.is_replacing = is_replacing,
             Event::Closed => self.is_closed = true,
         }
         self.retire_idle();
@@ -202,7 +224,7 @@ impl Scheduler {
     }
 
     fn admit(&mut self, ticket: TicketId, tenant: Tenant, bytes: usize, now: Instant) {
-        if !self.replicas().any(ReplicaState::can_serve) {
+        if !self.replicas().any(ReplicaState::can_serve) && !self.expects_replica() {
             return self.refuse(ticket, Refusal::NoReplica, Duration::ZERO);
         }
         let (work, effort) = Default::default();

@@ -1,0 +1,162 @@
+//! A config, with the files and the plan that it comes to. Making one blocks, and starts nothing.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use numaserve_models::ModelFiles;
+use numaserve_protocol::{CacheSpec, WorkerSpec};
+use numaserve_router::Seat;
+use procfs::process::Process;
+
+use crate::config::{Config, ModelConfig};
+use crate::error::Error;
+use crate::machine::Machine;
+use crate::plan::{Demand, Plan};
+use crate::survey::demand;
+
+#[derive(Clone)]
+pub struct Deployment {
+    pub config: Arc<Config>,
+    pub plan: Plan,
+    /// In the config's order.
+    models: Vec<Model>,
+}
+
+#[derive(Clone)]
+struct Model {
+    /// Rises whenever its files or its settings change.
+    edition: u64,
+    parts: Vec<PathBuf>,
+    stamps: Vec<Option<(u64, SystemTime)>>,
+    demand: Demand,
+}
+
+fn stamps(parts: &[PathBuf]) -> Vec<Option<(u64, SystemTime)>> {
+    let stamp = |part: &PathBuf| part.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok();
+    parts.iter().map(stamp).collect()
+}
+
+impl Model {
+    fn of(config: &ModelConfig, files: &ModelFiles, edition: u64) -> Result<Self, Error> {
+        let demand = demand(&config.names[0], files, config.kernels, config.overrides.clone())?;
+        Ok(Self { edition, parts: files.parts.clone(), stamps: stamps(&files.parts), demand })
+    }
+}
+
+impl Deployment {
+    pub fn first(config: Arc<Config>, machine: Machine) -> Result<Self, Error> {
+        let kept = vec![None; config.models.len()];
+        Self::new(config, kept, 0, || machine.clone().remeasured())
+    }
+
+    /// What is to follow this one, whose replicas have these workers. `config` has as many models.
+    pub fn next(&self, config: Arc<Config>, edition: u64, workers: &[Option<u32>]) -> Result<Self, Error> {
+        let kept = Vec::from_iter((0..self.models.len()).map(|model| self.unchanged(model, &config)));
+        if kept.iter().all(Option::is_some) {
+            return Ok(Self { config, ..self.clone() });
+        }
+        Self::new(config, kept, edition, || self.machine_without(workers))
+    }
+
+    /// Plans before a download, which may be in vain, and again with the memory that is free after it.
+    fn new(
+        config: Arc<Config>,
+        kept: Vec<Option<Model>>,
+        edition: u64,
+        machine: impl Fn() -> Machine,
+    ) -> Result<Self, Error> {
+        let plan = |models: &[Model]| {
+            Plan::new(&machine(), &Vec::from_iter(models.iter().map(|model| model.demand.clone())))
+        };
+        let (mut models, mut downloads) = (Vec::new(), Vec::new());
+        for (wanted, kept) in config.models.iter().zip(kept) {
+            models.push(if let Some(model) = kept {
+                model
+            } else {
+                let files = wanted.source.outline()?;
+                downloads.extend(files.is_outline().then_some(models.len()));
+                Model::of(wanted, &files, edition)?
+            });
+        }
+        if !downloads.is_empty() {
+            plan(&models)?;
+        }
+        for at in downloads {
+            let parts = config.models[at].source.fetch()?.parts;
+            (models[at].stamps, models[at].parts) = (stamps(&parts), parts);
+        }
+        Ok(Self { plan: plan(&models)?, config, models })
+    }
+
+    /// It asks for exactly what it has, so that another model's change costs it no restart.
+    fn unchanged(&self, at: usize, config: &Config) -> Option<Model> {
+        let (old, new, mut model) = (&self.config.models[at], &config.models[at], self.models[at].clone());
+        let is_same = (&old.source, old.kernels, &old.overrides, &old.chat)
+            == (&new.source, new.kernels, &new.overrides, &new.chat)
+            && self.config.prompt_cache_disk == config.prompt_cache_disk
+            && model.stamps == stamps(&model.parts);
+        let footprint = self.plan.replicas.iter().find(|replica| replica.model == at)?.footprint;
+        (model.demand.footprints, model.demand.overrides.prompt_cache_bytes) =
+            (vec![footprint], Some(footprint.prompt_cache));
+        is_same.then_some(model)
+    }
+
+    /// Not detected afresh: by now this process is bound to the router's few CPUs.
+    fn machine_without(&self, workers: &[Option<u32>]) -> Machine {
+        let mut machine = self.plan.machine.clone().remeasured();
+        let held = |pid: u32| Some(Process::new(pid.try_into().ok()?).ok()?.status().ok()?.rssanon? << 10);
+        for (replica, pid) in self.plan.replicas.iter().zip(workers) {
+            let (held, planned) = (pid.and_then(held).unwrap_or_default(), replica.footprint.bytes().max(1));
+            for (&node, &share) in replica.nodes.iter().zip(&replica.bytes_by_node) {
+                let bytes = u128::from(held) * u128::from(share) / u128::from(planned);
+                machine.give_back(node, bytes.try_into().unwrap_or(held));
+            }
+        }
+        machine
+    }
+
+    pub fn runs_replica_as(&self, other: &Self, id: usize) -> bool {
+        let (a, b) = (&self.plan.replicas[id], &other.plan.replicas[id]);
+        (self.models[a.model].edition, &a.nodes, &a.cpus, &a.threads)
+            == (other.models[b.model].edition, &b.nodes, &b.cpus, &b.threads)
+    }
+
+    pub fn seat(&self, id: usize) -> Seat {
+        let plan = &self.plan.replicas[id];
+        let cores = self.plan.machine.nodes.iter().flat_map(|node| &node.cores);
+        let mut sockets =
+            Vec::from_iter(cores.filter(|core| plan.cpus.contains(&core.cpus[0])).map(|core| core.socket));
+        sockets.sort_unstable();
+        sockets.dedup();
+        let model = &self.config.models[plan.model];
+        Seat {
+            id,
+            model: model.names[0].clone(),
+            source: model.source.name(),
+            edition: self.models[plan.model].edition,
+            sockets,
+            nodes: plan.nodes.clone(),
+            cpus: plan.cpus.clone(),
+            prefill_threads: plan.threads.prefill.len(),
+            decode_threads: plan.threads.decode.len(),
+        }
+    }
+
+    pub fn worker_spec(&self, id: usize, sockets: &Path) -> WorkerSpec {
+        let plan = &self.plan.replicas[id];
+        WorkerSpec {
+            model_files: self.models[plan.model].parts.clone(),
+            socket: sockets.join(format!("{id}.sock")),
+            context: plan.footprint.context,
+            threads: plan.threads.clone(),
+            kernels: self.config.models[plan.model].kernels,
+            chat: self.config.models[plan.model].chat.clone(),
+            drops_page_cache: !plan.has_room_for_file,
+            prompt_cache: CacheSpec {
+                memory_bytes: plan.footprint.prompt_cache,
+                disk: self.config.prompt_cache_disk.clone().filter(|_| plan.footprint.prompt_cache > 0),
+            },
+        }
+    }
+}

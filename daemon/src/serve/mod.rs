@@ -1,0 +1,176 @@
+//! `numaserve serve`: starts the router and the supervisors, and stops them in order.
+
+mod deployment;
+mod ports;
+mod reload;
+mod replicas;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::Resource::RLIMIT_NOFILE;
+use nix::sys::resource::{getrlimit, setrlimit};
+use numaserve_router::{App, Fleet};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::cli::ServeArguments;
+use crate::config::{Config, ConfigError, Secrets};
+use crate::control::{self, Order};
+use crate::error::Error;
+use crate::machine::Machine;
+use crate::signals::StopSignals;
+use crate::systemd::{Phase, ServiceManager, feed_watchdog};
+use deployment::Deployment;
+use ports::Ports;
+use reload::LiveConfig;
+use replicas::Replicas;
+
+/// Once the workers are gone, how long requests get to tell their clients so.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
+    let config = read_config(arguments.clone())?;
+    crate::logging::start(config.log_format)?;
+    // Before there are threads: it changes the environment.
+    let inherited = ports::inherited()?;
+    // Each connection takes a descriptor, and the usual soft limit is only 1,024.
+    let _best_effort = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
+    // The router needs little, and may have to share its cores with a replica.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
+    let result = runtime.block_on(run(arguments, Arc::new(config), inherited));
+    // A download or an import may still be under way. What it leaves is never taken for a model.
+    runtime.shutdown_background();
+    result
+}
+
+fn read_config(arguments: ServeArguments) -> Result<Config, ConfigError> {
+    let config = Config::resolve(arguments, Secrets::Read)?;
+    if config.models.is_empty() {
+        return Err(ConfigError::NoModel);
+    }
+    if let Some(disk) = &config.prompt_cache_disk {
+        numaserve_engine::prepare_cache_folder(&disk.folder)
+            .map_err(|error| ConfigError::CacheFolder(disk.folder.clone(), error))?;
+    }
+    Ok(config)
+}
+
+async fn run(
+    arguments: ServeArguments,
+    config: Arc<Config>,
+    inherited: Option<std::net::TcpListener>,
+) -> Result<(), Error> {
+    let cannot_handle = |error| Error::Host("handle signals", error);
+    let mut signals = StopSignals::listen().map_err(cannot_handle)?;
+    let hangups = signal(SignalKind::hangup()).map_err(cannot_handle)?;
+    let fleet = Fleet::new(config.models.iter().map(|model| model.names.clone()), config.queue);
+    let (app, manager) = (App::new(fleet, config.router_settings()), ServiceManager::new());
+    let mut replicas = Replicas::new(Arc::clone(&app), config.supervision)?;
+
+    // Before the models are fetched: a taken port shows at once, and /health answers all along.
+    let Ports { public, entrance, is_inherited, agent, control } = Ports::open(&config, inherited).await?;
+    entrance.warn_if_open(&config);
+    let (orders, next_order) = mpsc::channel(1);
+    let (mut chores, mut controls, mut router) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
+    chores.spawn(manager.clone().report(Arc::clone(&app)));
+    chores.spawn(feed_watchdog(Arc::clone(&app)));
+    agent.into_iter().for_each(|listener| _ = chores.spawn(Arc::clone(&app).serve_agent(listener)));
+    control
+        .into_iter()
+        .for_each(|listener| _ = controls.spawn(control::serve(listener, Arc::clone(&app), orders.clone())));
+    chores.spawn(reload_on_hangup(hangups, orders));
+    let (close_port, told_to_close) = oneshot::channel::<()>();
+    let (serving, starting) = (Arc::clone(&app), manager.clone());
+    router.spawn(async move {
+        // In systemd's socket, clients can wait out a restart.
+        if !is_inherited || starting.until_serving().await {
+            serving.serve(public, async { drop(told_to_close.await) }).await;
+        }
+    });
+
+    let live = LiveConfig::new(arguments, config, Arc::clone(&app), entrance);
+    let result = {
+        let mut life = pin!(live_until_failure(&live, &mut replicas, &manager, next_order));
+        let drain = async {
+            signals.next().await;
+            let (config, was_serving) = (live.current(), manager.phase() != Phase::Starting);
+            manager.enter(Phase::Stopping);
+            app.start_draining();
+            tracing::info!(
+                "finishing open requests, for at most {:?}; a second signal ends them now",
+                config.drain
+            );
+            let finish = async {
+                sleep(if was_serving { config.drain_notice } else { Duration::ZERO }).await;
+                // Together, so that the next daemon finds both names free.
+                controls.shutdown().await;
+                drop(close_port);
+                drop(timeout(config.drain, router.join_next()).await);
+            };
+            tokio::select! {
+                () = finish => {}
+                () = signals.next() => {}
+            }
+        };
+        // A reload goes on during the drain, or those who wait for its replica would wait in vain.
+        tokio::select! {
+            Err(error) = &mut life => Err(error),
+            () = drain => Ok(()),
+        }
+    };
+    app.fleet.close();
+    replicas.stop().await;
+    drop(timeout(LAST_WORDS, router.join_next()).await);
+    result
+}
+
+/// Starts the replicas, and then carries out reloads, one at a time.
+async fn live_until_failure(
+    live: &LiveConfig,
+    replicas: &mut Replicas,
+    manager: &ServiceManager,
+    mut orders: mpsc::Receiver<Order>,
+) -> Result<std::convert::Infallible, Error> {
+    let config = live.current();
+    let mut deployment = blocking(move || Deployment::first(config, Machine::detect()?)).await?;
+    deployment.plan.notes.iter().for_each(|note| tracing::info!("{note}"));
+    replicas.start_all(&deployment)?;
+    let names: Vec<_> = deployment.config.models.iter().map(|model| model.names[0].as_str()).collect();
+    tracing::info!(
+        "loading {}, to serve at {}/v1",
+        names.join(" and "),
+        live.entrance.url(&deployment.config)
+    );
+    replicas.until_ready().await?;
+    manager.enter(Phase::Serving);
+    loop {
+        let order = tokio::select! {
+            error = replicas.failure() => return Err(error),
+            Some(order) = orders.recv() => order,
+        };
+        if manager.phase() != Phase::Stopping {
+            manager.enter(Phase::Reloading);
+            let outcome = live.reload(&mut deployment, replicas).await;
+            // Before the answer, so that systemd has heard when its reload command returns.
+            manager.enter(Phase::Serving);
+            drop(order.send(outcome));
+        }
+    }
+}
+
+async fn reload_on_hangup(mut hangups: Signal, orders: mpsc::Sender<Order>) {
+    while hangups.recv().await.is_some() {
+        drop(orders.send(oneshot::channel().0).await);
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Host("get the models", error.into()))?
+}

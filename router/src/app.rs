@@ -1,0 +1,96 @@
+//! The router, as the daemon runs it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, Semaphore, watch};
+use tokio::task::JoinSet;
+
+use crate::body::MOST_BYTES_ARRIVING;
+use crate::page::History;
+use crate::{Fleet, Keys, Tls, agent, connections, monitoring, unix_seconds};
+
+/// Each can change while the router runs. A connection keeps those that it began with.
+pub struct Settings {
+    pub keys: Keys,
+    /// The web pages that may call the API. `*` is any.
+    pub cors_origins: Vec<String>,
+    pub tls: Option<Tls>,
+    pub max_connections: usize,
+    /// For a handshake, a request's head with the wait before it, a body, and a client that does not read.
+    pub client_timeout: Duration,
+    /// A worker that has not stopped this long after a cancel is killed.
+    pub stop_grace: Duration,
+}
+
+pub struct App {
+    pub fleet: Fleet,
+    settings: watch::Sender<Arc<Settings>>,
+    is_draining: AtomicBool,
+    /// A permit for each byte of the bodies that are being received.
+    pub(crate) body_room: Arc<Semaphore>,
+    pub(crate) history: History,
+    pub(crate) started_unix_seconds: u64,
+    /// The loop that accepts connections answers a knock with a pulse.
+    pub(crate) knock: Notify,
+    pub(crate) pulse: Notify,
+}
+
+impl App {
+    pub fn new(fleet: Fleet, settings: Settings) -> Arc<Self> {
+        Arc::new(Self {
+            fleet,
+            settings: watch::Sender::new(Arc::new(settings)),
+            is_draining: false.into(),
+            body_room: Arc::new(Semaphore::new(MOST_BYTES_ARRIVING)),
+            history: History::default(),
+            started_unix_seconds: unix_seconds(),
+            knock: Notify::new(),
+            pulse: Notify::new(),
+        })
+    }
+
+    /// Serves until `shutdown` completes, and then until every open request has its answer.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+        let mut chores: JoinSet<()> =
+            self.fleet.pools.iter().map(|pool| Arc::clone(pool).keep_time()).collect();
+        chores.spawn(History::keep(Arc::clone(&self)));
+        connections::serve(&self, listener, shutdown).await;
+    }
+
+    /// Answers HAProxy's agent checks, for ever.
+    pub async fn serve_agent(self: Arc<Self>, listener: TcpListener) {
+        agent::serve(&self, listener).await;
+    }
+
+    pub fn apply(&self, settings: Settings) {
+        self.settings.send_replace(Arc::new(settings));
+    }
+
+    /// Tells load balancers to go elsewhere. Requests that come all the same are served.
+    pub fn start_draining(&self) {
+        self.is_draining.store(true, Ordering::Relaxed);
+    }
+
+    /// Completes only if connections are being accepted, and no queue is stuck behind its lock.
+    pub async fn prove_alive(&self) {
+        let pulse = self.pulse.notified();
+        self.knock.notify_one();
+        pulse.await;
+        drop(self.fleet.snapshots());
+    }
+
+    pub fn status(&self) -> serde_json::Value {
+        monitoring::describe(self)
+    }
+
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        Arc::clone(&self.settings.borrow())
+    }
+
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_draining.load(Ordering::Relaxed)
+    }
+}

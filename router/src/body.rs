@@ -1,0 +1,66 @@
+//! Receives a request's body, within limits of size, time and the memory of all bodies together.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::HttpBody;
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use numaserve_protocol::ErrorDetail;
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::App;
+use crate::error::ApiError;
+
+const MOST_BYTES: usize = 16 << 20;
+pub(crate) const MOST_BYTES_ARRIVING: usize = 512 << 20;
+
+pub(crate) struct Received {
+    pub bytes: Vec<u8>,
+    room: OwnedSemaphorePermit,
+}
+
+/// The handler gets the error too, to count it and log it.
+pub(crate) struct Body(pub Result<Received, ApiError>);
+
+impl FromRequest<Arc<App>> for Body {
+    type Rejection = Infallible;
+
+    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Infallible> {
+        let limit = app.settings().client_timeout;
+        let received = tokio::time::timeout(limit, receive(request.into_body(), app)).await;
+        Ok(Self(received.unwrap_or_else(|_| {
+            let message = format!("the request's body did not arrive within the limit of {limit:?}");
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorDetail::invalid(message)))
+        })))
+    }
+}
+
+async fn receive(body: axum::body::Body, app: &App) -> Result<Received, ApiError> {
+    let take_room = |bytes: usize| {
+        let permits = u32::try_from(bytes).unwrap_or(u32::MAX);
+        Arc::clone(&app.body_room).try_acquire_many_owned(permits).map_err(|_| ApiError::too_many_bodies())
+    };
+    let too_large = || {
+        let message = format!("the request is over the limit of {} MiB", MOST_BYTES >> 20);
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, ErrorDetail::invalid(message))
+    };
+    if body.size_hint().lower() > MOST_BYTES as u64 {
+        return Err(too_large());
+    }
+    let (mut received, mut pieces) =
+        (Received { bytes: Vec::new(), room: take_room(0)? }, body.into_data_stream());
+    while let Some(piece) = pieces.next().await {
+        let piece = piece.map_err(|error| {
+            let message = format!("the request's body broke off: {error}");
+            ApiError::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message))
+        })?;
+        if received.bytes.len() + piece.len() > MOST_BYTES {
+            return Err(too_large());
+        }
+        received.room.merge(take_room(piece.len())?);
+        received.bytes.extend_from_slice(&piece);
+    }
+    Ok(received)
+}

@@ -1,0 +1,104 @@
+//! Accepts connections, and holds each to the limits.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::{App, Tls, routes};
+
+const MOST_HEAD_BYTES: usize = 64 << 10;
+/// Past the limit, this many connections at a time get a refusal, for this long each. Others are closed.
+const MOST_REFUSING: usize = 64;
+const TIME_TO_REFUSE: Duration = Duration::from_secs(2);
+const WAIT_FOR_DESCRIPTOR: Duration = Duration::from_millis(50);
+
+/// One connection's.
+struct Terms {
+    routes: Router,
+    patience: Duration,
+    /// Changes when the server stops. It is dropped with the connection, and so counts it.
+    stop: watch::Receiver<()>,
+    is_refused: bool,
+}
+
+pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
+    let (all, when_full, mut shutdown) = (routes::all(app), routes::when_full(app), pin!(shutdown));
+    let (admitted, refused) = (watch::Sender::new(()), watch::Sender::new(()));
+    loop {
+        let stream = tokio::select! {
+            () = &mut shutdown => break,
+            () = app.knock.notified() => {
+                app.pulse.notify_waiters();
+                continue;
+            }
+            stream = accept(&listener) => stream,
+        };
+        let settings = app.settings();
+        let (patience, tls) = (settings.client_timeout, settings.tls.clone());
+        if admitted.receiver_count() < settings.max_connections {
+            let terms =
+                Terms { routes: all.clone(), patience, stop: admitted.subscribe(), is_refused: false };
+            tokio::spawn(open(stream, tls, terms));
+        } else if refused.receiver_count() < MOST_REFUSING {
+            let terms =
+                Terms { routes: when_full.clone(), patience, stop: refused.subscribe(), is_refused: true };
+            tokio::spawn(timeout(TIME_TO_REFUSE, open(stream, tls, terms)));
+        }
+    }
+    drop(listener);
+    admitted.send_replace(());
+    admitted.closed().await;
+}
+
+/// Waits out errors, all of which pass: a client that has already left, or no descriptor to spare.
+pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+            Err(_) => sleep(WAIT_FOR_DESCRIPTOR).await,
+        }
+    }
+}
+
+async fn open(stream: TcpStream, tls: Option<Tls>, terms: Terms) {
+    // Nagle's algorithm would hold each token back for the last one's acknowledgement.
+    drop(stream.set_nodelay(true));
+    drop(SockRef::from(&stream).set_tcp_user_timeout(Some(terms.patience)));
+    let Some(Tls(acceptor)) = tls else { return answer(stream, terms).await };
+    // Boxed, or every plain connection would carry room for it.
+    Box::pin(async move {
+        if let Ok(Ok(stream)) = timeout(terms.patience, acceptor.accept(stream)).await {
+            answer(stream, terms).await;
+        }
+    })
+    .await;
+}
+
+async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, terms: Terms) {
+    let Terms { routes, patience, mut stop, is_refused } = terms;
+    let mut connection = pin!(
+        http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(patience)
+            .max_buf_size(MOST_HEAD_BYTES)
+            .keep_alive(!is_refused)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+    );
+    tokio::select! {
+        biased;
+        _ = &mut connection => return,
+        _ = stop.changed() => connection.as_mut().graceful_shutdown(),
+    }
+    drop(connection.await);
+}

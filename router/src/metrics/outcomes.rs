@@ -1,0 +1,69 @@
+//! How requests end.
+
+use prometheus::{IntCounterVec, Registry};
+
+use super::{counters, options};
+use crate::RequestId;
+use crate::error::ApiError;
+
+/// The codes of the errors that say to try again later.
+const REFUSALS: [&str; 6] =
+    ["queue_full", "queue_too_long", "queue_timeout", "not_ready", "too_many_connections", "too_many_bodies"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    Completed,
+    Cancelled,
+    Invalid,
+    Refused,
+    Failed,
+}
+
+impl Outcome {
+    const ALL: [Self; 5] = [Self::Completed, Self::Cancelled, Self::Invalid, Self::Refused, Self::Failed];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::Invalid => "invalid",
+            Self::Refused => "refused",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+pub(crate) struct Outcomes {
+    /// Empty for requests that ended before theirs was known.
+    model: String,
+    requests: IntCounterVec,
+    refusals: IntCounterVec,
+}
+
+impl Outcomes {
+    pub(crate) fn new(registry: &Registry, model: &str) -> Self {
+        let options = |name, help| options(name, help).const_label("model", model);
+        let requests = options("requests_total", "Generation requests, by how they ended.");
+        let refusals =
+            options("refused_requests_total", "Requests that were told to try later, by the error's code.");
+        Self {
+            model: model.into(),
+            requests: counters(registry, requests, "outcome", &Outcome::ALL.map(Outcome::name)),
+            refusals: counters(registry, refusals, "reason", &REFUSALS),
+        }
+    }
+
+    pub(crate) fn count(&self, outcome: Outcome, error: Option<&ApiError>) {
+        self.requests.with_label_values(&[outcome.name()]).inc();
+        if let Some(code) = error.and_then(ApiError::code).filter(|_| outcome == Outcome::Refused) {
+            self.refusals.with_label_values(&[code]).inc();
+        }
+    }
+
+    /// Counts and logs a request that never joined a queue. The error's message could quote the request.
+    pub(crate) fn turned_away(&self, id: &RequestId, key: Option<&str>, error: &ApiError) {
+        let (outcome, model) = (error.outcome(), Some(self.model.as_str()).filter(|model| !model.is_empty()));
+        self.count(outcome, Some(error));
+        tracing::info!(id = %id.0, key, model, status = error.status.as_u16(), code = error.code(), "request {}", outcome.name());
+    }
+}

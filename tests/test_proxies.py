@@ -1,0 +1,156 @@
+"""The shipped configs, in the real HAProxy and nginx. Only their addresses are changed."""
+
+import contextlib
+import re
+import socket
+import time
+
+import httpx
+import openai
+from chatting import user
+from served import fetch, free_port, running
+
+from daemon import ROOT, SMALL, TINY, Daemon, steady_load, wait_for_more, wait_until
+
+
+def shipped(name, replacements):
+    text = (ROOT / "deploy" / name).read_text()
+    for old, new in replacements.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+class Host:
+    """A daemon that keeps its ports when it is restarted."""
+
+    def __init__(self, stack):
+        self.stack, self.address, self.agent = stack, f"127.0.0.1:{free_port()}", free_port()
+        self.start()
+
+    def config(self, source):
+        return f"agent_listen = '127.0.0.1:{self.agent}'\n[[model]]\nsource = '{source}'\nname = 'chat'\nreplicas = 1\nthreads = 1"
+
+    def start(self):
+        self.daemon = self.stack.enter_context(Daemon("--listen", self.address, config=self.config(TINY)))
+
+    def completed(self):
+        return self.daemon.metric("requests_total", outcome="completed")
+
+
+@contextlib.contextmanager
+def balanced(folder):
+    with contextlib.ExitStack() as stack:
+        hosts, address = [Host(stack), Host(stack)], f"127.0.0.1:{free_port()}"
+        lines = {
+            f"192.0.2.{number}:8080 agent-port 8081": f"{host.address} agent-port {host.agent}"
+            for number, host in enumerate(hosts, 1)
+        }
+        (file := folder / "haproxy.cfg").write_text(
+            shipped("haproxy/haproxy.cfg", {":8000": address, **lines})
+        )
+        stack.enter_context(
+            running(["/usr/sbin/haproxy", "-f", file], lambda: fetch(f"http://{address}/ready"))
+        )
+        yield hosts, openai.OpenAI(base_url=f"http://{address}/v1", api_key="none", max_retries=0)
+
+
+def test_no_request_fails_while_both_hosts_restart_and_then_take_another_model(tmp_path):
+    def ask(client):
+        """Half of the clients stream, and half keep to one conversation."""
+        topic = f"{client}" if client % 2 else f"{time.monotonic()}"
+        answer = api.chat.completions.create(
+            model="chat", messages=user(topic), max_tokens=8, stream=client < 2
+        )
+        time.sleep(0.01)
+        return (list(answer)[-1] if client < 2 else answer).choices[0].finish_reason
+
+    def wait_for_traffic(host):
+        before = host.completed()
+        wait_until(lambda: host.completed() > before + 3)
+
+    with balanced(tmp_path) as (hosts, api), steady_load(ask, 4) as endings:
+        for host in hosts:
+            wait_for_traffic(host)
+            host.daemon.terminate()
+            assert host.daemon.process.wait(60) == 0
+            wait_for_more(endings)
+            host.start()
+            wait_for_traffic(host)
+        for host in hosts:
+            assert "1 replica replaced" in host.daemon.reload(host.config(SMALL)).stdout
+            wait_for_traffic(host)
+            assert host.daemon.replicas()[0]["source"] == SMALL
+    print(f"{len(endings)} requests")
+    assert set(endings) <= {"stop", "length"} and len(endings) > 50
+
+
+def test_conversations_spread_over_the_hosts_and_each_sticks_to_its_own(tmp_path):
+    with balanced(tmp_path) as (hosts, api):
+
+        def host_of(messages):
+            before = hosts[1].completed()
+            api.chat.completions.create(model="chat", messages=messages, max_tokens=1)
+            return hosts[1].completed() - before
+
+        system, reply = (
+            [{"role": "system", "content": "Be brief."}],
+            [{"role": "assistant", "content": "Yes"}],
+        )
+        openings = [
+            user("a"),
+            user([{"type": "text", "text": "b"}]),
+            system + user("c"),
+            system + user([{"type": "text", "text": "d"}]),
+        ]
+        homes = [
+            {host_of(opening + (reply + user("And?")) * turn) for turn in range(4)} for opening in openings
+        ]
+        assert all(len(home) == 1 for home in homes) and set.union(*homes) == {0, 1}
+
+
+def test_the_agent_reports_free_capacity_and_draining():
+    with Daemon(SMALL, "--replicas", "1", config="agent_listen = '127.0.0.1:0'") as server:
+        agent = re.search(r"agent checks are answered at (\S+)", server.log())[1].split(":")
+
+        def says(line):
+            with socket.create_connection(agent) as connection:
+                return connection.makefile().read() == f"{line}\n"
+
+        assert says("up ready 100%")
+        with server.unread_request():
+            wait_until(lambda: says("up ready 50%"))
+            with server.unread_request(), server.unread_request():
+                wait_until(lambda: says("up ready 25%"))
+        server.wait_until_idle()
+        server.terminate()
+        wait_until(lambda: says("drain"))
+        assert server.http.get("/ready").json()["error"]["code"] == "draining"
+        assert server.complete(max_tokens=1).status_code == 200, "the port stays open for the notice"
+
+
+def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    with Daemon(SMALL, "--replicas", "1") as server:
+        site = shipped(
+            "nginx/numaserve.conf", {"127.0.0.1:8080": server.address, "listen 8000": f"listen {address}"}
+        )
+        folders = "".join(
+            f"{kind}_temp_path {tmp_path};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        )
+        main = f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} http {{ access_log off; {folders}\n{site} }}"
+        (file := tmp_path / "nginx.conf").write_text(main)
+        with running(
+            ["/usr/sbin/nginx", "-e", "stderr", "-c", file], lambda: fetch(f"http://{address}/ready")
+        ):
+            body = {"prompt": "1 2 3", "stream": True, "ignore_eos": True, "user": "a" * 2_000_000}
+            page = {"origin": f"http://{address}"}
+            with httpx.stream(
+                "POST", f"http://{address}/v1/completions", json=body, headers=page, trust_env=False
+            ) as answer:
+                events = [
+                    piece.count(b"data:") for _, piece in zip(range(20), answer.iter_raw(), strict=False)
+                ]
+                assert len(events) == 20 and 20 <= sum(events) <= 60
+            server.wait_until_idle()
+            assert server.metric("cancelled_requests_total", reason="left_running") == 1
