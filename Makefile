@@ -39,7 +39,7 @@ lint: $(VENV)/installed $(NODE_MODULES)
 	$(VENV)/bin/mypy
 	tests/node/node_modules/.bin/eslint --config tests/node/eslint.config.js router/page tests/node
 	tests/node/node_modules/.bin/tsc --project router/page
-	shellcheck .ci/run scripts/* tests/*.sh deploy/debian/*.postrm tests/tools/*-vm
+	shellcheck .ci/run scripts/* tests/*.sh deploy/debian/*.p*rm tests/tools/*-vm
 
 build-prerequisites deb-prerequisites test-prerequisites: %-prerequisites:
 	@scripts/install-prerequisites $*

@@ -84,3 +84,8 @@ systemctl stop numaserve.socket numaserve
 echo 'queu = 1' >>$config
 systemctl start numaserve 2>/dev/null || sleep 3
 echo "$(show ActiveState) $(show ExecMainStatus) $(show NRestarts)" | label "bad config"
+
+cp /tmp/good.toml $config
+systemctl start numaserve
+dpkg --no-triggers --purge numaserve >&2
+echo "$(status)$(ls /var/cache/numaserve $config 2>/dev/null)" | label purged

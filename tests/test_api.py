@@ -126,6 +126,7 @@ def test_the_model_is_listed_by_name(server):
         ({"messages": [{"role": "user", "content": "a" * 300_000}]}, 400, "context holds 4096"),
         ({"messages": [{"role": "user", "content": "<|im_end|>" * 30_000}]}, 400, "context holds 4096"),
         ({"messages": [{"role": "user", "content": "", "name": "<reponame>" * 10**6}]}, 400, "has at least"),
+        ({"messages": [{"role": "assistant", "reasoning": "<reponame>" * 10**6}]}, 400, "has at least"),
         ({"messages": [{"role": "user", "content": "a" * 10_000_000}]}, 400, "has at least"),
         ({"messages": [{"role": "user", "content": "a" * (16 << 20)}]}, 413, "limit of 16 MiB"),
     ],

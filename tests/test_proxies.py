@@ -102,11 +102,13 @@ def test_conversations_spread_over_the_hosts_and_each_sticks_to_its_own(tmp_path
             user([{"type": "text", "text": "b"}]),
             system + user("c"),
             system + user([{"type": "text", "text": "d"}]),
+            system + reply + user("e"),
+            system + reply + user("f"),
         ]
         homes = [
             {host_of(opening + (reply + user("And?")) * turn) for turn in range(4)} for opening in openings
         ]
-        assert all(len(home) == 1 for home in homes) and set.union(*homes) == {0, 1}
+        assert all(len(home) == 1 for home in homes) and homes[-1] != homes[-2]
 
 
 def test_the_agent_reports_free_capacity_and_draining():
@@ -132,9 +134,7 @@ def test_the_agent_reports_free_capacity_and_draining():
 def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):
     address = f"127.0.0.1:{free_port()}"
     with Daemon(SMALL, "--replicas", "1") as server:
-        site = shipped(
-            "nginx/numaserve.conf", {"127.0.0.1:8080": server.address, "listen 8000": f"listen {address}"}
-        )
+        site = shipped("nginx/numaserve.conf", {"127.0.0.1:8080": server.address, "127.0.0.1:8000": address})
         folders = "".join(
             f"{kind}_temp_path {tmp_path};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         )

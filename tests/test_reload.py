@@ -2,17 +2,16 @@
 
 import shutil
 import signal
-import subprocess
 
 from chatting import user
 
 from daemon import (
     BAD_INPUT,
-    BINARY,
     SMALL,
     TINY,
     Daemon,
     assert_refused,
+    run,
     steady_load,
     wait_for_more,
     wait_until,
@@ -121,10 +120,15 @@ def test_a_change_to_one_model_leaves_the_other_alone():
         assert pids(server)[0] == before[0] and server.replicas()[1]["kernels"] == "off"
 
 
+def test_a_broken_file_still_leads_the_command_to_its_daemon_which_counts_it():
+    with Daemon(config=model(TINY, replicas=1)) as server:
+        server.config.write_text(f"\ufefflisten = '{server.address}'\r\n[[model")
+        assert_refused(run("reload", "--config", server.config), BAD_INPUT, "not reloaded", ":2: ")
+        assert server.metric("reloads_total", outcome="failed") == 1
+
+
 def test_the_public_port_has_no_control_and_a_missing_daemon_is_named():
     with Daemon(TINY, "--replicas", "1") as server:
         assert server.http.post("/reload").status_code == 404
-    result = subprocess.run(
-        [BINARY, "reload", "--listen", server.address], capture_output=True, text=True, check=False
-    )
+    result = run("reload", "--listen", server.address)
     assert_refused(result, 1, "no daemon on this machine", server.address)

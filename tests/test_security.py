@@ -162,3 +162,16 @@ def test_connections_past_the_limit_are_refused_but_probes_are_answered():
             assert httpx.get(f"{server.url}/ready", trust_env=False).status_code == 200
             assert server.metric("refused_requests_total", reason="too_many_connections") == 1
         wait_until(lambda: httpx.post(f"{server.url}/v1/completions", json=BODY, trust_env=False).is_success)
+
+
+def test_a_client_that_connected_just_before_a_stop_is_still_answered():
+    with serving("") as server, socket.create_connection(server.address.split(":")) as connection:
+        server.status()  # by now it has been accepted
+        server.terminate()
+        wait_until(lambda: "finishing open requests" in server.log())
+        connection.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n")
+        assert b" 200 " in connection.recv(100)
+
+
+def test_an_address_that_can_never_work_is_bad_input():
+    assert_refused(run("serve", TINY, "--listen", "8080"), BAD_INPUT, "cannot listen on 8080")

@@ -82,6 +82,10 @@ def test_in_systemds_socket_clients_wait_out_a_start_and_a_restart(guest):
     assert guest.text("activated").count("200 OK") == 11
 
 
+def test_a_purge_stops_it_and_removes_the_saved_prompts(guest):
+    assert guest.lines("purged") == [""]
+
+
 def test_a_bad_config_is_not_tried_again(guest):
     assert guest.lines("bad config") == ["failed 78 0"]
 

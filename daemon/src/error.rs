@@ -1,5 +1,6 @@
 //! Why a command failed, and the exit status that says whether to try again.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -58,11 +59,13 @@ impl Error {
             Self::Plan(error) => error.is_permanent(),
             Self::Bench(error) => error.is_permanent(),
             Self::Load { permanent, .. } => *permanent,
+            Self::Listen(_, error) => {
+                matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::PermissionDenied)
+            }
             Self::NotReloaded(error) => error.is_bad_input,
             Self::Topology(_)
             | Self::NoControl(..)
             | Self::Interrupted
-            | Self::Listen(..)
             | Self::NoStatus(..)
             | Self::Host(..) => false,
         }

@@ -90,7 +90,7 @@ impl App {
         Arc::clone(&self.settings.borrow())
     }
 
-    pub(crate) fn is_draining(&self) -> bool {
+    pub fn is_draining(&self) -> bool {
         self.is_draining.load(Ordering::Relaxed)
     }
 }

@@ -12,7 +12,7 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{App, Tls, routes};
 
@@ -20,20 +20,22 @@ const MOST_HEAD_BYTES: usize = 64 << 10;
 /// Past the limit, this many connections at a time get a refusal, for this long each. Others are closed.
 const MOST_REFUSING: usize = 64;
 const TIME_TO_REFUSE: Duration = Duration::from_secs(2);
+/// At a stop, a new connection gets this long to begin its request.
+const TIME_TO_BEGIN: Duration = Duration::from_secs(1);
 const WAIT_FOR_DESCRIPTOR: Duration = Duration::from_millis(50);
 
 /// One connection's.
 struct Terms {
     routes: Router,
     patience: Duration,
-    /// Changes when the server stops. It is dropped with the connection, and so counts it.
-    stop: watch::Receiver<()>,
+    /// Set when the server stops. It is dropped with the connection, and so counts it.
+    stop: watch::Receiver<bool>,
     is_refused: bool,
 }
 
 pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
     let (all, when_full, mut shutdown) = (routes::all(app), routes::when_full(app), pin!(shutdown));
-    let (admitted, refused) = (watch::Sender::new(()), watch::Sender::new(()));
+    let (admitted, refused) = (watch::Sender::new(false), watch::Sender::new(false));
     loop {
         let stream = tokio::select! {
             () = &mut shutdown => break,
@@ -56,7 +58,7 @@ pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, shutdown: impl 
         }
     }
     drop(listener);
-    admitted.send_replace(());
+    admitted.send_replace(true);
     admitted.closed().await;
 }
 
@@ -71,14 +73,18 @@ pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-async fn open(stream: TcpStream, tls: Option<Tls>, terms: Terms) {
+async fn open(stream: TcpStream, tls: Option<Tls>, mut terms: Terms) {
     // Nagle's algorithm would hold each token back for the last one's acknowledgement.
     drop(stream.set_nodelay(true));
     drop(SockRef::from(&stream).set_tcp_user_timeout(Some(terms.patience)));
     let Some(Tls(acceptor)) = tls else { return answer(stream, terms).await };
     // Boxed, or every plain connection would carry room for it.
     Box::pin(async move {
-        if let Ok(Ok(stream)) = timeout(terms.patience, acceptor.accept(stream)).await {
+        let shaken = tokio::select! {
+            shaken = timeout(terms.patience, acceptor.accept(stream)) => shaken,
+            () = stopping(&mut terms.stop) => return,
+        };
+        if let Ok(Ok(stream)) = shaken {
             answer(stream, terms).await;
         }
     })
@@ -98,7 +104,13 @@ async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, terms: Terms) {
     tokio::select! {
         biased;
         _ = &mut connection => return,
-        _ = stop.changed() => connection.as_mut().graceful_shutdown(),
+        () = stopping(&mut stop) => connection.as_mut().graceful_shutdown(),
     }
     drop(connection.await);
+}
+
+async fn stopping(stop: &mut watch::Receiver<bool>) {
+    let earliest = Instant::now() + TIME_TO_BEGIN;
+    drop(stop.wait_for(|&is_set| is_set).await);
+    Box::pin(sleep_until(earliest)).await;
 }

@@ -68,6 +68,13 @@ pub struct ModelTable {
 }
 
 impl ConfigFile {
+    /// A line at a time, so that the daemon can be found, and hear of it, when the rest is broken.
+    pub fn read_listen(path: &Path) -> Result<Option<String>, ConfigError> {
+        let text =
+            std::fs::read_to_string(path).map_err(|error| ConfigError::Unreadable(path.into(), error))?;
+        Ok(text.lines().find_map(|line| toml::from_str::<Self>(line).ok()?.listen))
+    }
+
     pub fn read(path: &Path, secrets: Secrets) -> Result<Self, ConfigError> {
         let text =
             std::fs::read_to_string(path).map_err(|error| ConfigError::Unreadable(path.into(), error))?;

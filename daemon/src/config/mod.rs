@@ -203,12 +203,9 @@ impl Config {
 
     /// Where the daemon with these arguments listens.
     pub fn address(DaemonArguments { config, listen, .. }: &DaemonArguments) -> Result<String, ConfigError> {
-        let file =
-            config.as_ref().filter(|_| listen.is_none()).map(|path| ConfigFile::read(path, Secrets::Skip));
-        Ok(listen
-            .clone()
-            .or(file.transpose()?.and_then(|file| file.listen))
-            .unwrap_or_else(|| USUAL_ADDRESS.into()))
+        let in_file =
+            config.as_deref().filter(|_| listen.is_none()).map(ConfigFile::read_listen).transpose()?;
+        Ok(listen.clone().or(in_file.flatten()).unwrap_or_else(|| USUAL_ADDRESS.into()))
     }
 
     pub fn router_settings(&self) -> Settings {

@@ -43,7 +43,6 @@ impl LiveConfig {
         match outcome {
             Ok(replaced_replicas) => {
                 tracing::info!(replaced_replicas, "the config is reloaded");
-                self.entrance.warn_if_open(&running.config);
                 Ok(Reloaded { replaced_replicas })
             }
             Err(error) => {
@@ -78,7 +77,7 @@ impl LiveConfig {
                 .for_each(|&id| self.app.fleet.set_replacing(next.plan.replicas[id].model, is_replacing));
         };
         set_replacing(true);
-        let rolled = roll(replicas, &changed, running, &next).await;
+        let rolled = roll(&self.app, replicas, &changed, running, &next).await;
         set_replacing(false);
         rolled?;
         for (at, model) in next.config.models.iter().enumerate() {
@@ -90,6 +89,7 @@ impl LiveConfig {
     }
 
     fn apply(&self, config: &Arc<Config>, replicas: &Replicas) {
+        self.entrance.warn_if_open(config);
         self.app.apply(config.router_settings());
         self.app.fleet.limit(config.queue);
         replicas.supervise(config.supervision);
@@ -112,12 +112,16 @@ fn refuse_what_needs_restart(old: &Config, new: &Config) -> Result<(), ConfigErr
 
 /// One at a time. If one fails, it and those before it go back.
 async fn roll(
+    app: &App,
     replicas: &mut Replicas,
     ids: &[usize],
     old: &Deployment,
     new: &Deployment,
 ) -> Result<(), Error> {
     for (done, &id) in ids.iter().enumerate() {
+        if app.is_draining() {
+            return Err(Error::Interrupted);
+        }
         tracing::info!("replacing replica {id}");
         let Err(error) = replicas.replace(new, id).await else { continue };
         for &id in ids[..=done].iter().rev() {

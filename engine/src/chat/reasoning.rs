@@ -44,8 +44,9 @@ impl Thinking {
             Some(Value::Bool(is_on)) => Some(is_on),
             Some(_) => return Err(refused("chat_template_kwargs.enable_thinking", "must be true or false")),
         };
+        let known = if variables.is_empty() { Vec::new() } else { names_in(source) };
         if let Some(name) =
-            variables.keys().find(|name| RESERVED.contains(&name.as_str()) || !source.contains(*name))
+            variables.keys().find(|name| RESERVED.contains(&name.as_str()) || !known.contains(&name.as_str()))
         {
             let complaint = "is not a variable that this model's chat template lets you set; leave it out";
             return Err(refused(&format!("chat_template_kwargs.{name:.80}"), complaint));
@@ -83,4 +84,33 @@ impl Thinking {
     pub(super) fn is_on(&self) -> bool {
         self.budget != Some(0)
     }
+}
+
+/// The words in a template's code: not those in its text, its strings or its comments.
+fn names_in(source: &str) -> Vec<&str> {
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let (mut names, mut rest, mut is_code) = (Vec::new(), source, false);
+    while let Some(first) = rest.chars().next() {
+        let mut length = first.len_utf8();
+        match (is_code, rest.get(..2).unwrap_or_default()) {
+            (false, "{#") => length = rest.find("#}").unwrap_or(rest.len()),
+            (false, "{{" | "{%") | (true, "}}" | "%}") => (is_code, length) = (!is_code, 2),
+            (true, _) if is_word(first) => {
+                length = rest.find(|letter| !is_word(letter)).unwrap_or(rest.len());
+                names.push(&rest[..length]);
+            }
+            (true, _) if first == '"' || first == '\'' => {
+                let mut is_escaped = false;
+                let closes = |letter| {
+                    let was_escaped = is_escaped;
+                    is_escaped = letter == '\\' && !was_escaped;
+                    letter == first && !was_escaped
+                };
+                length = rest[1..].find(closes).map_or(rest.len(), |at| at + 2);
+            }
+            _ => {}
+        }
+        rest = &rest[length..];
+    }
+    names
 }

@@ -85,7 +85,6 @@ impl<'model> Generator<'model> {
 
     fn generate(&mut self, job: &Job) -> Result<(), Failure> {
         let (Job { request, cancel, .. }, prompt) = (job, &job.prompt.tokens);
-        let started = Instant::now();
         let syntax = match &request.prompt {
             Prompt::Chat(messages) => Some(self.format.syntax(messages, &request.chat)?),
             Prompt::Raw(_) => None,
@@ -98,6 +97,7 @@ impl<'model> Generator<'model> {
             syntax: syntax.as_ref(),
             markers: &markers,
         };
+        let started = Instant::now();
         let limit = request.most_output(&job.prompt, self.context);
 
         let (mut first_prefill, mut generated, mut reasoning_tokens, mut invalid_calls) =

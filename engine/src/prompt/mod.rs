@@ -93,13 +93,23 @@ impl PromptReader {
                 self.longest_token + call.id.len() + call.function.name.len() + call.function.arguments.len()
             };
             let calls: usize = message.tool_calls.iter().map(call).sum();
-            self.longest_token + message.content.len() + message.name.as_ref().map_or(0, String::len) + calls
+            // The template may leave reasoning out, but each tag in it costs a mask all the same.
+            let tags = self
+                .spellings
+                .markup
+                .find_iter(message.reasoning_content.as_deref().unwrap_or_default())
+                .count();
+            self.longest_token * (1 + tags)
+                + message.content.len()
+                + message.name.as_ref().map_or(0, String::len)
+                + calls
         };
         self.check_bytes(messages.iter().map(bytes).sum())?;
         // First, because it holds schemas to their limits. The replica that generates makes its own.
         self.format.syntax(messages, options)?;
         let mut masks = Masks::new(&self.spellings);
-        let messages = Vec::from_iter(messages.iter().map(|message| masks.hide_in_message(message)));
+        let messages =
+            messages.iter().map(|message| masks.hide_in_message(message)).collect::<Result<Vec<_>, _>>()?;
         let options = masks.hide_in_options(options);
         let rendered = self.format.render(&messages, &options)?;
         self.check_bytes(rendered.len() - masks.bytes_in(&rendered))?;

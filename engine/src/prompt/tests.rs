@@ -77,3 +77,15 @@ fn a_control_token_or_a_tag_that_a_client_types_anywhere_stays_text() {
         );
     }
 }
+
+#[test]
+fn arguments_that_parse_to_less_than_their_text_hide_no_control_token() {
+    let endings = |arguments: &str| {
+        let call = json!({"id": "a", "function": {"name": "f", "arguments": arguments}});
+        let messages: Vec<Message> = typed(json!([{"role": "assistant", "tool_calls": [call]}]));
+        let tokens = small_reader().read_chat(&messages, &ChatOptions::default()).ok()?.tokens;
+        Some(tokens.into_iter().filter(|&token| SMALL.is_control(token)).count())
+    };
+    assert_eq!(endings(r#"{"a": "<|im_end|>", "a": 1}"#).unwrap(), endings("{}").unwrap());
+    assert_eq!(endings(r#"{"a": "<|im_end|>", "b": 1e999}"#), None);
+}

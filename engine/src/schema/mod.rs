@@ -220,8 +220,15 @@ fn arrange(schema: &mut Object, is_strict: bool, layout: Layout) -> Result<(), S
             }
         }),
         Layout::Tagged => {
-            if let Some(keyword) =
-                ABOUT_ALL_MEMBERS.iter().find(|&&keyword| is_strict && schema.contains_key(keyword))
+            let has_names =
+                schema.get("properties").and_then(Value::as_object).is_some_and(|named| !named.is_empty());
+            let unnamed = ["additionalProperties", "patternProperties"].into_iter();
+            let unnamed = unnamed
+                .filter(|&keyword| !has_names && schema.get(keyword).is_some_and(|value| *value != false));
+            if let Some(keyword) = ABOUT_ALL_MEMBERS
+                .into_iter()
+                .chain(unnamed)
+                .find(|&keyword| is_strict && schema.contains_key(keyword))
             {
                 return Err(format!(
                     "has `{keyword}` at #, which this model's way of writing calls cannot keep to"

@@ -34,7 +34,9 @@ pub(super) fn narrow(schema: &mut Object) {
         }
         let has = |keywords: &[&str]| keywords.iter().filter(|&&keyword| one.contains_key(keyword)).count();
         let parts = has(&["$ref", "anyOf", "oneOf", "const", "enum"]) + list(one, "allOf").len();
-        combines |= parts + has(&["properties", "required", "minProperties"]).min(1) > 1;
+        // Closing the options of a `oneOf` would hide that they overlap.
+        combines |=
+            has(&["oneOf"]) > 0 || parts + has(&["properties", "required", "minProperties"]).min(1) > 1;
     });
     each_schema(schema, "#", &mut |one, _| {
         let Some(Value::Object(properties)) = one.get("properties") else { return };

@@ -14,7 +14,7 @@ use crate::RequestId;
 use crate::error::ApiError;
 use crate::keys::Caller;
 use crate::metrics::Outcome;
-use crate::pool::{Pool, Ticket};
+use crate::pool::{Checkers, Pool, Ticket};
 use crate::scheduler::Report;
 use crate::worker::{Worker, WorkerError};
 use relay::Relay;
@@ -62,34 +62,19 @@ impl Deaths {
     }
 }
 
-/// Checks and queues a request, which then runs in a task of its own: that must outlive a client that leaves.
-pub(crate) async fn submit(
+/// The request runs in a task of its own, which must outlive a client that leaves.
+pub(crate) fn submit(
     pool: &Arc<Pool>,
     stop_grace: Duration,
     Submission { id, caller, mut request, bytes }: Submission,
-) -> Result<Outputs, ApiError> {
-    let (arrived, mut deaths) = (Instant::now(), Deaths::default());
+) -> Outputs {
     request.cache_scope = caller.cache_scope;
-    let (mut ticket, checkers) = Ticket::new(pool, caller.tenant, bytes);
-    let asked = (id.0.as_str(), &request);
-    let prepare =
-        |worker: Worker| async move { Ok((worker.prepare(asked.0, asked.1).await?, worker.edition)) };
-    let prepared = tokio::select! {
-        biased;
-        Err(refusal) = ticket.lease() => Err(refusal),
-        prepared = check::read(pool, checkers, &mut deaths, prepare) => prepared,
-    };
-    let key_name = caller.key_name;
-    let (prepared, edition) =
-        prepared.inspect_err(|error| pool.metrics().outcomes.turned_away(&id, key_name.as_deref(), error))?;
-    ticket.enqueue(&mut request, prepared);
+    let (ticket, checkers) = Ticket::new(pool, caller.tenant, bytes);
     let (output, outputs) = mpsc::unbounded_channel();
-    let (pool, id, trail) = (Arc::clone(pool), id.0, Trail::default());
-    tokio::spawn(
-        Run { pool, stop_grace, id, key_name, request, edition, arrived, output, trail }
-            .complete(ticket, deaths),
-    );
-    Ok(outputs)
+    let (pool, key_name, arrived) = (Arc::clone(pool), caller.key_name, Instant::now());
+    let run = Run { pool, stop_grace, id: id.0, key_name, request, arrived, output, trail: Trail::default() };
+    tokio::spawn(run.complete(ticket, checkers));
+    outputs
 }
 
 struct Run {
@@ -98,8 +83,6 @@ struct Run {
     id: String,
     key_name: Option<String>,
     request: Generation,
-    /// Of the replica that tokenized it.
-    edition: u64,
     arrived: Instant,
     output: mpsc::UnboundedSender<Output>,
     trail: Trail,
@@ -114,8 +97,8 @@ struct Trail {
 }
 
 impl Run {
-    async fn complete(mut self, ticket: Ticket, deaths: Deaths) {
-        let result = self.wait_and_generate(ticket, deaths).await;
+    async fn complete(mut self, ticket: Ticket, checkers: Checkers) {
+        let result = self.wait_and_generate(ticket, checkers).await;
         let (model, elapsed, trail) = (self.pool.model(), self.arrived.elapsed(), &self.trail);
         let (outcome, usage, error) = match &result {
             Ok(finish) => {
@@ -148,11 +131,33 @@ impl Run {
         self.send(Output::Ended(result.map(Box::new)));
     }
 
+    /// Gives the edition of the replica that tokenized it.
+    async fn check_and_enqueue(
+        &mut self,
+        ticket: &mut Ticket,
+        checkers: Checkers,
+        deaths: &mut Deaths,
+    ) -> Result<u64, ApiError> {
+        let (id, request) = (self.id.as_str(), &self.request);
+        let prepare =
+            |worker: Worker| async move { Ok((worker.prepare(id, request).await?, worker.edition)) };
+        let (prepared, edition) = tokio::select! {
+            biased;
+            Err(refusal) = ticket.lease() => return Err(refusal),
+            () = self.output.closed() => return Err(ApiError::worker_failed()),
+            prepared = check::read(&self.pool, checkers, deaths, prepare) => prepared?,
+        };
+        ticket.enqueue(&mut self.request, prepared);
+        Ok(edition)
+    }
+
     async fn wait_and_generate(
         &mut self,
         mut ticket: Ticket,
-        mut deaths: Deaths,
+        checkers: Checkers,
     ) -> Result<Finish, ApiError> {
+        let mut deaths = Deaths::default();
+        let edition = Box::pin(self.check_and_enqueue(&mut ticket, checkers, &mut deaths)).await?;
         loop {
             let lease = tokio::select! {
                 biased;
@@ -163,7 +168,7 @@ impl Run {
                 let waited = *self.trail.waited.insert(self.arrived.elapsed());
                 self.pool.metrics().queue_wait.observe(waited.as_secs_f64());
             }
-            if lease.worker.edition != self.edition {
+            if lease.worker.edition != edition {
                 // A reload has come between, and another model has other tokens.
                 self.request.tokenized = None;
             }

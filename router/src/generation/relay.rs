@@ -84,7 +84,15 @@ impl<'a> Relay<'a> {
             (_, _, error) => {
                 let detail =
                     error.unwrap_or_else(|| ErrorDetail::server("the replica left its answer unfinished"));
-                Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, detail))
+                let is_requests_fault = detail.kind == ErrorDetail::invalid("").kind;
+                Err(ApiError::new(
+                    if is_requests_fault {
+                        StatusCode::BAD_REQUEST
+                    } else {
+                        StatusCode::INTERNAL_SERVER_ERROR
+                    },
+                    detail,
+                ))
             }
         };
         Ok((answer, Report { measured: usage.zip(timings), cache }))

@@ -34,8 +34,6 @@ impl Outcome {
 }
 
 pub(crate) struct Outcomes {
-    /// Empty for requests that ended before theirs was known.
-    model: String,
     requests: IntCounterVec,
     refusals: IntCounterVec,
 }
@@ -47,7 +45,6 @@ impl Outcomes {
         let refusals =
             options("refused_requests_total", "Requests that were told to try later, by the error's code.");
         Self {
-            model: model.into(),
             requests: counters(registry, requests, "outcome", &Outcome::ALL.map(Outcome::name)),
             refusals: counters(registry, refusals, "reason", &REFUSALS),
         }
@@ -60,10 +57,10 @@ impl Outcomes {
         }
     }
 
-    /// Counts and logs a request that never joined a queue. The error's message could quote the request.
+    /// Counts and logs a request that ended before its model was known. The error's message could quote the request.
     pub(crate) fn turned_away(&self, id: &RequestId, key: Option<&str>, error: &ApiError) {
-        let (outcome, model) = (error.outcome(), Some(self.model.as_str()).filter(|model| !model.is_empty()));
+        let outcome = error.outcome();
         self.count(outcome, Some(error));
-        tracing::info!(id = %id.0, key, model, status = error.status.as_u16(), code = error.code(), "request {}", outcome.name());
+        tracing::info!(id = %id.0, key, status = error.status.as_u16(), code = error.code(), "request {}", outcome.name());
     }
 }

@@ -6,10 +6,11 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
-use numaserve_protocol::{ErrorDetail, MOST_NESTING, is_nested_too_deep};
+use numaserve_protocol::ErrorDetail;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
+use super::hazards::hazard_in;
 use crate::error::ApiError;
 
 /// `null` counts as absent.
@@ -22,12 +23,10 @@ pub(super) struct Fields<'a> {
 impl<'a> Fields<'a> {
     pub(super) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        if is_nested_too_deep(body) {
-            let message = format!("the body is nested deeper than the limit of {MOST_NESTING} levels");
-            return Err(ApiError::new(
-                StatusCode::BAD_REQUEST,
-                ErrorDetail::invalid(message).with_code("invalid_json"),
-            ));
+        if let Some(problem) = hazard_in(body) {
+            let detail =
+                ErrorDetail::invalid(format!("the body is refused: {problem}")).with_code("invalid_json");
+            return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
         }
         let values = serde_json::from_slice(body).map_err(|error| {
             let message = format!("the body is not a valid JSON object: {}", shortened(&error.to_string()));
@@ -148,7 +147,8 @@ impl<'a> Fields<'a> {
     /// Accepts a field that we cannot honour, if it has a value that asks for nothing.
     pub(super) fn ignore_if(&mut self, name: &str, neutral: &str) {
         let compact = |value: &RawValue| {
-            value.get().bytes().filter(|byte| !byte.is_ascii_whitespace()).eq(neutral.bytes())
+            let is_text = value.get().starts_with('"');
+            value.get().bytes().filter(|byte| is_text || !byte.is_ascii_whitespace()).eq(neutral.bytes())
         };
         if self.values.get(name).is_some_and(|value| compact(value)) {
             self.values.remove(name);

@@ -2,6 +2,7 @@
 
 mod choice;
 mod fields;
+mod hazards;
 mod request;
 mod response;
 mod tokens;
@@ -86,7 +87,7 @@ async fn answer(
     let reply = Reply::new(route, &id, pool.model().id(), request.generation.choices(), request.echo);
     let submission = Submission { id, caller, request: request.generation, bytes };
     let stop_grace = app.settings().stop_grace;
-    reply.deliver(request.delivery, generation::submit(pool, stop_grace, submission).await?).await
+    reply.deliver(request.delivery, generation::submit(pool, stop_grace, submission)).await
 }
 
 fn find_model<'a>(app: &'a App, asked: Option<&str>) -> Result<&'a Arc<Pool>, ApiError> {

@@ -37,6 +37,8 @@ pub(crate) struct Checkers {
     pool: Arc<Pool>,
     /// Spreads requests over the replicas.
     rotation: TicketId,
+    /// For a replica to come, if there is none.
+    deadline: Instant,
     pub turns: Arc<Semaphore>,
 }
 
@@ -47,25 +49,23 @@ impl Checkers {
         let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
         let turns = turns.unwrap_or_else(|| Arc::new(Semaphore::new(state.replicas.len())));
         state.checks.insert(tenant.id, Arc::downgrade(&turns));
-        Self { pool: Arc::clone(pool), rotation: state.last_ticket, turns }
+        let deadline = Instant::now() + state.scheduler.limits().max_wait;
+        Self { pool: Arc::clone(pool), rotation: state.last_ticket, deadline, turns }
     }
 
     /// The best first. While a reload replaces the only one, it waits for the next as long as a request may.
     pub(crate) async fn workers(&self) -> Vec<Worker> {
-        let mut deadline = None;
         loop {
             let changed = self.pool.changed.notified();
-            let patience = {
+            {
                 let state = self.pool.lock();
                 let replicas = state.scheduler.checkers(self.rotation).into_iter();
                 let workers = Vec::from_iter(replicas.filter_map(|replica| state.worker(replica)));
                 if !workers.is_empty() || !state.scheduler.expects_replica() {
                     return workers;
                 }
-                state.scheduler.limits().max_wait
-            };
-            let deadline = *deadline.get_or_insert_with(|| Instant::now() + patience);
-            if timeout_at(deadline, changed).await.is_err() {
+            }
+            if timeout_at(self.deadline, changed).await.is_err() {
                 return Vec::new();
             }
         }

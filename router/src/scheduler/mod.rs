@@ -172,8 +172,13 @@ impl Scheduler {
         replicas
     }
 
+    /// With no replica to check them, those that are unchecked wait too.
     pub(crate) fn waiting(&self) -> usize {
-        self.queue.len()
+        if self.replicas().any(ReplicaState::can_serve) {
+            self.queue.len()
+        } else {
+            self.queue.tickets().count()
+        }
     }
 
     /// When something is next due if nothing else happens.

@@ -31,10 +31,12 @@ fn a_request_overrides_its_models_reasoning_and_what_cannot_be_honoured_is_refus
     assert!(limit.is_none() && prompt.contains("Reasoning: low"));
     assert!(budget(PHI_3_5, json!({}), off).is_ok() && budget(PHI_3_5, json!({}), effort("none")).is_ok());
     assert_eq!(budget(PHI_3_5, json!({}), effort("high")), Err("reasoning_effort".into()));
-    for name in ["enable_thinkin_", "messages"] {
+    for name in ["enable_thinkin_", "thinking", "think", "messages"] {
         let request = json!({"chat_template_kwargs": {name: 1}});
         assert_eq!(budget(QWEN_3, json!({}), request), Err(format!("chat_template_kwargs.{name}")));
     }
+    let identity = json!({"chat_template_kwargs": {"model_identity": "You are Bo."}});
+    assert!(budget(GPT_OSS, json!({}), identity).unwrap().1.contains("You are Bo."));
 }
 
 #[test]
@@ -47,6 +49,13 @@ fn a_keyword_that_cannot_be_enforced_is_named_for_a_strict_tool_and_passed_over_
         ("not", json!({"not": {"const": 1}})),
         ("maxLength", json!({"type": "string", "maxLength": 1u64 << 53})),
         ("oneOf", json!({"oneOf": [{"type": "number"}, {"type": "integer"}]})),
+        (
+            "oneOf",
+            json!({"oneOf": [
+                {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]},
+                {"type": "object", "properties": {"b": {"const": 1}}},
+            ]}),
+        ),
         ("$ref", json!({"$ref": "#/$defs/absent"})),
         ("$ref", json!({"$ref": "other.json"})),
         ("$ref", json!({"$ref": "#"})),
@@ -116,4 +125,17 @@ fn a_recursive_schema_with_a_way_out_is_enforced() {
     let syntax =
         syntax(&format(QWEN_3), json!({"tools": [], "json_schema": schema, "reasoning_effort": "none"}));
     assert!(accepts(&syntax, r#"{"next": {"next": null}}"#) && !accepts(&syntax, r#"{"next": null}"#));
+}
+
+#[test]
+fn a_strict_tool_with_only_unnamed_arguments_is_refused_where_each_needs_a_tag() {
+    let parameters = json!({"type": "object", "additionalProperties": {"type": "string"}});
+    let options = typed(
+        json!({"tools": [{"function": {"name": "f", "description": "", "parameters": parameters, "strict": true}}]}),
+    );
+    let complaint = |template| format(template).syntax(&[Message::new(Role::User, "q")], &options).err();
+    assert!(
+        complaint(QWEN_3).is_none()
+            && complaint(QWEN_3_5).unwrap().message.contains("`additionalProperties`")
+    );
 }

@@ -1,12 +1,13 @@
 //! A chat's messages.
 
-use numaserve_protocol::{FunctionCall, MOST_NESTING, Message, Role, ToolCall, is_nested_too_deep};
+use numaserve_protocol::{FunctionCall, Message, Role, ToolCall};
 use serde_json::value::RawValue;
 
 use super::Fields;
 use super::chat::{MOST_TOOLS, of_type_function};
 use crate::error::ApiError;
 use crate::openai::fields::shortened;
+use crate::openai::hazards::hazard_in;
 
 const MOST_MESSAGES: usize = 10_000;
 /// The older form of a call has no id of its own.
@@ -40,7 +41,10 @@ fn message(fields: &mut Fields) -> Result<Message, ApiError> {
         let mut text = |name| fields.take::<String>(name, "a string");
         message.reasoning_content = text("reasoning_content")?.or(text("reasoning")?);
         let has_more = !message.tool_calls.is_empty() || message.reasoning_content.is_some();
-        content = content.or(text("refusal")?).or(has_more.then(String::new));
+        let parts = content.into_iter().chain(text("refusal")?);
+        content = parts
+            .reduce(|a, b| if a.is_empty() { b } else { format!("{a}\n{b}") })
+            .or(has_more.then(String::new));
     } else if role == Role::Tool {
         message.tool_call_id =
             Some(fields.take("tool_call_id", "a string")?.unwrap_or(LEGACY_CALL_ID.into()));
@@ -79,8 +83,8 @@ fn function_call(fields: &mut Fields) -> Result<FunctionCall, ApiError> {
     let given = fields.require::<&RawValue>("arguments", EXPECTED)?.get();
     let arguments: String = serde_json::from_str(given).unwrap_or_else(|_| given.into());
     let arguments = Some(arguments.trim()).filter(|text| !text.is_empty()).unwrap_or("{}");
-    let problem = if is_nested_too_deep(arguments.as_bytes()) {
-        format!("it is nested deeper than the limit of {MOST_NESTING}")
+    let problem = if let Some(hazard) = hazard_in(arguments.as_bytes()) {
+        hazard
     } else if let Err(error) = serde_json::from_str::<&RawValue>(arguments) {
         error.to_string()
     } else if !arguments.starts_with('{') {

@@ -64,6 +64,13 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 }
 
 #[test]
+fn a_blank_suffix_and_a_refusal_beside_content_are_not_dropped() {
+    assert!(parse(Route::Completion, br#"{"prompt": "a", "suffix": " "}"#).is_err());
+    let request = chat(r#""messages": [{"role": "assistant", "content": "", "refusal": "no"}]"#).unwrap();
+    assert_eq!(request.generation.prompt, Prompt::Chat(vec![Message::new(Role::Assistant, "no")]));
+}
+
+#[test]
 fn deep_nesting_overflows_no_stack() {
     let nested = format!("{}{}", "[".repeat(500_000), "]".repeat(500_000));
     for name in ["stop", "messages", "tools", "logit_bias", "metadata"] {
