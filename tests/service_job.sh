@@ -7,7 +7,7 @@ url=http://127.0.0.1:8080 config=/etc/numaserve/numaserve.toml
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin
 trap 'journalctl --no-pager -n 80 -u numaserve >&2' EXIT
 
-label() { sed "s/^/$1 /"; }
+label() { sed -e "s/^/$1 /" -e "\$a\\"; } # and ends the last line
 status() { busybox wget -qO- $url/status 2>/dev/null || :; }
 await() { until [ "$(status | grep -o "$1" | wc -l)" = "$2" ]; do sleep 0.5; done; }
 show() { systemctl show numaserve --value --property "$1"; }
@@ -16,6 +16,7 @@ ask() {
   busybox wget -SqO- --header "authorization: Bearer ${2-hush}" --post-data "$body" $url/v1/completions 2>&1 || :
 }
 
+rm -f /usr/sbin/policy-rc.d # a container's, which bars packages from restarting services
 dpkg --no-triggers --install "$package" >&2
 { systemctl is-active numaserve || :; } | label installed
 systemd-analyze security --offline=true /lib/systemd/system/numaserve.service | tail -1 | label security

@@ -114,7 +114,8 @@ fn a_checkpoint_is_put_where_prompts_were_seen_to_part() {
 #[test]
 fn a_damaged_or_foreign_file_is_a_miss_and_is_written_again() {
     let _cores = cores();
-    let damages: [fn(&mut Vec<u8>, &[u8]); 5] = [
+    type Damage = fn(&mut Vec<u8>, &[u8]);
+    let damages: [Damage; 5] = [
         |file, _| *file.last_mut().unwrap() ^= 1,
         |file, _| file.truncate(file.len() / 2),
         |file, _| file.clear(),
