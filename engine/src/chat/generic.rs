@@ -96,6 +96,11 @@ fn calls(peg: &mut Peg, tools: &[&str]) -> Id {
         let spaced = peg.sequence([text, space]);
         peg.optional(spaced)
     });
+    // Or the parser would take the next block's fence for the end of this one.
+    let json_fence = peg.literal("```json");
+    let not_a_fence = peg.add(Node::Not { child: json_fence });
+    let closer = peg.sequence([not_a_fence, closer]);
+    let closer = peg.optional(closer);
     let parts = [mark, fence, peg.choice([list, one]), space, closer];
     let block = peg.sequence(parts);
     peg.at_least(1, block)

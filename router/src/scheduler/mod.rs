@@ -172,13 +172,10 @@ impl Scheduler {
         replicas
     }
 
-    /// With no replica to check them, those that are unchecked wait too.
+    /// While a reload leaves no replica to check them, those that are unchecked wait too.
     pub(crate) fn waiting(&self) -> usize {
-        if self.replicas().any(ReplicaState::can_serve) {
-            self.queue.len()
-        } else {
-            self.queue.tickets().count()
-        }
+        let is_paused = self.is_replacing && !self.replicas().any(ReplicaState::can_serve);
+        if is_paused { self.queue.tickets().count() } else { self.queue.len() }
     }
 
     /// When something is next due if nothing else happens.

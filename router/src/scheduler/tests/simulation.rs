@@ -197,8 +197,8 @@ impl World {
     /// New limits, perhaps another replica, and every worker to be replaced.
     fn reload(&mut self) {
         let max_wait = Duration::from_secs(self.rng.u64(..120));
-        self.bench.scheduler.limits =
-            Limits { places: self.rng.usize(..40), bytes: self.rng.usize(..1 << 19), max_wait };
+        let limits = Limits { places: self.rng.usize(..40), bytes: self.rng.usize(..1 << 19), max_wait };
+        self.tell(Limited(limits));
         if self.workers.len() < MOST_REPLICAS && self.rng.u8(..8) == 0 {
             self.bench.scheduler.add_replica(self.rng.usize(1..32));
             self.workers.push(Worker::Loading);
