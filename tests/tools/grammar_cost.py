@@ -9,7 +9,7 @@ import sys
 
 from served import Json, fetch, numaserve, spread
 
-ROUNDS, MOST_TOKENS = 15, 200
+ROUNDS, MOST_TOKENS = 11, 120
 PERSON = {
     "name": {"type": "string", "maxLength": 30},
     "age": {"type": "integer", "minimum": 0, "maximum": 120},

@@ -39,8 +39,8 @@ pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
     let inherited = ports::inherited()?;
     // Each connection takes a descriptor, and the usual soft limit is only 1,024.
     let _best_effort = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
-    // The router needs little, and may have to share its cores with a replica.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    // The router needs little, and a second thread costs each request more in wake-ups than it saves.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
     let result = runtime.block_on(run(arguments, Arc::new(config), inherited));
     // A download or an import may still be under way. What it leaves is never taken for a model.
