@@ -26,18 +26,21 @@ def emulated(cpu, *arguments):
 def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
     # The daemon would start its worker by exec, which leaves the emulator.
     spec = {
-        "model": str(TINY_MODELS / f"{architecture}.gguf"),
+        "model_files": [str(TINY_MODELS / f"{architecture}.gguf")],
         "socket": str(tmp_path / "socket"),
         "context": 512,
         "threads": {phase: [min(os.sched_getaffinity(0))] for phase in ("prefill", "decode")},
         "kernels": "Auto",
-        "uncached_files": [],
+        "drops_page_cache": False,
+        "prompt_cache": {"memory_bytes": 0},
+        "chat": {"reasoning": {"chat_template_kwargs": {}}},
     }
     request = {
         "prompt": "Long enough for a prefill's kernels",
         "max_tokens": 4,
         "ignore_eos": True,
         "stop": [],
+        "cache_scope": "",
     }
     with subprocess.Popen(emulated("Haswell", "worker", json.dumps(spec)), stdout=subprocess.PIPE) as worker:
         try:
@@ -48,7 +51,7 @@ def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
                 answer = client.post("http://worker/v1/completions", json=request)
         finally:
             worker.kill()
-    *_, last_chunk, end = re.findall(r"^data: (.*)", answer.raise_for_status().text, re.MULTILINE)
+    *_, last_chunk, _cache, end = re.findall(r"^data: (.*)", answer.raise_for_status().text, re.MULTILINE)
     assert (json.loads(last_chunk)["usage"]["completion_tokens"], end) == (4, "[DONE]")
 
 

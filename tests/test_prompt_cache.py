@@ -47,11 +47,25 @@ def conversation(system, *turns):
 @pytest.mark.parametrize("model", [GRANITE, HYBRID], ids=["granite", "qwen3.5"])
 def test_eight_interleaved_agents_compute_within_a_tenth_of_the_minimum(model):
     with Daemon(model, "--replicas", "1") as server:
-        agents = Agents(server.url)
-        agents.one_at_a_time(server.url)
+        # The benchmark has the full size, which takes minutes.
+        agents = Agents(server.url, system_tokens=500)
+        agents.one_at_a_time(server.url, turns=3)
         minimum = agents.minimum(server.url)
     print(f"computed {agents.computed()}, and the minimum is {minimum}")
     assert minimum <= agents.computed() <= 1.1 * minimum
+
+
+def assert_same_up_to_a_tie(warm, cold):
+    """Rounding depends on where a prefill starts, and can tip a near tie."""
+    warm, cold = (answer["choices"][0]["logprobs"] for answer in [warm, cold])
+    for token, logprob, expected, odds in zip(
+        warm["tokens"], warm["token_logprobs"], cold["tokens"], cold["top_logprobs"], strict=True
+    ):
+        assert logprob == pytest.approx(odds[token], abs=0.6)
+        if token != expected:
+            print(f"a tie: {odds}")
+            assert odds[expected] - odds[token] < 0.6
+            return
 
 
 def test_alternating_conversations_some_cancelled_answer_as_they_do_cold(server):
@@ -65,12 +79,13 @@ def test_alternating_conversations_some_cancelled_answer_as_they_do_cold(server)
                 wait_until(lambda: server.states() == ["busy"])
             histories[marker] += f"{marker} " * 30 + marker
             keys = ["none", f"cold {marker} {turn}"]
-            warm, cold = (server.complete(histories[marker], key, max_tokens=12).json() for key in keys)
+            warm, cold = (
+                server.complete(histories[marker], key, max_tokens=12, logprobs=2).json() for key in keys
+            )
             assert turn == 0 or computed(warm) < computed(cold) / 2
+            assert_same_up_to_a_tie(warm, cold)
             text = warm["choices"][0]["text"]
-            assert text == cold["choices"][0]["text"] and [word for word in markers if word in text] == [
-                marker
-            ]
+            assert [word for word in markers if word in text] == [marker]
             histories[marker] += text + "\n"
 
 

@@ -66,8 +66,8 @@ class Agents:
         self.histories[number] = [*prompt, answer["choices"][0]["message"]]
         self.usages[number].append(answer["usage"])
 
-    def one_at_a_time(self, url: str) -> None:
-        for turn in range(TURNS * CONVERSATIONS):
+    def one_at_a_time(self, url: str, turns: int = TURNS) -> None:
+        for turn in range(turns * CONVERSATIONS):
             self.take_turn(url, turn % CONVERSATIONS)
 
     def all_at_once(self, url: str) -> None:
@@ -102,10 +102,14 @@ def main() -> None:
     binary, model = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
         disk = f"prompt_cache_folder = '{folder}'"
-        for name, config in [("memory alone", ""), ("with the disk", disk)]:
-            with numaserve(binary, model, "--replicas", "2", config=config) as url:
+        for name, replicas, config in [
+            ("one replica", 1, ""),
+            ("two", 2, ""),
+            ("two, with the disk", 2, disk),
+        ]:
+            with numaserve(binary, model, "--replicas", str(replicas), config=config) as url:
                 agents = Agents(url)
-                agents.all_at_once(url)
+                (agents.one_at_a_time if replicas == 1 else agents.all_at_once)(url)
                 computed, minimum = agents.computed(), agents.minimum(url)
             print(f"{name}: {computed} tokens computed, {computed / minimum:.3f} times the least ({minimum})")
         rounds = []
