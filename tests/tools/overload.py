@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from served import fetch, free_port, haproxy, numaserve, running, spread
 
-CLIENTS, FEWEST_REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS, CONTEXT = [1, 2, 4, 8, 16, 32], 12, 128, 32, 1024
+CLIENTS, FEWEST_REQUESTS, PROMPT_TOKENS, ANSWER_TOKENS, CONTEXT = [1, 2, 4, 8, 16, 32], 12, 64, 16, 1024
 
 
 @dataclass
@@ -81,6 +81,7 @@ def main() -> None:
         runs: dict[tuple[int, str], list[Run]] = {}
         for seed, clients, name in itertools.product(range(int(rest[0]) if rest else 3), CLIENTS, urls):
             runs.setdefault((clients, name), []).append(load(urls[name], clients, seed))
+            print(f"round {seed + 1}, {clients} clients, {name}: {runs[clients, name][-1]}", file=sys.stderr)
     for (clients, name), rounds in runs.items():
         pairs = zip(runs[clients, "numaserve"], rounds, strict=True)
         busy = 100 * sum(run.busy_seconds for run in rounds) / sum(run.seconds for run in rounds)
