@@ -52,10 +52,12 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
 
 fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let kernels = choose_kernels(spec.kernels)?;
+    // Before the load, which may have to leave none of the files' pages in memory.
+    let files = Identity::of_files(&spec.model_files);
     let (model, context) = (Arc::new(load(spec, kernels).map_err(StartError::Load)?), spec.context);
 
     // Before the context pins this thread, or the new ones would inherit its single CPU.
-    let catalog = Identity::of_files(&spec.model_files).and_then(|files| {
+    let catalog = files.and_then(|files| {
         Catalog::new(files.with_settings(&model, context), spec.prompt_cache.disk.as_ref())
     });
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
