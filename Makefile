@@ -13,9 +13,8 @@ STAND_INS := $(addprefix target/stand-ins/,$(addsuffix .gguf,\
 TINY_MODELS := target/tiny-models/written
 TEMPLATES := target/llama-cpp-models/unpacked
 NODE_MODULES := tests/node/node_modules/.package-lock.json
-IN_GUESTS := tests/test_two_nodes.py tests/test_service.py
 
-.PHONY: run run-avx512 build deb test lint build-prerequisites deb-prerequisites test-prerequisites
+.PHONY: run build deb test lint build-prerequisites deb-prerequisites test-prerequisites
 .DELETE_ON_ERROR:
 
 run: build
@@ -31,15 +30,8 @@ deb: build deb-prerequisites
 test: build-prerequisites $(VENV)/installed $(STAND_INS) $(TINY_MODELS) $(TEMPLATES) $(NODE_MODULES)
 	env cargo build $(CARGO_FLAGS) --bins --tests
 	env cargo test $(CARGO_FLAGS)
-	$(VENV)/bin/pytest $(addprefix --ignore ,$(IN_GUESTS))
-	$(MAKE) --jobs 2 --output-sync $(addprefix run-,$(IN_GUESTS)) run-avx512
-
-# Each of these emulates a machine, mostly on one core.
-run-tests/%:
-	$(VENV)/bin/pytest -p no:cacheprovider tests/$*
-
-run-avx512:
 	scripts/test-avx512
+	$(VENV)/bin/pytest
 
 lint: $(VENV)/installed $(NODE_MODULES)
 	env cargo fmt --check
