@@ -175,8 +175,7 @@ impl Run {
             self.send(Output::Started { replica: lease.replica, model: lease.model.as_str().into() });
             let mut relay = Relay::new(self, &lease);
             // Boxed, or every request that waits would carry room for this.
-            let ended = Box::pin(relay.run(&ticket)).await;
-            let (answer, report) = match ended {
+            let (answer, report) = match Box::pin(relay.run(&ticket)).await {
                 Ok(ended) => ended,
                 Err(WorkerError::Refused(detail)) => {
                     (Err(ApiError::new(StatusCode::BAD_REQUEST, detail)), Report::default())

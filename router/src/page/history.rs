@@ -10,7 +10,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::App;
-use crate::pool::Snapshot;
 use crate::replica::{Replica, Work};
 
 const STEP: Duration = Duration::from_secs(2);
@@ -19,7 +18,6 @@ const POINTS: usize = 150;
 #[derive(Serialize)]
 struct Point {
     waiting: usize,
-    running: usize,
     /// A replica's tokens a second, in the requests that ended since the point before.
     prefill: Option<f64>,
     decode: Option<f64>,
@@ -49,7 +47,6 @@ impl History {
             let ratios = replicas().filter_map(|replica| replica.worker.proof.as_ref()?.local_memory_ratio);
             let point = Point {
                 waiting: pools.iter().map(|pool| pool.waiting).sum(),
-                running: pools.iter().map(Snapshot::running).sum(),
                 prefill: rate_since(&mut prefill, |replica| replica.prefill),
                 decode: rate_since(&mut decode, |replica| replica.decode),
                 local_memory_ratio: ratios.reduce(f64::min),
