@@ -12,9 +12,10 @@ STAND_INS := $(addprefix target/stand-ins/,$(addsuffix .gguf,\
 	qwen3-30b-a3b qwen3.5-35b-a3b qwen3-next-80b-a3b qwen3.5-2b gpt-oss-20b))
 TINY_MODELS := target/tiny-models/written
 TEMPLATES := target/llama-cpp-models/unpacked
+STOCK := target/stock/bin/llama-server
 NODE_MODULES := tests/node/node_modules/.package-lock.json
 
-.PHONY: run build deb test lint build-prerequisites deb-prerequisites test-prerequisites
+.PHONY: run build deb test test-runtime lint build-prerequisites deb-prerequisites test-prerequisites
 .DELETE_ON_ERROR:
 
 run: build
@@ -32,6 +33,13 @@ test: build-prerequisites $(VENV)/installed $(STAND_INS) $(TINY_MODELS) $(TEMPLA
 	env cargo test $(CARGO_FLAGS)
 	scripts/test-avx512
 	$(VENV)/bin/pytest
+
+# Apart from `test`, because it needs micromamba.
+test-runtime: $(VENV)/installed $(TEMPLATES) $(STOCK)
+	$(VENV)/bin/pytest tests/check_runtimes.py
+
+$(STOCK):
+	micromamba create --quiet --yes --prefix $(abspath target/stock) --channel conda-forge 'llama.cpp=9222=cpu*'
 
 lint: $(VENV)/installed $(NODE_MODULES)
 	env cargo fmt --check
@@ -65,7 +73,8 @@ target/stand-ins/%.gguf: tests/tools/stand_in_model.py tests/tools/random_gguf.p
 	mkdir -p $(@D)
 	$(VENV)/bin/python $< $* $@ --layers $(if $(filter gpt-oss-20b qwen3-30b-a3b,$*),2,4)
 
-$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_layers.py random_gguf.py) | $(VENV)/installed
+$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_layers.py random_gguf.py) | $(VENV)/installed
 	rm -rf $(@D)
 	$(VENV)/bin/python $< $(@D)
+	$(VENV)/bin/python tests/tools/tiny_heads.py $(@D)/heads
 	touch $@

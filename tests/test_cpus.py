@@ -30,7 +30,7 @@ def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
         "socket": str(tmp_path / "socket"),
         "context": 512,
         "threads": {phase: [min(os.sched_getaffinity(0))] for phase in ("prefill", "decode")},
-        "kernels": "Auto",
+        "engine": {},
         "drops_page_cache": False,
         "prompt_cache": {"memory_bytes": 0},
         "chat": {"reasoning": {"chat_template_kwargs": {}}},

@@ -7,9 +7,10 @@ use clap::{Args, Parser, Subcommand};
 use numaserve_protocol::WorkerSpec;
 use numaserve_protocol::measure::Measurement;
 
-use crate::config::{Kernels, LogFormat};
+use crate::bench::{BenchArguments, TuneArguments};
+use crate::config::{Kernels, LogFormat, Unbind};
 
-const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
+pub const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -37,18 +38,20 @@ pub enum Command {
     },
     /// Measure a model's speed and memory on this machine, alone or against other servers
     Bench(BenchArguments),
+    /// Try the speed-ups on a workload, and write the fastest config that answers no worse
+    Tune(TuneArguments),
     /// Write the man pages and the shells' completions
     #[command(hide = true)]
     Manual { folder: PathBuf },
     #[command(hide = true)]
     Measure {
-        #[arg(value_parser = |json: &str| serde_json::from_str::<Measurement>(json))]
-        measurement: Measurement,
+        #[arg(value_parser = |json: &str| serde_json::from_str::<Box<Measurement>>(json))]
+        measurement: Box<Measurement>,
     },
     #[command(hide = true)]
     Worker {
-        #[arg(value_parser = |json: &str| serde_json::from_str::<WorkerSpec>(json))]
-        spec: WorkerSpec,
+        #[arg(value_parser = |json: &str| serde_json::from_str::<Box<WorkerSpec>>(json))]
+        spec: Box<WorkerSpec>,
     },
 }
 
@@ -76,6 +79,9 @@ pub struct ModelFlags {
     /// Whose arithmetic to use [default: auto]
     #[arg(long, env = "NUMASERVE_KERNELS", ignore_case = true)]
     pub kernels: Option<Kernels>,
+    /// A llama-server binary to run in place of the built-in engine
+    #[arg(long, env = "NUMASERVE_RUNTIME", value_name = "PATH")]
+    pub runtime: Option<PathBuf>,
 }
 
 #[derive(Args, Clone, Default)]
@@ -91,6 +97,8 @@ pub struct ServeArguments {
     /// How to write the log [default: text]
     #[arg(long, env = "NUMASERVE_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
     pub log_format: Option<LogFormat>,
+    #[arg(long, hide = true)]
+    pub unbind: Option<Unbind>,
     #[command(flatten)]
     pub flags: ModelFlags,
 }
@@ -127,30 +135,6 @@ pub struct DoctorArguments {
     #[command(flatten)]
     pub sources: Sources,
     /// Print the findings as JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct BenchArguments {
-    #[arg(help = MODEL_HELP)]
-    pub model: String,
-    /// The tokens of prompt to prefill and then decode after; repeat it, or give a list such as 512,4096
-    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "512")]
-    pub depth: Vec<NonZeroUsize>,
-    /// How many turns each server gets at each depth
-    #[arg(long, value_name = "N", default_value = "5")]
-    pub rounds: NonZeroUsize,
-    /// A llama-server binary to race on the same file and cores; repeat it for each
-    #[arg(long, value_name = "PATH")]
-    pub against: Vec<PathBuf>,
-    /// Give our time by operator too
-    #[arg(long)]
-    pub profile: bool,
-    /// Whose arithmetic to use
-    #[arg(long, ignore_case = true, default_value = "auto")]
-    pub kernels: Kernels,
-    /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
 }

@@ -12,6 +12,7 @@ mod launcher;
 mod logging;
 mod machine;
 mod manual;
+mod materials;
 mod plan;
 mod proof;
 mod serve;
@@ -45,6 +46,9 @@ fn main() -> ExitCode {
         Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),
         Command::Bench(arguments) => {
             logging::start(LogFormat::Text).and_then(|()| bench::bench(arguments)).and_then(print)
+        }
+        Command::Tune(arguments) => {
+            logging::start(LogFormat::Text).and_then(|()| bench::tune(arguments)).and_then(print)
         }
         Command::Manual { folder } => {
             manual::write(&folder).map_err(|error| Error::Host("write the manual", error))

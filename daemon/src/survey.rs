@@ -3,13 +3,13 @@
 use std::process::Stdio;
 
 use numaserve_models::ModelFiles;
-use numaserve_protocol::KernelChoice;
 use numaserve_protocol::measure::{Footprint, Measurement};
 
 use crate::config::{Config, ModelConfig, Overrides};
 use crate::error::Error;
 use crate::launcher::own_command;
 use crate::machine::Machine;
+use crate::materials::Materials;
 use crate::plan::{Demand, Plan, PlanError};
 
 /// Both lists are in the config's order.
@@ -22,10 +22,10 @@ impl Survey {
     /// Of a GGUF that is still on the hub, reads only the header.
     pub fn outline(config: &Config) -> Result<Self, Error> {
         let mut survey = Self { files: Vec::new(), demands: Vec::new() };
-        for ModelConfig { source, names, kernels, overrides, .. } in &config.models {
-            let files = source.outline()?;
-            survey.demands.push(demand(&names[0], &files, *kernels, overrides.clone())?);
-            survey.files.push(files);
+        for ModelConfig { source, names, engine, overrides, .. } in &config.models {
+            let materials = Materials::outline(source, engine)?;
+            survey.demands.push(demand(&names[0], &materials, overrides.clone())?);
+            survey.files.push(materials.model);
         }
         if config.models.is_empty() {
             let overrides = config.unnamed.clone();
@@ -40,22 +40,17 @@ impl Survey {
 }
 
 /// Asks llama.cpp, in a child process: a bad header can make it abort.
-pub fn demand(
-    name: &str,
-    files: &ModelFiles,
-    kernels: KernelChoice,
-    overrides: Overrides,
-) -> Result<Demand, Error> {
-    let model = &files.parts[0];
+pub fn demand(name: &str, materials: &Materials, overrides: Overrides) -> Result<Demand, Error> {
+    let model = &materials.model.parts[0];
     let question = Measurement::Footprints {
         model: model.clone(),
-        kernels,
+        engine: materials.engine(),
         context: overrides.context.map(usize::from),
     };
     let ask =
         || own_command().arg("measure").arg(serde_json::to_string(&question)?).stdin(Stdio::null()).output();
     let output = ask().map_err(|error| Error::Host("size the model", error))?;
-    let shown = if files.is_outline() { name.into() } else { model.clone() };
+    let shown = if materials.model.is_outline() { name.into() } else { model.clone() };
     let failed = |reason, permanent| Error::Load { model: shown, reason, permanent };
     let answer = String::from_utf8_lossy(&output.stdout)
         .lines()
@@ -65,7 +60,7 @@ pub fn demand(
             if let Some(bytes) = overrides.prompt_cache_bytes {
                 footprints.iter_mut().for_each(|footprint| footprint.prompt_cache = bytes);
             }
-            Ok(Demand { name: name.into(), footprints, file_bytes: files.bytes, overrides })
+            Ok(Demand { name: name.into(), footprints, file_bytes: materials.bytes(), overrides })
         }
         Some(Err(reason)) => Err(failed(reason, true)),
         None => {

@@ -24,7 +24,11 @@ use crate::prompt::PromptReader;
 /// Some tokenizers recurse on each character of a long word. Only the pages that they touch cost memory.
 const READER_STACK_BYTES: usize = 512 << 20;
 
+/// Rises for as long as the computing advances.
+pub(crate) type Steps = Box<dyn Fn() -> u64 + Send + Sync>;
+
 struct Api {
+    steps: Steps,
     /// Waited for without a thread, so that a request whose client has left never starts.
     reader: Arc<tokio::sync::Mutex<PromptReader>>,
     catalog: Arc<Catalog>,
@@ -46,6 +50,7 @@ pub(crate) fn start(
     socket: &Path,
     reader: PromptReader,
     catalog: Arc<Catalog>,
+    steps: Steps,
     jobs: mpsc::Sender<Job>,
 ) -> std::io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -67,6 +72,7 @@ pub(crate) fn start(
         .with_state(Arc::new(Api {
             reader: Arc::new(reader.into()),
             catalog,
+            steps,
             prompts_begun: 0.into(),
             jobs,
             running: Mutex::default(),
@@ -138,7 +144,7 @@ async fn generate(
 
 async fn progress(State(api): State<Arc<Api>>) -> Json<Progress> {
     Json(if api.running.lock().expect("a panic ends the process").1.strong_count() > 0 {
-        Progress::Generating { steps: numaserve_llama::steps_computed() }
+        Progress::Generating { steps: (api.steps)() }
     } else if api.reader.try_lock().is_err() {
         Progress::ReadingPrompt { number: api.prompts_begun.load(Ordering::Relaxed) }
     } else if api.catalog.is_writing() {

@@ -5,13 +5,16 @@
 mod api;
 mod cache;
 mod chat;
+mod external;
 mod generate;
 mod grammar;
 mod measure;
+mod parts;
 mod prompt;
 mod sampler;
 mod schema;
 mod sequence;
+mod speculation;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -19,5 +22,7 @@ mod worker;
 
 pub use cache::{Catalog, Identity, PromptCache, prepare_cache_folder};
 pub use measure::{divergence, run_measurement};
-pub use sequence::Sequence;
-pub use worker::{fastest_kernels, run_worker};
+pub use parts::Models;
+pub use sequence::{Drafted, Sequence};
+pub use speculation::Drafting;
+pub use worker::{StartError, fastest_kernels, run_worker};

@@ -6,16 +6,16 @@ use std::sync::{Arc, mpsc};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
-use numaserve_llama::{Context, ContextSettings, DecodeError, LlamaError, Model};
+use numaserve_llama::{ContextSettings, DecodeError, Extent, LlamaError};
 use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, Threads, WorkerSpec};
 
 use crate::chat::ChatFormat;
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
-use crate::{Catalog, Identity, PromptCache, Sequence, api};
+use crate::{Catalog, Identity, Models, PromptCache, Sequence, api, external};
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum StartError {
+pub enum StartError {
     #[error("this CPU lacks AVX2, FMA or F16C, which numaserve needs")]
     OldCpu,
     #[error("{0}")]
@@ -28,6 +28,10 @@ pub(crate) enum StartError {
     Socket(std::io::Error),
     #[error("{0}")]
     Chat(String),
+    #[error("speculation cannot start, because {0}")]
+    Draft(String),
+    #[error("{0}")]
+    Runtime(String),
     #[error("cannot set up the prompt cache: {0}")]
     Cache(std::io::Error),
 }
@@ -40,7 +44,9 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
         print_panic(panic);
         std::process::abort();
     }));
-    if let Err(error) = serve(spec) {
+    let served =
+        spec.engine.runtime.as_ref().map_or_else(|| serve(spec), |runtime| external::serve(spec, runtime));
+    if let Err(error) = served {
         let reason = error.to_string();
         // llama.cpp's errors are only text.
         let permanent =
@@ -51,33 +57,40 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
 }
 
 fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
-    let kernels = choose_kernels(spec.kernels)?;
     // Before the load, which may have to leave none of the files' pages in memory.
     let files = Identity::of_files(&spec.model_files);
-    let (model, context) = (Arc::new(load(spec, kernels).map_err(StartError::Load)?), spec.context);
+    let models = load(spec)?;
+    let (model, context) = (&models.main, spec.context);
 
     // Before the context pins this thread, or the new ones would inherit its single CPU.
     let catalog = files.and_then(|files| {
-        Catalog::new(files.with_settings(&model, context), spec.prompt_cache.disk.as_ref())
+        Catalog::new(
+            files.with_settings(model, context, spec.engine.kv_cache),
+            spec.prompt_cache.disk.as_ref(),
+        )
     });
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
-    let format = Arc::new(ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?);
+    let format = Arc::new(ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?);
     let (jobs, next_job) = mpsc::channel();
     api::start(
         &spec.socket,
-        PromptReader::new(Arc::clone(&model), Arc::clone(&format), context),
+        PromptReader::new(Arc::clone(model), Arc::clone(&format), context),
         Arc::clone(&catalog),
+        Box::new(numaserve_llama::steps_computed),
         jobs,
     )
     .map_err(StartError::Socket)?;
 
-    let settings = context_settings(context, &spec.threads);
-    let state = Context::new(&model, &settings).map_err(|error| StartError::Context(context, error))?;
+    let (state, drafting) = models.contexts(context_settings(context, &spec.threads))?;
     let cache = PromptCache::new(catalog, spec.prompt_cache.memory_bytes);
-    let sequence = Sequence::new(&model, state, cache).map_err(StartError::FirstToken)?;
-    let mut generator = Generator::new(&model, &format, sequence, context);
+    let mut sequence = Sequence::new(model, state, cache).map_err(StartError::FirstToken)?;
+    if let Some(drafting) = drafting {
+        sequence =
+            sequence.speculating(drafting, spec.engine.most_drafted()).map_err(StartError::FirstToken)?;
+    }
+    let mut generator = Generator::new(model, &format, sequence, context);
     report(&Ok(Loaded {
-        kernels: kernels.map_or("off", Kernels::name).into(),
+        kernels: model.kernels().map_or("off", Kernels::name).into(),
         context,
         tool_mode: format.tool_mode().into(),
         reasons: format.reasons(),
@@ -86,7 +99,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     Ok(())
 }
 
-fn load(spec: &WorkerSpec, kernels: Option<Kernels>) -> Result<Model, LlamaError> {
+fn load(spec: &WorkerSpec) -> Result<Models<'_>, StartError> {
     /// Each drop also loses the kernel's read-ahead, so they are few.
     const SHARE_BETWEEN_DROPS: f32 = 1.0 / 32.0;
     let drop_page_cache = || {
@@ -96,19 +109,23 @@ fn load(spec: &WorkerSpec, kernels: Option<Kernels>) -> Result<Model, LlamaError
         }
     };
     let mut next_drop = 0.0;
-    let model = Model::load_with(&spec.model_files[0], kernels, &mut |share| {
+    let models = Models::open(&spec.model_files[0], &spec.engine, Extent::Whole, &mut |share| {
         if share >= next_drop {
             drop_page_cache();
             next_drop = share + SHARE_BETWEEN_DROPS;
         }
     });
     drop_page_cache();
-    model
+    models
 }
 
 pub(crate) fn context_settings(tokens: usize, threads: &Threads) -> ContextSettings {
     let decode_cpus = Some(threads.decode.clone());
-    ContextSettings { decode_cpus, ..ContextSettings::new(tokens, threads.prefill.clone()) }
+    ContextSettings {
+        decode_cpus,
+        are_pinned: !threads.are_loose,
+        ..ContextSettings::new(tokens, threads.prefill.clone())
+    }
 }
 
 /// The name of the kernels that `auto` takes on this CPU.
@@ -128,6 +145,6 @@ pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, St
     })
 }
 
-fn report(report: &StartReport) {
+pub(crate) fn report(report: &StartReport) {
     println!("{}", serde_json::json!(report));
 }

@@ -151,7 +151,8 @@ fn the_bits_are_the_same_when_decode_has_threads_of_its_own() {
 
 #[test]
 fn a_quantized_cache_agrees() {
-    let (_cores, settings) = (cores(), ContextSettings { quantized_cache: true, ..settings(512) });
+    let (_cores, settings) =
+        (cores(), ContextSettings { cache_type: numaserve_llama::CacheType::Q8_0, ..settings(512) });
     for name in ["gemma2", "gpt-oss", "llama", "qwen35"] {
         let path = generated(&format!("tiny-models/{name}.gguf"));
         let [stock, ours] =

@@ -64,7 +64,7 @@ impl Replica {
         self.prefill.tokens += timings.prompt_n as f64;
         self.prefill.seconds += timings.prompt_ms / 1e3;
         // The first token comes from the prefill.
-        self.decode.tokens += timings.predicted_n.saturating_sub(1) as f64;
+        self.decode.tokens += timings.decoded() as f64;
         self.decode.seconds += timings.predicted_ms / 1e3;
     }
 }

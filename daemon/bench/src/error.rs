@@ -8,13 +8,19 @@ pub enum BenchError {
     NothingToProfile,
     #[error("a depth of {depth} is beyond this model's context; the most is {most}")]
     TooDeep { depth: usize, most: usize },
-    #[error("cannot race {}: {problem}; give --against the path of a llama-server binary", path.display())]
+    #[error("cannot run {}: {problem}; give the path of a llama-server binary", path.display())]
     NotAPeer { path: PathBuf, problem: String },
     #[error(
         "our kernels disagree with llama.cpp's own code in {phase} (KL divergence {divergence:.1e}, limit \
          {limit:.1e}), so no speed was measured; serve this model with --kernels off"
     )]
     Incorrect { phase: &'static str, divergence: f64, limit: f64 },
+    #[error("{}:{line}: {problem}", path.display())]
+    Workload { path: PathBuf, line: usize, problem: String },
+    #[error("cannot {} {}: {}", .0, .1.display(), .2)]
+    File(&'static str, PathBuf, std::io::Error),
+    #[error("{} exists; choose another --output, or replace it with --force", .0.display())]
+    WouldReplace(PathBuf),
     #[error("cannot {task}: {problem}")]
     Measurement { task: &'static str, problem: String },
     #[error("cannot measure {name}: {problem}")]
@@ -24,6 +30,14 @@ pub enum BenchError {
 impl BenchError {
     /// Whether the command's arguments are at fault.
     pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::NothingToProfile | Self::TooDeep { .. } | Self::NotAPeer { .. })
+        matches!(
+            self,
+            Self::NothingToProfile
+                | Self::TooDeep { .. }
+                | Self::NotAPeer { .. }
+                | Self::Workload { .. }
+                | Self::File("read", ..)
+                | Self::WouldReplace(_)
+        )
     }
 }

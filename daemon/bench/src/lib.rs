@@ -1,16 +1,25 @@
-//! `numaserve bench`: checks our kernels, and then races servers from outside, over loopback HTTP.
+//! `numaserve bench` and `numaserve tune`. Servers are measured from outside, over HTTP.
 
 #![forbid(unsafe_code)]
 
+mod cases;
 mod check;
+mod client;
 mod engine;
 mod error;
+mod journal;
 mod peer;
 mod process;
 mod race;
 mod report;
+mod results;
 mod server;
+mod serving;
+mod setup;
 mod spread;
+mod sweep;
+mod trial;
+mod tune;
 mod workload;
 
 use std::io;
@@ -19,13 +28,22 @@ use std::path::PathBuf;
 use std::process::{Child, Command};
 
 use numaserve_protocol::{KernelChoice, Threads};
+use sha2::{Digest, Sha256};
 
+pub use cases::Cases;
 use check::Check;
+pub use client::Client;
 pub use engine::ask;
 pub use error::BenchError;
+pub use journal::Journal;
 pub use peer::Peer;
 pub use report::Report;
+pub use results::Results;
 use server::Server;
+pub use serving::{Serving, Target};
+pub use setup::{Setting, Setup};
+pub use sweep::{BUILT_IN, Place, Sweep};
+pub use tune::{Options, Tuning};
 use workload::{NEW_TOKENS, Workload};
 
 /// Where the benchmark's processes run.
@@ -65,7 +83,12 @@ pub fn context_for(depth: usize) -> usize {
     depth.saturating_add(NEW_TOKENS + 2).div_ceil(256).saturating_mul(256)
 }
 
-/// Tells of its progress on standard error.
+/// A short name for what `value` holds. It begins with a letter, so that no spreadsheet takes it for a number.
+fn digest(value: &impl serde::Serialize) -> String {
+    format!("c{:.9}", format!("{:x}", Sha256::digest(serde_json::json!(value).to_string())))
+}
+
+/// Checks our kernels, and then races servers. Tells of its progress on standard error.
 pub fn run(host: &dyn Host, settings: &Settings) -> Result<Report, BenchError> {
     eprintln!("checking the model's answers");
     let inspection = engine::inspect(host, settings)?;

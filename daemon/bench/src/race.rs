@@ -11,7 +11,7 @@ use crate::{BenchError, Host, Settings, engine};
 /// After a turn a thread pool spins for a while, on the cores that the next turn needs.
 const PAUSE: Duration = Duration::from_millis(400);
 /// One whole micro-batch touches the buffers that longer prompts use.
-const WARM_UP_DEPTH: usize = 512;
+pub(crate) const WARM_UP_DEPTH: usize = 512;
 
 /// One round at one depth.
 pub(crate) struct Heat {

@@ -21,7 +21,7 @@ pub(crate) struct Server {
     entrant: Entrant,
     process: Process,
     agent: Agent,
-    url: String,
+    pub url: String,
 }
 
 impl Server {
@@ -31,6 +31,7 @@ impl Server {
             KernelChoice::Avx2 => "avx2",
             KernelChoice::Off => "off",
         };
+        eprintln!("loading numaserve");
         Self::start(host, "numaserve".into(), None, |port| {
             let mut command = host.numaserve();
             command.args(["serve", "--replicas", "1", "--kernels", kernels]);
@@ -42,6 +43,36 @@ impl Server {
         })
     }
 
+    pub(crate) fn start_config(host: &dyn Host, config: &str, flags: &[&str]) -> Result<Self, String> {
+        let file = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?;
+        std::fs::write(&file, config).map_err(|error| error.to_string())?;
+        let started = Self::start(host, "numaserve".into(), None, |port| {
+            let mut command = host.numaserve();
+            command.args(["serve", "--listen", &format!("127.0.0.1:{port}")]).args(flags);
+            command.arg("--config").arg(file.path());
+            command
+        });
+        started.map_err(|error| {
+            let error = error.to_string().replace(&*file.path().to_string_lossy(), "the config");
+            // Its own last word says it all.
+            error.rsplit("numaserve: ").next().unwrap_or_default().into()
+        })
+    }
+
+    /// Gives their status once all can serve.
+    pub(crate) fn wait_for_replicas(&self) -> Result<Vec<Value>, String> {
+        loop {
+            let status = self.get("/status").ok_or("the daemon gives no status")?;
+            let replicas = status["replicas"].as_array().cloned().unwrap_or_default();
+            if replicas.is_empty() || replicas.iter().any(|replica| replica["state"] == "down") {
+                return Err("a replica did not load".into());
+            } else if replicas.iter().all(|replica| replica["state"] == "idle") {
+                return Ok(replicas);
+            }
+            std::thread::sleep(PROBE_INTERVAL);
+        }
+    }
+
     pub(crate) fn start_peer(
         host: &dyn Host,
         settings: &Settings,
@@ -50,6 +81,7 @@ impl Server {
         variant: Option<&str>,
     ) -> Result<Self, BenchError> {
         let name = variant.map_or(format!("peer {number}"), |flag| format!("peer {number} {flag}"));
+        eprintln!("loading {name}");
         Self::start(host, name, Some(number), |port| {
             let mut command = peer.command(settings, port);
             command.args(variant);
@@ -63,7 +95,6 @@ impl Server {
         peer: Option<usize>,
         command_for_port: impl FnOnce(u16) -> Command,
     ) -> Result<Self, BenchError> {
-        eprintln!("loading {name}");
         let failed =
             |error: std::io::Error| BenchError::Server { name: name.clone(), problem: error.to_string() };
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|free| free.local_addr());
@@ -116,7 +147,7 @@ impl Server {
         })
     }
 
-    fn complete(&self, mut request: Value, depth: usize) -> Result<Rates, String> {
+    pub(crate) fn complete(&self, mut request: Value, depth: usize) -> Result<Rates, String> {
         if !self.is_ours() {
             // Some match a prompt with their cache by its text, where different tokens can agree.
             request["cache_prompt"] = false.into();

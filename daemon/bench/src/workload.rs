@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use numaserve_protocol::Timings;
 use numaserve_protocol::measure::Vocabulary;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 pub(crate) const NEW_TOKENS: usize = 48;
@@ -54,7 +55,7 @@ impl Workload {
 }
 
 /// In tokens a second.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Rates {
     pub prefill: f64,
     pub decode: f64,
@@ -63,7 +64,7 @@ pub(crate) struct Rates {
 impl Rates {
     /// Refuses an answer that skipped some of the work.
     pub(crate) fn of(timings: Timings, depth: usize) -> Result<Self, String> {
-        let Timings { prompt_n, prompt_ms, predicted_n, predicted_ms } = timings;
+        let Timings { prompt_n, prompt_ms, predicted_n, predicted_ms, .. } = timings;
         if prompt_n != depth {
             Err(format!("it computed {prompt_n} tokens of a prompt of {depth}"))
         } else if predicted_n != NEW_TOKENS {
@@ -106,7 +107,13 @@ mod tests {
 
     #[test]
     fn rates_leave_out_the_first_token_and_need_all_the_work() {
-        let timings = Timings { prompt_n: 100, prompt_ms: 500.0, predicted_n: 48, predicted_ms: 1000.0 };
+        let timings = Timings {
+            prompt_n: 100,
+            prompt_ms: 500.0,
+            predicted_n: 48,
+            predicted_ms: 1000.0,
+            ..Timings::default()
+        };
         assert_eq!(Rates::of(timings, 100), Ok(Rates { prefill: 200.0, decode: 47.0 }));
         assert!(Rates::of(timings, 101).is_err());
         assert!(Rates::of(Timings { predicted_n: 47, ..timings }, 100).is_err());

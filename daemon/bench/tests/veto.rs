@@ -39,7 +39,7 @@ fn a_failed_check_starts_no_server_and_gives_no_report() {
         model: "model.gguf".into(),
         kernels: KernelChoice::Auto,
         nodes: vec![0],
-        threads: Threads { prefill: vec![0], decode: vec![0] },
+        threads: Threads { prefill: vec![0], decode: vec![0], are_loose: false },
         depths: vec![512],
         rounds: NonZeroUsize::MIN,
         peers: Vec::new(),

@@ -10,6 +10,7 @@ use toml::Spanned;
 use super::chat::EffortName;
 use super::indexes::Indexes;
 use super::keys::{self, KeyTable};
+use super::names::{KvCacheName, SpeculationName};
 use super::origin::Origin;
 use super::{ConfigError, Kernels, LogFormat, Placement, Secrets};
 
@@ -60,6 +61,14 @@ pub struct ModelTable {
     pub context: Option<NonZeroUsize>,
     pub prompt_cache_mib: Option<u32>,
     pub kernels: Option<Kernels>,
+    pub kv_cache: Option<KvCacheName>,
+    pub batch_tokens: Option<usize>,
+    pub speculation: Option<SpeculationName>,
+    pub draft_model: Option<String>,
+    pub draft_tokens: Option<usize>,
+    pub runtime: Option<PathBuf>,
+    #[serde(default)]
+    pub runtime_arguments: Vec<String>,
     pub chat_template_file: Option<PathBuf>,
     pub reasoning_effort: Option<EffortName>,
     pub reasoning_budget: Option<usize>,
@@ -134,6 +143,10 @@ fn explain(message: &str, line: &str) -> String {
         }
         _ if message.ends_with("expected a sequence") && line.contains("aliases") => {
             "`aliases` is a list, as in `aliases = [\"gpt-4o\"]`".into()
+        }
+        _ if message.ends_with("expected a sequence") && line.contains("runtime_arguments") => {
+            "`runtime_arguments` is a list of words, as in `runtime_arguments = [\"--gpu-layers\", \"99\"]`"
+                .into()
         }
         _ if message.ends_with("expected a sequence") && line.contains("cors_origins") => {
             "`cors_origins` is a list, as in `cors_origins = [\"https://chat.example.com\"]`".into()

@@ -1,25 +1,27 @@
 //! The settings: a flag or variable first, then the file, then the default.
 
 mod chat;
+mod engine;
 mod file;
 mod indexes;
 mod keys;
 mod model;
+mod names;
 mod origin;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::ValueEnum;
 use numaserve_models::ModelError;
-use numaserve_protocol::{DiskSpec, KernelChoice};
+use numaserve_protocol::DiskSpec;
 use numaserve_router::{Key, Keys, Limits, Settings, Tls, TlsError};
-use serde::Deserialize;
 
 use crate::cli::{DaemonArguments, ServeArguments};
+pub use engine::EngineConfig;
 use file::ConfigFile;
 pub use model::{ModelConfig, Overrides};
+pub use names::{Kernels, KvCacheName, LogFormat, Placement, Unbind};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -35,6 +37,8 @@ pub enum ConfigError {
     SameName(String),
     #[error("a model's `name` and `aliases` cannot be blank")]
     BlankName,
+    #[error("{0}")]
+    Settings(&'static str),
     #[error("cannot keep prompts in {}: {}; choose another `prompt_cache_folder`", .0.display(), .1)]
     CacheFolder(PathBuf, std::io::Error),
     #[error("cannot use the `chat_template_file` {}: {}", .0.display(), .1)]
@@ -45,71 +49,6 @@ pub enum ConfigError {
     Tls(#[from] TlsError),
     #[error("a reload cannot change {0}; undo that, or restart the daemon")]
     NeedsRestart(&'static str),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Kernels {
-    /// The fastest of our kernels that this CPU can run
-    Auto,
-    /// Our AVX2 kernels, even where AVX-512 is there
-    Avx2,
-    /// llama.cpp's own code, for comparison
-    Off,
-}
-
-impl TryFrom<String> for Kernels {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        Self::from_str(&name, true)
-            .map_err(|_| format!("unknown kernels {name:?}; use \"auto\", \"avx2\" or \"off\""))
-    }
-}
-
-impl From<Kernels> for KernelChoice {
-    fn from(kernels: Kernels) -> Self {
-        match kernels {
-            Kernels::Auto => Self::Auto,
-            Kernels::Avx2 => Self::Avx2,
-            Kernels::Off => Self::Off,
-        }
-    }
-}
-
-/// What becomes of a replica that is not where it should be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(try_from = "String")]
-pub enum Placement {
-    Warn,
-    Strict,
-}
-
-impl TryFrom<String> for Placement {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        Self::from_str(&name, true)
-            .map_err(|_| format!("unknown placement {name:?}; use \"warn\" or \"strict\""))
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Deserialize)]
-#[serde(try_from = "String")]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-    Journald,
-}
-
-impl TryFrom<String> for LogFormat {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        Self::from_str(&name, true)
-            .map_err(|_| format!("unknown log format {name:?}; use \"text\", \"json\" or \"journald\""))
-    }
 }
 
 /// Only the daemon can be expected to have them.
@@ -145,6 +84,7 @@ pub struct Config {
     pub drain_notice: Duration,
     pub drain: Duration,
     pub supervision: Supervision,
+    pub unbind: Option<Unbind>,
     /// Empty if none was named.
     pub models: Vec<ModelConfig>,
     /// What the flags and a table with no source say, which is all that a plan without a model goes by.
@@ -153,7 +93,7 @@ pub struct Config {
 
 impl Config {
     pub fn resolve(
-        ServeArguments { sources, listen, queue, log_format, flags }: ServeArguments,
+        ServeArguments { sources, listen, queue, log_format, unbind, flags }: ServeArguments,
         secrets: Secrets,
     ) -> Result<Self, ConfigError> {
         let file =
@@ -167,6 +107,22 @@ impl Config {
             None if tables.len() == 0 => Vec::new(),
             _ => ModelConfig::resolve_all(std::iter::once(first).chain(tables), &flags)?,
         };
+        for model in models.iter().filter(|model| model.engine.spec.runtime.is_some()) {
+            if file.prompt_cache_folder.is_some()
+                && models.iter().all(|model| model.engine.spec.runtime.is_some())
+            {
+                return Err(ConfigError::Settings(
+                    "a `runtime` keeps no prompts on disk; take `prompt_cache_folder` out",
+                ));
+            } else if model.overrides.prompt_cache_bytes > Some(0)
+                && !file.keys.is_empty()
+                && !file.share_prompt_cache
+            {
+                return Err(ConfigError::Settings(
+                    "a `runtime` cannot keep one key's prompts from another's; set `share_prompt_cache`, or take `prompt_cache_mib` out",
+                ));
+            }
+        }
         let seconds = |given: Option<u32>, default| Duration::from_secs(given.unwrap_or(default).into());
         let bytes = |mib: Option<NonZeroU32>, default| u64::from(mib.map_or(default, u32::from)) << 20;
         Ok(Self {
@@ -196,6 +152,7 @@ impl Config {
                 placement_check: seconds(file.placement_check_seconds.map(u32::from), 60),
                 stall: seconds(file.stall_seconds.map(u32::from), 30),
             },
+            unbind,
             models,
             unnamed,
         })

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use numaserve_models::ModelSource;
-use numaserve_protocol::{ChatSpec, KernelChoice};
+use numaserve_protocol::ChatSpec;
 
 use super::file::ModelTable;
-use super::{ConfigError, Kernels};
+use super::{ConfigError, EngineConfig};
 use crate::cli::ModelFlags;
 
 #[derive(Clone)]
@@ -15,7 +15,7 @@ pub struct ModelConfig {
     pub source: ModelSource,
     /// Its id in the API, and then any other name that it answers to. No other model has one of them.
     pub names: Vec<String>,
-    pub kernels: KernelChoice,
+    pub engine: EngineConfig,
     pub overrides: Overrides,
     pub chat: ChatSpec,
 }
@@ -67,7 +67,12 @@ impl ModelConfig {
         let (mut models, mut taken) = (Vec::new(), HashSet::new());
         for table in tables {
             let source: ModelSource = table.source.as_deref().ok_or(ConfigError::NoModel)?.parse()?;
-            let (overrides, chat) = (Overrides::of(&table, flags), super::chat::resolve(&table)?);
+            let (mut overrides, chat) = (Overrides::of(&table, flags), super::chat::resolve(&table)?);
+            let engine = EngineConfig::of(&table, flags)?;
+            if engine.spec.runtime.is_some() {
+                // A runtime's own cache grows past its limit, and knows nothing of keys.
+                overrides.prompt_cache_bytes.get_or_insert(0);
+            }
             let mut names = vec![table.name.unwrap_or_else(|| source.name())];
             names.extend(table.aliases);
             if names.iter().any(|name| name.trim().is_empty()) {
@@ -77,8 +82,7 @@ impl ModelConfig {
                 return Err(ConfigError::SameName(name.clone()));
             }
             taken.extend(names.iter().map(|name| name.to_ascii_lowercase()));
-            let kernels = flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into();
-            models.push(Self { source, names, kernels, overrides, chat });
+            models.push(Self { source, names, engine, overrides, chat });
         }
         // Two tables may have one source, whose names then stand for the first.
         for Self { source, names, .. } in &mut models {

@@ -1,5 +1,7 @@
 use std::num::NonZeroUsize;
 
+use numaserve_protocol::{KernelChoice, Speculation};
+
 use super::*;
 use crate::cli::{ModelFlags, Sources};
 
@@ -54,7 +56,18 @@ fn version_1_opens_whole_however_it_was_saved() {
         let [placement_check, stall] = [17, 19].map(Duration::from_secs);
         assert_eq!(supervision, Supervision { placement: Placement::Strict, placement_check, stall });
         assert_eq!(models[0].names, ["chat", "gpt-4o", "org/repo", "org/repo:Q4_K_M"]);
-        assert_eq!(models[0].kernels, KernelChoice::Avx2);
+        let EngineConfig { spec, draft_model, .. } = &models[0].engine;
+        assert_eq!(
+            (spec.kernels, spec.kv_cache.name(), spec.batch_tokens),
+            (KernelChoice::Avx2, "q8_0", 128)
+        );
+        assert_eq!((spec.speculation, spec.draft_tokens), (Some(Speculation::Mtp), Some(4)));
+        assert_eq!(draft_model.as_ref().unwrap().name(), "org/heads");
+        let runtime = models[2].engine.spec.runtime.as_ref().unwrap();
+        assert_eq!(
+            (runtime.program.to_str(), &runtime.arguments[..]),
+            (Some("bin/llama-server"), &["-rtr".into()][..])
+        );
         let chat = serde_json::json!({
             "template": "{{ style }}\n{{ messages }}",
             "reasoning": {"reasoning_effort": "low", "reasoning_budget": 23, "chat_template_kwargs": {"style": "brief"}},
@@ -114,7 +127,7 @@ fn the_shipped_example_holds_the_defaults() {
     let settings = |config: Config| {
         let Config { listen, queue, share_prompt_cache, drain, supervision, models, .. } = config;
         let clients = (config.cors_origins, config.max_connections, config.client_timeout, config.log_format);
-        (listen, queue, share_prompt_cache, drain, supervision, models[0].kernels, clients)
+        (listen, queue, share_prompt_cache, drain, supervision, models[0].engine.spec.kernels, clients)
     };
     assert_eq!(settings(example), settings(resolve("", naming("org/repo")).unwrap()));
 }
@@ -124,7 +137,8 @@ fn a_flag_overrides_every_table_and_a_model_the_first() {
     let flags = ModelFlags { kernels: Some(Kernels::Off), ..Default::default() };
     let config = resolve(VERSION_1, ServeArguments { queue: Some(0), flags, ..naming("org/new") }).unwrap();
     assert_eq!((config.queue.places, config.queue.max_wait.as_secs()), (0, 11));
-    let models: Vec<_> = config.models.iter().map(|model| (model.source.name(), model.kernels)).collect();
+    let models: Vec<_> =
+        config.models.iter().map(|model| (model.source.name(), model.engine.spec.kernels)).collect();
     assert_eq!(models, [("org/new".into(), KernelChoice::Off), ("org/other".into(), KernelChoice::Off)]);
 }
 

@@ -134,8 +134,12 @@ impl Binder {
     }
 
     /// A process that the thread starts is then bound from its first instruction.
+    /// With no `nodes`, its memory is left alone.
     pub fn bind_this_thread(&self, cpus: &[usize], nodes: &[usize]) -> Result<(), BindError> {
         self.bind_cpus(cpus, CpuBindingFlags::THREAD)?;
+        if nodes.is_empty() {
+            return Ok(());
+        }
         let mut set = NodeSet::new();
         nodes.iter().for_each(|&node| set.set(node));
         let policy =

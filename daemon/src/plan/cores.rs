@@ -32,7 +32,7 @@ impl Crew {
             cpus.sort_unstable();
             cpus
         });
-        Threads { prefill, decode }
+        Threads { prefill, decode, are_loose: false }
     }
 }
 

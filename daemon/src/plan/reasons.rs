@@ -61,7 +61,7 @@ fn for_nodes(machine: &Machine, demand: &Demand, seat: &Seat) -> String {
     )
 }
 
-fn for_threads(demands: &[Demand], demand: &Demand, Threads { prefill, decode }: &Threads) -> String {
+fn for_threads(demands: &[Demand], demand: &Demand, Threads { prefill, decode, .. }: &Threads) -> String {
     let (prefill, decode) = (prefill.len(), decode.len());
     if demand.overrides.cores().is_some() {
         "the config chose its threads, and each has a physical core".into()

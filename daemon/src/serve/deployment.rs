@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use numaserve_models::ModelFiles;
 use numaserve_protocol::{CacheSpec, WorkerSpec};
 use numaserve_router::Seat;
 use procfs::process::Process;
 
-use crate::config::{Config, ModelConfig};
+use crate::config::{Config, ModelConfig, Unbind};
 use crate::error::Error;
 use crate::machine::Machine;
+use crate::materials::Materials;
 use crate::plan::{Demand, Plan};
 use crate::survey::demand;
 
@@ -27,20 +27,21 @@ pub struct Deployment {
 struct Model {
     /// Rises whenever its files or its settings change.
     edition: u64,
-    parts: Vec<PathBuf>,
+    materials: Arc<Materials>,
     stamps: Vec<Option<(u64, SystemTime)>>,
     demand: Demand,
 }
 
-fn stamps(parts: &[PathBuf]) -> Vec<Option<(u64, SystemTime)>> {
+fn stamps(materials: &Materials) -> Vec<Option<(u64, SystemTime)>> {
     let stamp = |part: &PathBuf| part.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok();
-    parts.iter().map(stamp).collect()
+    materials.paths().map(stamp).collect()
 }
 
 impl Model {
-    fn of(config: &ModelConfig, files: &ModelFiles, edition: u64) -> Result<Self, Error> {
-        let demand = demand(&config.names[0], files, config.kernels, config.overrides.clone())?;
-        Ok(Self { edition, parts: files.parts.clone(), stamps: stamps(&files.parts), demand })
+    fn outline(config: &ModelConfig, edition: u64) -> Result<Self, Error> {
+        let materials = Materials::outline(&config.source, &config.engine)?;
+        let demand = demand(&config.names[0], &materials, config.overrides.clone())?;
+        Ok(Self { edition, stamps: stamps(&materials), materials: materials.into(), demand })
     }
 }
 
@@ -69,33 +70,32 @@ impl Deployment {
         let plan = |models: &[Model]| {
             Plan::new(&machine(), &Vec::from_iter(models.iter().map(|model| model.demand.clone())))
         };
-        let (mut models, mut downloads) = (Vec::new(), Vec::new());
-        for (wanted, kept) in config.models.iter().zip(kept) {
-            models.push(if let Some(model) = kept {
-                model
-            } else {
-                let files = wanted.source.outline()?;
-                downloads.extend(files.is_outline().then_some(models.len()));
-                Model::of(wanted, &files, edition)?
-            });
-        }
-        if !downloads.is_empty() {
+        let outline =
+            |(wanted, kept): (_, Option<Model>)| kept.map_or_else(|| Model::outline(wanted, edition), Ok);
+        let mut models = config.models.iter().zip(kept).map(outline).collect::<Result<Vec<_>, _>>()?;
+        if models.iter().any(|model| model.materials.is_outline()) {
             plan(&models)?;
         }
-        for at in downloads {
-            let parts = config.models[at].source.fetch()?.parts;
-            (models[at].stamps, models[at].parts) = (stamps(&parts), parts);
+        for (model, wanted) in models.iter_mut().zip(&config.models) {
+            if model.materials.is_outline() {
+                model.materials = Materials::fetch(&wanted.source, &wanted.engine)?.into();
+                model.stamps = stamps(&model.materials);
+            }
         }
-        Ok(Self { plan: plan(&models)?, config, models })
+        let mut plan = plan(&models)?;
+        for replica in plan.replicas.iter_mut().filter(|_| config.unbind == Some(Unbind::All)) {
+            (replica.cpus, replica.threads.are_loose) = (plan.machine.cpus(), true);
+        }
+        Ok(Self { plan, config, models })
     }
 
     /// It asks for exactly what it has, so that another model's change costs it no restart.
     fn unchanged(&self, at: usize, config: &Config) -> Option<Model> {
         let (old, new, mut model) = (&self.config.models[at], &config.models[at], self.models[at].clone());
-        let is_same = (&old.source, old.kernels, &old.overrides, &old.chat)
-            == (&new.source, new.kernels, &new.overrides, &new.chat)
+        let is_same = (&old.source, &old.engine, &old.overrides, &old.chat)
+            == (&new.source, &new.engine, &new.overrides, &new.chat)
             && self.config.prompt_cache_disk == config.prompt_cache_disk
-            && model.stamps == stamps(&model.parts);
+            && model.stamps == stamps(&model.materials);
         let footprint = self.plan.replicas.iter().find(|replica| replica.model == at)?.footprint;
         (model.demand.footprints, model.demand.overrides.prompt_cache_bytes) =
             (vec![footprint], Some(footprint.prompt_cache));
@@ -145,12 +145,14 @@ impl Deployment {
 
     pub fn worker_spec(&self, id: usize, sockets: &Path) -> WorkerSpec {
         let plan = &self.plan.replicas[id];
+        let materials = &self.models[plan.model].materials;
         WorkerSpec {
-            model_files: self.models[plan.model].parts.clone(),
+            model_files: materials.model.parts.clone(),
+            outline: None,
             socket: sockets.join(format!("{id}.sock")),
             context: plan.footprint.context,
             threads: plan.threads.clone(),
-            kernels: self.config.models[plan.model].kernels,
+            engine: materials.engine(),
             chat: self.config.models[plan.model].chat.clone(),
             drops_page_cache: !plan.has_room_for_file,
             prompt_cache: CacheSpec {

@@ -115,7 +115,8 @@ impl Replicas {
 
     fn start(&mut self, deployment: &Deployment, id: usize, siblings: Arc<Siblings>) -> Result<(), Error> {
         let plan = deployment.plan.replicas[id].clone();
-        let launcher = Launcher::new(&self.binder, &plan.cpus, &plan.nodes);
+        let nodes = if deployment.config.unbind.is_some() { &[][..] } else { &plan.nodes };
+        let launcher = Launcher::new(&self.binder, &plan.cpus, nodes);
         match (&launcher.unbound, deployment.config.supervision.placement) {
             (Some(error), Placement::Strict) => return Err(Error::Unbound(id, error.clone())),
             (Some(error), Placement::Warn) => tracing::warn!("replica {id} runs on, but {error}"),

@@ -166,7 +166,13 @@ impl Supervisor {
             self.keep_proving(pid, handle, proof).await
         };
         tokio::select! {
-            failure = worker.ending() => failure,
+            failure = worker.ending() => match failure {
+                // A runtime's log may quote a prompt.
+                Failure::Exited { status, .. } if self.spec.engine.runtime.is_some() => {
+                    Failure::Exited { status, last_words: String::new() }
+                }
+                failure => failure,
+            },
             failure = serve => failure,
             failure = self.stall_in_service(handle, oom_kills) => failure,
             () = async { handle.condemned().await; sleep(WAIT_FOR_EXIT).await } => Failure::Unresponsive,

@@ -30,8 +30,9 @@ fn report(name: &str, unit: &str, mut run: impl FnMut() -> usize) {
 }
 
 fn products(kernels: Kernels, memory: &[u8]) {
-    for (format, tokens) in
-        Format::ALL.into_iter().flat_map(|format| [1, 4, 32, 256].map(|tokens| (format, tokens)))
+    for (format, tokens) in Format::ALL
+        .into_iter()
+        .flat_map(|format| [1, 2, 4, 5, 6, 8, 12, 32, 256].map(|tokens| (format, tokens)))
     {
         let shape = Shape::new(format, if tokens < 256 { 2048 } else { 256 }, 2048).unwrap();
         let mut inputs = vec![InputBlock::default(); tokens * shape.columns() / INPUT_BLOCK];
@@ -42,7 +43,7 @@ fn products(kernels: Kernels, memory: &[u8]) {
         let mut matrices = memory.chunks_exact(shape.packed_bytes()).cycle();
         report(
             &format!("{} {format:?}, {tokens} tokens", kernels.name()),
-            if tokens > 1 { "MAC" } else { "B" },
+            if tokens > 12 { "MAC" } else { "B" },
             || {
                 let weights = matrices.next().unwrap();
                 let product = Product {
@@ -53,7 +54,7 @@ fn products(kernels: Kernels, memory: &[u8]) {
                     outputs: cells(&mut result),
                 };
                 kernels.multiply(&product, 0..product.tiles(), &mut scratch);
-                if tokens > 1 { tokens * shape.rows() * shape.columns() } else { weights.len() }
+                if tokens > 12 { tokens * shape.rows() * shape.columns() } else { weights.len() }
             },
         );
     }

@@ -27,13 +27,23 @@ pub(crate) struct Sums(pub [[f32; TILE_ROWS]; TILES]);
 pub(crate) struct Strip<'a, W> {
     tiles: [&'a [u8]; TILES],
     blocks: usize,
+    /// How far past the block in use each tile is prefetched.
+    ahead: [usize; TILES],
     format: PhantomData<fn() -> W>,
 }
 
 impl<'a, W: Weights> Strip<'a, W> {
     pub(crate) fn new(tiles: [&'a [u8]; TILES]) -> Self {
         assert!(tiles[0].len() == tiles[1].len() && tiles[0].len().is_multiple_of(W::BLOCK_BYTES));
-        Self { tiles, blocks: tiles[0].len() / W::BLOCK_BYTES, format: PhantomData }
+        let blocks = tiles[0].len() / W::BLOCK_BYTES;
+        Self { tiles, blocks, ahead: [PREFETCH_DISTANCE; TILES], format: PhantomData }
+    }
+
+    /// A pass over it then fetches the next run of one tile alone.
+    pub(crate) fn fetching_next_run_of(self, tile: usize) -> Self {
+        let mut ahead = [0; TILES];
+        ahead[tile] = self.tiles[tile].len();
+        Self { ahead, ..self }
     }
 
     /// The same strip, but the compiler cannot tell. It would else keep the words that several groups share,
@@ -129,12 +139,9 @@ impl<I: Isa, W: Weights, const V: usize, const N: usize, const STREAMED: bool> K
 #[inline(always)]
 fn prefetch_share<I: Isa, W: Weights, const V: usize>(strip: &Strip<W>, block: usize, group: usize) {
     let lines = W::BLOCK_BYTES.div_ceil(CACHE_LINE);
-    for tile in &strip.tiles[..tiles_of::<I>(V)] {
+    for (tile, ahead) in strip.tiles[..tiles_of::<I>(V)].iter().zip(strip.ahead) {
         for line in lines * group / W::GROUPS..lines * (group + 1) / W::GROUPS {
-            prefetch(
-                tile.as_ptr()
-                    .wrapping_add((block + 1) * W::BLOCK_BYTES + PREFETCH_DISTANCE + line * CACHE_LINE),
-            );
+            prefetch(tile.as_ptr().wrapping_add((block + 1) * W::BLOCK_BYTES + ahead + line * CACHE_LINE));
         }
     }
 }

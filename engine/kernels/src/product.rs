@@ -13,6 +13,8 @@ use crate::scratch::Scratch;
 
 /// Up to this many inputs, unpacking in registers costs less than writing a panel.
 const MOST_DIRECT_INPUTS: usize = 4;
+/// The groups in a run of [`Product::in_two_passes`], which the second pass finds in the first-level cache.
+const RUN_GROUPS: usize = 8;
 /// The groups of all the tiles in a panel: 20 KiB, to stay in the first-level cache.
 const PANEL_GROUPS: usize = 32;
 /// Q6_K unpacks to the most.
@@ -74,6 +76,8 @@ impl Product<'_> {
                 self.direct::<I, W, { 2 * VECTORS }, 1>(isa, matrix, own, routes);
             } else if routes.len() <= MOST_DIRECT_INPUTS {
                 with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, VECTORS, N>(isa, matrix, own, routes));
+            } else if routes.len() <= 2 * MOST_DIRECT_INPUTS {
+                self.in_two_passes::<I, W>(isa, matrix, own, routes);
             } else {
                 let passes = (routes.len() * size_of_val(self.input(routes[0]))).div_ceil(INPUT_CACHE_BYTES);
                 for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
@@ -99,6 +103,37 @@ impl Product<'_> {
             let mut sums = [Sums::default(); N];
             isa.run(Accumulate::<W, V, N, true> { strip, inputs, sums: &mut sums });
             self.store(&pair[..tiles_of::<I>(V)], routes, &sums);
+        }
+    }
+
+    /// For the few tokens of a draft, which are still bound by memory: each half of the inputs takes a short run
+    /// of weights in turn, and fetches a share of the next.
+    fn in_two_passes<I: Isa, W: Weights>(
+        &self,
+        isa: I,
+        matrix: &[u8],
+        tiles: Range<usize>,
+        routes: &[Route],
+    ) {
+        let (all_groups, half) = (self.shape.columns / INPUT_BLOCK, routes.len().div_ceil(2));
+        for pair in strips(tiles, tiles_of::<I>(VECTORS)) {
+            let mut sums = [Sums::default(); 2 * MOST_DIRECT_INPUTS];
+            let sums = &mut sums[..routes.len()];
+            for first in (0..all_groups).step_by(RUN_GROUPS) {
+                let groups = first..all_groups.min(first + RUN_GROUPS);
+                let bytes =
+                    groups.start / W::GROUPS * W::BLOCK_BYTES..groups.end / W::GROUPS * W::BLOCK_BYTES;
+                let run = pair.map(|tile| &self.tile(matrix, tile)[bytes.clone()]);
+                for (pass, (routes, sums)) in routes.chunks(half).zip(sums.chunks_mut(half)).enumerate() {
+                    let strip = &Strip::<W>::new(run).fetching_next_run_of(pass % tiles_of::<I>(VECTORS));
+                    with_constant!(N = routes.len(), [2, 3, 4] => {
+                        let inputs = std::array::from_fn(|n| &self.input(routes[n])[groups.clone()]);
+                        let sums = sums.try_into().expect("there is a sum for each route");
+                        isa.run(Accumulate::<W, VECTORS, N, true> { strip, inputs, sums });
+                    });
+                }
+            }
+            self.store(&pair[..tiles_of::<I>(VECTORS)], routes, sums);
         }
     }
 

@@ -13,6 +13,7 @@ pub enum Element {
     F16,
     BF16,
     Q8_0,
+    Q4_0,
 }
 
 impl Element {
@@ -21,6 +22,7 @@ impl Element {
             Self::F32 => 4 * length,
             Self::F16 | Self::BF16 => 2 * length,
             Self::Q8_0 => length.div_ceil(32) * 34,
+            Self::Q4_0 => length.div_ceil(32) * 18,
         }
     }
 }
@@ -33,7 +35,7 @@ pub(crate) trait Load {
     /// `row` must hold a vector's worth of elements from `index`, which must be a multiple of the lanes.
     #[inline(always)]
     unsafe fn load<I: Isa>(isa: I, row: *const u8, index: usize) -> I::Float {
-        // SAFETY: each arm reads just those elements, and for Q8_0 the scale of their block.
+        // SAFETY: each arm reads just those elements, and the scale of their block if they have one.
         unsafe {
             match Self::ELEMENT {
                 Element::F32 => isa.bits_as_float(isa.load(row.add(4 * index))),
@@ -46,6 +48,14 @@ pub(crate) trait Load {
                         isa.to_float(isa.load_i8(block.add(2 + index % 32))),
                         isa.load_f16(scale.as_ptr().cast()),
                     )
+                }
+                Element::Q4_0 => {
+                    let block = row.add(index / 32 * 18);
+                    let scale = [block.cast::<u16>().read_unaligned(); FLOAT_GROUP];
+                    let bytes = isa.load_i8(block.add(2 + index % 16));
+                    let nibbles = if index % 32 < 16 { bytes } else { isa.shift_right(bytes, 4) };
+                    let centred = isa.add_int(isa.and(nibbles, isa.splat(15)), isa.splat(-8));
+                    isa.mul(isa.to_float(centred), isa.load_f16(scale.as_ptr().cast()))
                 }
             }
         }
@@ -60,7 +70,7 @@ macro_rules! element_types {
         }
     )*};
 }
-element_types!(F32 = F32, F16 = F16, Bf16 = BF16, Q80 = Q8_0);
+element_types!(F32 = F32, F16 = F16, Bf16 = BF16, Q80 = Q8_0, Q40 = Q4_0);
 
 /// Evaluates `$body` with `$name` as the type of `$element`.
 macro_rules! with_element {
@@ -80,6 +90,10 @@ macro_rules! with_element {
             }
             $crate::rows::Element::Q8_0 => {
                 type $name = $crate::rows::Q80;
+                $body
+            }
+            $crate::rows::Element::Q4_0 => {
+                type $name = $crate::rows::Q40;
                 $body
             }
         }

@@ -98,8 +98,9 @@ const TOKENS: [usize; 3] = [1, 3, 11];
 #[test]
 fn every_head_size_and_group_matches_in_both_caches() {
     for (length, heads) in [(64, [3, 3]), (80, [4, 2]), (96, [3, 1]), (128, [8, 1]), (256, [5, 1])] {
-        for (tokens, element) in
-            TOKENS.into_iter().flat_map(|tokens| [(tokens, Element::F16), (tokens, Element::Q8_0)])
+        for (tokens, element) in TOKENS
+            .into_iter()
+            .flat_map(|tokens| [Element::F16, Element::Q8_0, Element::Q4_0].map(|element| (tokens, element)))
         {
             if element == Element::F16 || length % 32 == 0 {
                 let case = Case { element, ..case(tokens, heads, 80, length) };

@@ -57,6 +57,18 @@ bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * stat
     return caught(sink, [&] { *status = llama_decode(context, batch); });
 }
 
+void numaserve_give_hidden_states(llama_context * context, bool of_outputs_alone) noexcept {
+    llama_set_embeddings_nextn(context, true, of_outputs_alone);
+}
+
+const float * numaserve_hidden_states(llama_context * context) noexcept {
+    return llama_get_embeddings_nextn(context);
+}
+
+bool numaserve_borrows_memory(llama_context * context) noexcept {
+    return llama_get_ctx_other(context) != nullptr;
+}
+
 const char * numaserve_memory_class(const llama_memory_i * memory) noexcept {
     return typeid(*memory).name();
 }

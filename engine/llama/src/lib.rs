@@ -15,8 +15,10 @@ use std::path::Path;
 use llama_cpp_sys_2 as sys;
 
 pub use chat::{ChatTemplate, ReplyParser};
-pub use context::{BATCH_TOKENS, Context, ContextSettings, DecodeError, MemoryUse, StateShape};
-pub use model::{Model, Token};
+pub use context::{
+    BATCH_TOKENS, CacheType, Context, ContextSettings, DecodeError, Heads, MemoryUse, StateShape,
+};
+pub use model::{Extent, Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};
 pub use seams::{Work, steps_computed};
 

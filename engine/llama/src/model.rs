@@ -27,8 +27,10 @@ unsafe extern "C" {
 pub type Token = sys::llama_token;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Extent {
+pub enum Extent {
+    /// The tokenizer and the metadata alone.
     Vocabulary,
+    /// The header alone, which is enough to size a context.
     Outline,
     Whole,
 }
@@ -60,32 +62,19 @@ impl Model {
     /// Reads the weights into anonymous memory. A mapped file would be one copy shared by all nodes.
     /// Without `kernels`, llama.cpp does all the arithmetic.
     pub fn load(path: &Path, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
-        Self::load_with(path, kernels, &mut |_| {})
+        Self::open(path, kernels, Extent::Whole, false, &mut |_| {})
+    }
+
+    pub fn load_vocabulary(path: &Path) -> Result<Self, LlamaError> {
+        Self::open(path, None, Extent::Vocabulary, false, &mut |_| {})
     }
 
     /// Calls `progress` between tensors, with the share that is loaded.
-    pub fn load_with(
-        path: &Path,
-        kernels: Option<Kernels>,
-        progress: &mut dyn FnMut(f32),
-    ) -> Result<Self, LlamaError> {
-        Self::open(path, kernels, Extent::Whole, progress)
-    }
-
-    /// Reads the header alone, which is enough to size a context.
-    pub fn outline(path: &Path, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
-        Self::open(path, kernels, Extent::Outline, &mut |_| {})
-    }
-
-    /// Reads the tokenizer and the metadata alone.
-    pub fn load_vocabulary(path: &Path) -> Result<Self, LlamaError> {
-        Self::open(path, None, Extent::Vocabulary, &mut |_| {})
-    }
-
-    fn open(
+    pub fn open(
         path: &Path,
         kernels: Option<Kernels>,
         extent: Extent,
+        with_prediction_heads: bool,
         mut progress: &mut dyn FnMut(f32),
     ) -> Result<Self, LlamaError> {
         unsafe extern "C" fn report(share: f32, progress: *mut c_void) -> bool {
@@ -100,6 +89,7 @@ impl Model {
             let params = sys::llama_model_params {
                 vocab_only: extent == Extent::Vocabulary,
                 no_alloc: extent == Extent::Outline,
+                load_mtp: with_prediction_heads,
                 load_mode: sys::LLAMA_LOAD_MODE_NONE,
                 lazy_mode: sys::LLAMA_LAZY_MODE_OFF,
                 progress_callback: Some(report),
@@ -133,6 +123,17 @@ impl Model {
     pub fn trained_context(&self) -> usize {
         // SAFETY: the model is live.
         count(unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) })
+    }
+
+    pub fn has_prediction_heads(&self) -> bool {
+        // SAFETY: the model is live.
+        unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) > 0 }
+    }
+
+    /// The length of the hidden state that it gives for a token.
+    pub fn output_width(&self) -> usize {
+        // SAFETY: the model is live.
+        count(unsafe { sys::llama_model_n_embd_out(self.as_ptr()) })
     }
 
     /// Whether some layers keep a running state, which cannot be rewound as a KV cache can.

@@ -19,3 +19,8 @@ mod testing;
 pub use error::ModelError;
 pub use files::ModelFiles;
 pub use source::ModelSource;
+
+/// Where numaserve keeps what it can make again.
+pub fn cache_folder() -> Result<std::path::PathBuf, ModelError> {
+    environment::Environment::of_process().own_cache()
+}

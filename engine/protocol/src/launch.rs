@@ -1,34 +1,33 @@
 //! Starting a worker.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Reasoning;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum KernelChoice {
-    /// The fastest of ours that the CPU can run.
-    #[default]
-    Auto,
-    Avx2,
-    /// llama.cpp's own code.
-    Off,
-}
+use crate::{EngineSpec, Reasoning};
 
 /// A worker's one argument.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkerSpec {
     /// At least one; the first is the one to load.
     pub model_files: Vec<PathBuf>,
+    /// A header of the model that our llama.cpp can read, if it cannot read the model's own.
+    #[serde(default)]
+    pub outline: Option<PathBuf>,
     pub socket: PathBuf,
     pub context: usize,
     pub threads: Threads,
-    pub kernels: KernelChoice,
+    pub engine: EngineSpec,
     /// The files' page cache would crowd the replica's own memory, and is dropped as they load.
     pub drops_page_cache: bool,
     pub prompt_cache: CacheSpec,
     pub chat: ChatSpec,
+}
+
+impl WorkerSpec {
+    pub fn header(&self) -> &Path {
+        self.outline.as_ref().unwrap_or(&self.model_files[0])
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,6 +55,9 @@ pub struct DiskSpec {
 pub struct Threads {
     pub prefill: Vec<usize>,
     pub decode: Vec<usize>,
+    /// Only their number counts, and the kernel places the threads.
+    #[serde(default)]
+    pub are_loose: bool,
 }
 
 /// The one line of JSON that a worker prints: when it can serve, or why it cannot.

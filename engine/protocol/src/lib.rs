@@ -6,12 +6,15 @@
 #![forbid(unsafe_code)]
 
 mod chat;
+mod engine;
 mod launch;
 pub mod measure;
 mod reply;
 mod request;
+pub mod runtime;
 
 pub use chat::*;
+pub use engine::*;
 pub use launch::*;
 pub use reply::*;
 pub use request::*;

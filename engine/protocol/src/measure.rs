@@ -5,19 +5,21 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{KernelChoice, Threads};
+use crate::{EngineSpec, KernelChoice, Threads};
 
 /// The process's one argument. It prints one line of JSON: a `Result` of the answer or of why there is none.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Measurement {
     /// Answered with an [`Inspection`].
     Inspect(Subject),
+    /// Answered with a [`Vocabulary`].
+    Vocabulary { model: PathBuf },
     /// Answered with the [`Costs`] at each depth.
     Costs { subject: Subject, depths: Vec<usize>, decoded_tokens: usize },
     /// Answered with [`Ceilings`].
     Ceilings { compute_cpus: Vec<usize> },
     /// Answered, without loading, with the [`Footprint`] at `context`, or else at rising contexts.
-    Footprints { model: PathBuf, kernels: KernelChoice, context: Option<usize> },
+    Footprints { model: PathBuf, engine: EngineSpec, context: Option<usize> },
 }
 
 /// The most memory that a worker takes at one context, in bytes.

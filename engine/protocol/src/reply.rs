@@ -142,11 +142,23 @@ pub struct PromptDetails {
 
 /// llama.cpp's extension. `prompt_n` leaves out cached tokens, and `predicted_ms` starts at the first token.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Timings {
     pub prompt_n: usize,
     pub prompt_ms: f64,
     pub predicted_n: usize,
     pub predicted_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_n: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_n_accepted: Option<usize>,
+}
+
+impl Timings {
+    /// The tokens that `predicted_ms` was spent on: the first comes from the prefill.
+    pub fn decoded(&self) -> usize {
+        self.predicted_n.saturating_sub(1)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -163,15 +175,21 @@ pub struct ErrorDetail {
     pub code: Option<String>,
 }
 
+const INVALID: &str = "invalid_request_error";
+
 impl ErrorDetail {
     /// The request is at fault.
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self { message: message.into(), kind: "invalid_request_error".into(), param: None, code: None }
+        Self { message: message.into(), kind: INVALID.into(), param: None, code: None }
     }
 
     /// The server is at fault.
     pub fn server(message: impl Into<String>) -> Self {
         Self { kind: "server_error".into(), ..Self::invalid(message) }
+    }
+
+    pub fn is_requests_fault(&self) -> bool {
+        self.kind == INVALID
     }
 
     pub fn with_param(self, param: impl Into<String>) -> Self {

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
 use numaserve_llama::{Model, Token};
-use numaserve_protocol::BLOCK_TOKENS;
+use numaserve_protocol::{BLOCK_TOKENS, KvCache};
 use sha2::{Digest, Sha256};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,14 +51,16 @@ impl Identity {
         Ok(Self(Key::of(hasher)))
     }
 
-    pub(crate) fn with_settings(self, model: &Model, context: usize) -> Self {
+    pub(crate) fn with_settings(self, model: &Model, context: usize, cache: KvCache) -> Self {
         let architecture: String = model.metadata(c"general.architecture").unwrap_or_default();
         let name = CString::new(format!("{architecture}.rope.scaling.original_context_length"));
         // Some models rotate their keys differently in a context longer than their first one.
         let is_stretched =
             name.ok().and_then(|name| model.metadata(&name)).is_some_and(|first| context > first);
         let kernels = model.kernels().map_or("off", |kernels| kernels.name());
-        Self(self.0.followed_by(&format!("{kernels} {is_stretched}"), &[]))
+        // Prompts on disk are named by this, and those of an f16 cache by the first two alone.
+        let cache = if cache == KvCache::F16 { "" } else { cache.name() };
+        Self(self.0.followed_by(&format!("{kernels} {is_stretched}{cache}"), &[]))
     }
 }
 

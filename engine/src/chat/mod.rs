@@ -25,6 +25,13 @@ pub(crate) struct ChatFormat {
     reasoning: Reasoning,
 }
 
+/// What an external runtime, which applies the template itself, must be told.
+pub(crate) struct RuntimeThinking {
+    pub variables: crate::schema::Object,
+    /// The request's budget is not the model's.
+    pub has_own_budget: bool,
+}
+
 impl ChatFormat {
     /// The error is about `spec`.
     pub(crate) fn new(model: &Model, spec: &ChatSpec) -> Result<Self, String> {
@@ -76,7 +83,15 @@ impl ChatFormat {
         Syntax::new(self, messages, options)
     }
 
-    fn adapt(&self, messages: &[Message], tools: &[Tool]) -> Vec<Message> {
+    pub(crate) fn for_runtime(&self, options: &ChatOptions) -> Result<RuntimeThinking, ErrorDetail> {
+        let Thinking { budget, mut variables } = self.thinking(options)?;
+        variables.insert("enable_thinking".into(), (budget != Some(0)).into());
+        let has_own_budget =
+            self.abilities.thinks && budget != Some(0) && budget != self.reasoning.reasoning_budget;
+        Ok(RuntimeThinking { variables, has_own_budget })
+    }
+
+    pub(crate) fn adapt(&self, messages: &[Message], tools: &[Tool]) -> Vec<Message> {
         let messages = history::adapt(messages, &self.abilities);
         match self.abilities.native_calls {
             Some(_) => messages,

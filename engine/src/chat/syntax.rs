@@ -1,7 +1,7 @@
 //! The grammar of one request's reply. One graph both constrains it and parses it, so the two cannot disagree.
 
 use numaserve_llama::ReplyParser;
-use numaserve_protocol::{ChatOptions, ErrorDetail, FunctionCall, Message, ToolChoice};
+use numaserve_protocol::{ChatOptions, ErrorDetail, FunctionCall, Message, Tool, ToolChoice};
 
 use super::native::Outline;
 use super::reader::ReplyReader;
@@ -131,6 +131,30 @@ impl Syntax {
     /// Checks what the client got, which the parser made, against the tool's schema.
     pub(crate) fn is_valid(&self, call: &FunctionCall) -> bool {
         self.tools.iter().any(|(name, schema)| *name == call.name && schema.matches(&call.arguments))
+    }
+
+    /// An invalid call of a strict tool is an error.
+    pub(crate) fn count_invalid<'a>(
+        &self,
+        calls: impl IntoIterator<Item = &'a FunctionCall>,
+        tools: &[Tool],
+    ) -> Result<u64, ErrorDetail> {
+        let mut count = 0;
+        for call in calls.into_iter().filter(|call| !self.is_valid(call)) {
+            if tools.iter().any(|Tool { function }| function.strict && function.name == call.name) {
+                let message = format!(
+                    "the model's call of the strict tool `{}` does not match its schema; ask again",
+                    call.name
+                );
+                return Err(ErrorDetail::server(message).with_code("invalid_tool_call"));
+            }
+            count += 1;
+        }
+        Ok(count)
+    }
+
+    pub(crate) fn is_valid_answer(&self, content: &str) -> bool {
+        self.answer.as_ref().is_none_or(|schema| schema.matches(content.trim()))
     }
 }
 

@@ -1,7 +1,7 @@
 //! One of a request's answers, a token at a time.
 
 use numaserve_llama::{Model, Token};
-use numaserve_protocol::{ChunkChoice, ErrorDetail, FinishReason, Generation, Logprobs, Tool};
+use numaserve_protocol::{ChunkChoice, ErrorDetail, FinishReason, Generation, Logprobs};
 
 use super::logprobs::Odds;
 use crate::chat::{Ending, ReplyReader, Syntax};
@@ -120,23 +120,9 @@ impl<'a> Answer<'a> {
             Some(Ending::Whole) if calls.is_empty() => return Ok(Some(FinishReason::Stop)),
             Some(Ending::Whole) => {}
         }
-        for call in calls.iter().map(|call| &call.function) {
-            if self.reading.syntax.is_some_and(|syntax| !syntax.is_valid(call)) {
-                if self
-                    .request
-                    .chat
-                    .tools
-                    .iter()
-                    .any(|Tool { function }| function.strict && function.name == call.name)
-                {
-                    let message = format!(
-                        "the model's call of the strict tool `{}` does not match its schema; ask again",
-                        call.name
-                    );
-                    return Err(ErrorDetail::server(message).with_code("invalid_tool_call"));
-                }
-                self.invalid_calls += 1;
-            }
+        if let Some(syntax) = self.reading.syntax {
+            let calls = calls.iter().map(|call| &call.function);
+            self.invalid_calls = syntax.count_invalid(calls, &self.request.chat.tools)?;
         }
         Ok(Some(FinishReason::ToolCalls))
     }

@@ -29,7 +29,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    fn send(&self, chunk: Chunk) {
+    pub(crate) fn send(&self, chunk: Chunk) {
         if self.output.send(chunk).is_err() {
             self.cancel.store(true, Ordering::Relaxed);
         }
@@ -45,7 +45,7 @@ impl From<DecodeError> for Failure {
     fn from(error: DecodeError) -> Self {
         match error {
             DecodeError::Cancelled => Self::Cancelled,
-            DecodeError::Failed(error) => Self::Error(ErrorDetail::server(error.to_string())),
+            error => Self::Error(ErrorDetail::server(error.to_string())),
         }
     }
 }
@@ -98,14 +98,14 @@ impl<'model> Generator<'model> {
             markers: &markers,
         };
         let started = Instant::now();
+        self.sequence.take_drafted();
         let limit = request.most_output(&job.prompt, self.context);
 
         let (mut first_prefill, mut generated, mut reasoning_tokens, mut invalid_calls) =
             (None::<(usize, Duration)>, 0, 0, 0);
         for index in 0..request.choices() {
             // After the first answer this goes back to the end of the prompt, which it has just computed.
-            let (cached_tokens, mut logits) =
-                self.sequence.prefill(&job.prompt, &request.cache_scope, cancel)?;
+            let (cached_tokens, logits) = self.sequence.prefill(&job.prompt, &request.cache_scope, cancel)?;
             first_prefill.get_or_insert((cached_tokens, started.elapsed()));
             let mut answer = Answer::new(
                 reading,
@@ -113,13 +113,17 @@ impl<'model> Generator<'model> {
                 Sampler::new(&request.sampling, &self.defaults, prompt, index),
                 index,
             );
-            loop {
+            let draw = |answer: &mut Answer, logits: &mut [f32]| -> Result<_, Failure> {
                 let (token, choice) = answer.next(logits, limit)?;
-                choice
-                    .into_iter()
-                    .for_each(|choice| job.send(Chunk { choices: vec![choice], ..Chunk::default() }));
-                let Some(token) = token else { break };
-                logits = self.sequence.push(token, cancel)?;
+                if let Some(choice) = choice {
+                    job.send(Chunk { choices: vec![choice], ..Chunk::default() });
+                }
+                Ok(token)
+            };
+            let mut next = draw(&mut answer, logits)?;
+            while let Some(token) = next {
+                let left = limit - answer.tokens;
+                next = self.sequence.advance(token, left, cancel, |logits| draw(&mut answer, logits))?;
             }
             generated += answer.tokens;
             reasoning_tokens += answer.reasoning_tokens;
@@ -134,11 +138,14 @@ impl<'model> Generator<'model> {
             prompt_tokens_details: PromptDetails { cached_tokens },
             completion_tokens_details: CompletionDetails { reasoning_tokens },
         };
+        let drafted = self.sequence.take_drafted();
         let timings = Timings {
             prompt_n: prompt.len() - cached_tokens,
             prompt_ms: prefill_time.as_secs_f64() * 1e3,
             predicted_n: generated,
             predicted_ms: (started.elapsed() - prefill_time).as_secs_f64() * 1e3,
+            draft_n: drafted.map(|drafted| drafted.checked),
+            draft_n_accepted: drafted.map(|drafted| drafted.accepted),
         };
         job.send(Chunk {
             usage: Some(usage),

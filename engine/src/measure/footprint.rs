@@ -3,14 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use numaserve_llama::{Context, ContextSettings, MemoryUse, Model};
+use numaserve_llama::{ContextSettings, Extent, MemoryUse};
 use numaserve_protocol::measure::Footprint;
-use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, KernelChoice};
+use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, EngineSpec, KernelChoice};
 
 use super::MeasureError;
 use crate::chat::ChatFormat;
 use crate::prompt::PromptReader;
-use crate::worker::{StartError, choose_kernels};
+use crate::worker::StartError;
+use crate::{Drafting, Models, external};
 
 /// A context that nobody chose is at least this long, or as long as the model's own.
 const SHORTEST_CONTEXT: usize = 4096;
@@ -25,10 +26,13 @@ const BYTES_A_TOKEN: u64 = 512;
 
 pub(super) fn footprints(
     path: &Path,
-    kernels: KernelChoice,
+    engine: &EngineSpec,
     context: Option<usize>,
 ) -> Result<Vec<Footprint>, MeasureError> {
-    let model = Arc::new(Model::outline(path, choose_kernels(kernels)?)?);
+    let kernels = if engine.runtime.is_some() { KernelChoice::Off } else { engine.kernels };
+    let engine = &EngineSpec { kernels, ..engine.clone() };
+    let models = &Models::open(path, engine, Extent::Outline, &mut |_| {})?;
+    let model = &models.main;
     let trained = model.trained_context();
     let contexts: Vec<_> = match context {
         Some(context) if context > trained => return Err(MeasureError::BeyondTraining(trained)),
@@ -40,24 +44,33 @@ pub(super) fn footprints(
     };
     let resident = {
         // With these, this process holds all that a worker does but its buffers.
-        let format = ChatFormat::new(&model, &ChatSpec::default()).map_err(StartError::Chat)?;
-        let _reader = PromptReader::new(Arc::clone(&model), format.into(), trained);
-        let _context = outline_context(&model, contexts[0].min(SHORTEST_CONTEXT))?;
+        let format = ChatFormat::new(model, &ChatSpec::default()).map_err(StartError::Chat)?;
+        let _reader = PromptReader::new(Arc::clone(model), format.into(), trained);
+        let _contexts = models.contexts(outline_settings(contexts[0].min(SHORTEST_CONTEXT)))?;
         procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
     };
 
-    let checkpoint = checkpoint_bytes(&model)?;
+    let checkpoint = checkpoint_bytes(models)?;
+    let (processes, checkpoints) = match engine.runtime {
+        Some(_) => (2, external::CHECKPOINTS),
+        None => (1, u64::from(engine.speculation.is_some())),
+    };
+    let draft_logits = (engine.most_drafted() * model.vocabulary_size() * size_of::<f32>()) as u64;
     let footprint = |context| {
-        let MemoryUse { weights, state, compute } = memory_use(&model, context)?;
+        let MemoryUse { weights, state, compute } = memory_use(models, context)?;
         // The largest tensors load first, so only one that outweighs all the rest makes loading the peak.
         let loading = (2 * model.largest_repacked_bytes()).saturating_sub(weights + state);
         Ok(Footprint {
             context,
             weights,
             state,
-            compute: (compute + compute / WORKSPACE_PART).max(loading),
+            compute: (compute
+                + compute / WORKSPACE_PART
+                + draft_logits
+                + checkpoints * checkpoint.min(state))
+            .max(loading),
             prompt_cache: least_cache(checkpoint.min(state), state / context as u64),
-            process: resident
+            process: processes * resident
                 + LATER_BYTES
                 + BYTES_A_SPELLING * model.vocabulary_size() as u64
                 + BYTES_A_TOKEN * context as u64,
@@ -71,22 +84,33 @@ fn least_cache(checkpoint: u64, bytes_a_token: u64) -> u64 {
     if checkpoint == 0 { 0 } else { checkpoint + 2 * BLOCK_TOKENS as u64 * bytes_a_token + (1 << 20) }
 }
 
-fn outline_context(model: &Model, tokens: usize) -> Result<Context<'_>, StartError> {
+fn outline_settings(tokens: usize) -> ContextSettings {
     // Its one thread never runs, and so is never pinned.
-    Context::new(model, &ContextSettings::new(tokens, vec![0]))
-        .map_err(|error| StartError::Context(tokens, error))
+    ContextSettings::new(tokens, vec![0])
 }
 
-fn memory_use(model: &Model, tokens: usize) -> Result<MemoryUse, StartError> {
-    outline_context(model, tokens)?.memory_use().map_err(|error| StartError::Context(tokens, error))
+fn memory_use(models: &Models, tokens: usize) -> Result<MemoryUse, MeasureError> {
+    let (context, drafting) = models.contexts(outline_settings(tokens))?;
+    let main = context.memory_use()?;
+    let draft = match drafting {
+        None | Some(Drafting::Lookup) => return Ok(main),
+        Some(Drafting::SmallModel(_, context)) => context.memory_use()?,
+        Some(Drafting::Heads(heads)) => heads.memory_use()?,
+    };
+    Ok(MemoryUse {
+        weights: main.weights + if models.draft.is_some() { draft.weights } else { 0 },
+        state: main.state + draft.state,
+        compute: main.compute + draft.compute,
+    })
 }
 
 /// The state that cannot be rewound is the part that does not grow with the context.
-fn checkpoint_bytes(model: &Model) -> Result<u64, StartError> {
+fn checkpoint_bytes(models: &Models) -> Result<u64, MeasureError> {
+    let model = &models.main;
     if !model.is_recurrent() && model.sliding_window().is_none() {
         return Ok(0);
     }
     let past_window = (2 * model.sliding_window().unwrap_or(0)).max(SHORTEST_CONTEXT).next_power_of_two();
-    let [short, long] = [past_window, 2 * past_window].map(|context| memory_use(model, context));
+    let [short, long] = [past_window, 2 * past_window].map(|context| memory_use(models, context));
     Ok((2 * short?.state).saturating_sub(long?.state))
 }

@@ -43,7 +43,7 @@ pub(super) fn inspect(subject: &Subject) -> Result<Inspection, MeasureError> {
     })
 }
 
-fn vocabulary(model: &Model) -> Vocabulary {
+pub(super) fn vocabulary(model: &Model) -> Vocabulary {
     let tokens = || (0..).take(model.vocabulary_size());
     Vocabulary {
         size: model.vocabulary_size(),

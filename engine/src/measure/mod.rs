@@ -8,7 +8,7 @@ mod inspect;
 
 use std::process::ExitCode;
 
-use numaserve_llama::{DecodeError, LlamaError};
+use numaserve_llama::{DecodeError, LlamaError, Model};
 use numaserve_protocol::measure::Measurement;
 use serde_json::{Value, json};
 
@@ -45,12 +45,13 @@ pub fn run_measurement(measurement: &Measurement) -> ExitCode {
 fn take(measurement: &Measurement) -> Result<Value, MeasureError> {
     Ok(match measurement {
         Measurement::Inspect(subject) => json!(inspect::inspect(subject)?),
+        Measurement::Vocabulary { model } => json!(inspect::vocabulary(&Model::load_vocabulary(model)?)),
         Measurement::Costs { subject, depths, decoded_tokens } => {
             json!(costs::costs(subject, depths, *decoded_tokens)?)
         }
         Measurement::Ceilings { compute_cpus } => json!(ceilings::ceilings(compute_cpus)?),
-        Measurement::Footprints { model, kernels, context } => {
-            json!(footprint::footprints(model, *kernels, *context)?)
+        Measurement::Footprints { model, engine, context } => {
+            json!(footprint::footprints(model, engine, *context)?)
         }
     })
 }

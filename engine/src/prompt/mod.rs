@@ -12,6 +12,7 @@ use numaserve_protocol::{
 };
 
 use crate::chat::ChatFormat;
+use crate::external::refuse_what_is_lost;
 use masks::{Masks, Spellings};
 
 /// Text that is added to a raw prompt can change how its end is tokenized.
@@ -27,6 +28,7 @@ pub(crate) struct PromptReader {
     special_spellings: AhoCorasick,
     longest_token: usize,
     pub context: usize,
+    pub is_for_runtime: bool,
 }
 
 impl PromptReader {
@@ -56,6 +58,7 @@ impl PromptReader {
             model,
             format,
             context,
+            is_for_runtime: false,
         }
     }
 
@@ -63,6 +66,9 @@ impl PromptReader {
         let mut biased = request.sampling.logit_bias.keys();
         if let Some(key) = biased.find(|key| !key.parse().is_ok_and(|id| self.model.has_token(id))) {
             return Err(self.unknown_token(key).with_param("logit_bias"));
+        }
+        if self.is_for_runtime {
+            refuse_what_is_lost(request, &self.format, |text| self.spellings.controls.is_match(text))?;
         }
         let (param, prompt) = match &request.prompt {
             Prompt::Chat(messages) => ("messages", self.read_chat(messages, &request.chat)),

@@ -84,15 +84,12 @@ impl<'a> Relay<'a> {
             (_, _, error) => {
                 let detail =
                     error.unwrap_or_else(|| ErrorDetail::server("the replica left its answer unfinished"));
-                let is_requests_fault = detail.kind == ErrorDetail::invalid("").kind;
-                Err(ApiError::new(
-                    if is_requests_fault {
-                        StatusCode::BAD_REQUEST
-                    } else {
-                        StatusCode::INTERNAL_SERVER_ERROR
-                    },
-                    detail,
-                ))
+                let status = if detail.is_requests_fault() {
+                    StatusCode::BAD_REQUEST
+                } else {
+                    StatusCode::INTERNAL_SERVER_ERROR
+                };
+                Err(ApiError::new(status, detail))
             }
         };
         Ok((answer, Report { measured: usage.zip(timings), cache }))

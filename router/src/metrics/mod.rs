@@ -26,6 +26,8 @@ pub(crate) struct Metrics {
     prompt_tokens: IntCounter,
     cached_tokens: IntCounter,
     generated_tokens: IntCounter,
+    drafted_tokens: IntCounter,
+    accepted_tokens: IntCounter,
     pub retries: IntCounter,
     pub invalid_calls: IntCounter,
     duration: Histogram,
@@ -79,6 +81,8 @@ impl Metrics {
                 "Prompt tokens that were reused, not computed.",
             ),
             generated_tokens: counter("generated_tokens_total", "Tokens generated for completed requests."),
+            drafted_tokens: counter("draft_tokens_total", "Guessed tokens that completed requests checked."),
+            accepted_tokens: counter("accepted_draft_tokens_total", "Guessed tokens that proved right."),
             retries: counter(
                 "retried_requests_total",
                 "Requests that were tried again after a worker failed.",
@@ -111,8 +115,11 @@ impl Metrics {
         self.cached_tokens.inc_by(usage.prompt_tokens_details.cached_tokens as u64);
         self.generated_tokens.inc_by(usage.completion_tokens as u64);
         self.duration.observe(duration.as_secs_f64());
-        if let Some(timings) = timings.filter(|timings| timings.predicted_n > 1) {
-            self.time_per_token.observe(timings.predicted_ms / 1e3 / (timings.predicted_n - 1) as f64);
+        let timings = timings.unwrap_or_default();
+        self.drafted_tokens.inc_by(timings.draft_n.unwrap_or(0) as u64);
+        self.accepted_tokens.inc_by(timings.draft_n_accepted.unwrap_or(0) as u64);
+        if timings.decoded() > 0 {
+            self.time_per_token.observe(timings.predicted_ms / 1e3 / timings.decoded() as f64);
         }
     }
 

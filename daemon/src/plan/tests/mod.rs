@@ -68,7 +68,10 @@ fn two_xeons_get_a_replica_each_and_the_router_keeps_off_the_decode_cores() {
         ["0: 0 / 0-19,40-59 / 20 / 16", "0: 1 / 20-39,60-79 / 20 / 16"]
     );
     let plan = Plan::new(&machine(XEON), &[model(18)]).unwrap();
-    assert_eq!(plan.replicas[1].threads, Threads { prefill: (20..40).collect(), decode: (24..40).collect() });
+    assert_eq!(
+        plan.replicas[1].threads,
+        Threads { prefill: (20..40).collect(), decode: (24..40).collect(), are_loose: false }
+    );
     assert_eq!(ranges(&plan.router_cpus), "0-3,20-23,40-43,60-63");
 }
 
@@ -79,7 +82,10 @@ fn cpu_ids_may_alternate_between_sockets() {
     for (node, replica) in plan.replicas.into_iter().enumerate() {
         let every_other = |from: usize, to| Vec::from_iter((from + node..to).step_by(2));
         assert_eq!((replica.nodes, replica.cpus), (vec![node], every_other(0, 80)));
-        assert_eq!(replica.threads, Threads { prefill: every_other(0, 40), decode: every_other(8, 40) });
+        assert_eq!(
+            replica.threads,
+            Threads { prefill: every_other(0, 40), decode: every_other(8, 40), are_loose: false }
+        );
     }
 }
 

@@ -101,14 +101,16 @@ impl Stored {
                 let halves = floats.iter().map(|&x| bf16::from_f32(x));
                 (halves.clone().flat_map(bf16::to_le_bytes).collect(), halves.map(bf16::to_f64).collect())
             }
-            Element::Q8_0 => {
+            Element::Q8_0 | Element::Q4_0 => {
+                let (format, range) =
+                    if element == Element::Q8_0 { (Format::Q8_0, 64.0) } else { (Format::Q4_0, 4.0) };
                 let mut bytes = vec![0; element.row_bytes(floats.len())];
                 rng.fill(&mut bytes);
-                for (block, scale) in bytes.chunks_mut(34).zip(&floats) {
-                    block[..2].copy_from_slice(&f16::from_f32_const(scale / 64.0).to_le_bytes());
+                for (block, scale) in bytes.chunks_mut(element.row_bytes(32)).zip(&floats) {
+                    block[..2].copy_from_slice(&f16::from_f32_const(scale / range).to_le_bytes());
                 }
                 let values =
-                    formats::dequantize(Format::Q8_0, &bytes).into_iter().map(|(value, _)| value).collect();
+                    formats::dequantize(format, &bytes).into_iter().map(|(value, _)| value).collect();
                 (bytes, values)
             }
         };

@@ -1,16 +1,20 @@
 //! One sequence's state in a model, and the calls that advance or rewind it.
 
+mod heads;
+mod settings;
 mod state;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::log::{TextSink, explained};
 use crate::seams::Executor;
 use crate::{LlamaError, Model, Token, Work, c_int, count, sys};
+pub use heads::Heads;
+pub use settings::{BATCH_TOKENS, CacheType, ContextSettings};
 use state::Layout;
 pub use state::StateShape;
 
@@ -37,66 +41,60 @@ pub struct MemoryUse {
     pub compute: u64,
 }
 
-/// The most tokens that one [`Context::decode`] takes.
-pub const BATCH_TOKENS: usize = 512;
 const SEQUENCE: sys::llama_seq_id = 0;
-
-pub struct ContextSettings {
-    pub tokens: usize,
-    /// One thread is pinned to each, the calling thread among them.
-    pub cpus: Vec<usize>,
-    /// For batches of one token, if they are not `cpus`.
-    pub decode_cpus: Option<Vec<usize>>,
-    /// How many of a batch's last tokens can have logits. Each costs a row of the vocabulary's size.
-    pub most_outputs: NonZeroUsize,
-    /// Divides our operators as for this many threads, if it is more than there are.
-    pub parts: usize,
-    /// Keeps keys and values in q8_0, not f16.
-    pub quantized_cache: bool,
-}
-
-impl ContextSettings {
-    pub fn new(tokens: usize, cpus: Vec<usize>) -> Self {
-        Self {
-            tokens,
-            cpus,
-            decode_cpus: None,
-            most_outputs: NonZeroUsize::MIN,
-            parts: 1,
-            quantized_cache: false,
-        }
-    }
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     /// The batch may have left traces: only a rewind or [`Context::clear`] makes the state right again.
     #[error("cancelled")]
     Cancelled,
+    #[error("the model's state could not be taken back after a draft; turn `speculation` off")]
+    CannotRewind,
     #[error(transparent)]
     Failed(#[from] LlamaError),
 }
 
 pub struct Context<'model> {
-    raw: NonNull<sys::llama_context>,
+    /// It comes before the executor, and so is dropped before the thread pools that it points at.
+    raw: Rc<Raw>,
+    /// A context that this one reads.
+    lender: Option<Rc<Raw>>,
     model: &'model Model,
     executor: Executor,
     /// How many rows of logits the last batch left.
     outputs: usize,
+    /// How many rows of hidden states a batch leaves, and how many the last one did.
+    hidden: (heads::Hidden, usize),
+    batch_tokens: usize,
     layout: Layout,
 }
 
 impl<'model> Context<'model> {
     pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
+        Self::create(model, settings, None, |params| params)
+    }
+
+    /// A context that takes turns with this one, on its threads.
+    pub fn beside(&self, model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
+        Self::create(model, settings, Some(self), |params| params)
+    }
+
+    fn create(
+        model: &'model Model,
+        settings: &ContextSettings,
+        beside: Option<&Self>,
+        adjust: impl FnOnce(sys::llama_context_params) -> sys::llama_context_params,
+    ) -> Result<Self, LlamaError> {
         let size = |value: usize| {
             u32::try_from(value).map_err(|_| LlamaError(format!("{value} tokens are too many")))
         };
-        let (n_ctx, n_batch) = (size(settings.tokens.max(BATCH_TOKENS))?, size(BATCH_TOKENS)?);
+        let batch_tokens = settings.batch_tokens;
+        let (n_ctx, n_batch) = (size(settings.tokens.max(batch_tokens))?, size(batch_tokens)?);
         let n_outputs_max = size(settings.most_outputs.get())?;
-        let cache_type = if settings.quantized_cache { sys::GGML_TYPE_Q8_0 } else { sys::GGML_TYPE_F16 };
-        let mut executor = Executor::new(settings, model.kernels())?;
+        let cache_type = settings.cache_type.code();
+        let mut executor = Executor::new(settings, model.kernels(), beside.map(|other| &other.executor))?;
         let [(decode_pool, decode_threads), (batch_pool, batch_threads)] =
-            [1, BATCH_TOKENS].map(|tokens| executor.pool(tokens));
+            [1, batch_tokens].map(|tokens| executor.pool(tokens));
         // SAFETY: the model outlives the context, and the constructor catches its own exceptions.
         let create = || unsafe {
             let params = sys::llama_context_params {
@@ -112,14 +110,29 @@ impl<'model> Context<'model> {
                 swa_full: false,
                 ..sys::llama_context_default_params()
             };
-            NonNull::new(sys::llama_init_from_model(model.as_ptr(), params))
+            NonNull::new(sys::llama_init_from_model(model.as_ptr(), adjust(params)))
         };
         let raw = executor
             .lend(&AtomicBool::new(false), || explained("llama.cpp could not make a context", create))?;
         // Told of no pool, llama.cpp would put ours to sleep before every graph.
         // SAFETY: the context is live, and is dropped before the pools.
         unsafe { sys::llama_attach_threadpool(raw.as_ptr(), decode_pool, batch_pool) };
-        Ok(Self { raw, model, executor, outputs: 0, layout: Layout::WHOLE })
+        let hidden = (heads::Hidden::None, 0);
+        Ok(Self {
+            raw: Rc::new(Raw(raw)),
+            lender: None,
+            model,
+            executor,
+            outputs: 0,
+            hidden,
+            batch_tokens,
+            layout: Layout::WHOLE,
+        })
+    }
+
+    /// The most tokens that one [`Self::decode`] takes.
+    pub fn batch_tokens(&self) -> usize {
+        self.batch_tokens
     }
 
     /// Appends `tokens`, and returns the logits of the last `outputs` of them, row after row.
@@ -130,17 +143,28 @@ impl<'model> Context<'model> {
         outputs: usize,
         cancel: &AtomicBool,
     ) -> Result<&mut [f32], DecodeError> {
+        self.decode_batch(tokens, outputs, cancel, |batch| batch)
+    }
+
+    /// What `adjust` adds to the batch must have an entry for each token, and outlive the call.
+    fn decode_batch(
+        &mut self,
+        tokens: &[Token],
+        outputs: usize,
+        cancel: &AtomicBool,
+        adjust: impl FnOnce(sys::llama_batch) -> sys::llama_batch,
+    ) -> Result<&mut [f32], DecodeError> {
         assert!(self.model.has_weights());
-        assert!(!tokens.is_empty() && tokens.len() <= BATCH_TOKENS && outputs <= tokens.len());
+        assert!(!tokens.is_empty() && tokens.len() <= self.batch_tokens && outputs <= tokens.len());
         let mut tokens = tokens.to_vec();
         let mut wanted: Vec<i8> =
             (0..tokens.len()).map(|index| (index + outputs >= tokens.len()).into()).collect();
         let raw = self.raw.as_ptr();
-        (self.executor.tokens, self.outputs) = (tokens.len(), 0);
+        (self.executor.tokens, self.outputs, self.hidden.1) = (tokens.len(), 0, 0);
         // SAFETY: both arrays have an entry for each token and outlive the call; llama.cpp checks the ids.
         let decode = || unsafe {
             let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
-            let batch = sys::llama_batch { logits: wanted.as_mut_ptr(), ..batch };
+            let batch = adjust(sys::llama_batch { logits: wanted.as_mut_ptr(), ..batch });
             let (mut status, mut thrown) = (0, String::new());
             if !numaserve_decode(raw, batch, &mut status, TextSink::new(&mut thrown)) {
                 return Some(Err(LlamaError(thrown).into()));
@@ -152,7 +176,7 @@ impl<'model> Context<'model> {
             }
         };
         self.executor.lend(cancel, || explained("llama.cpp could not decode the batch", decode))??;
-        self.outputs = outputs;
+        (self.outputs, self.hidden.1) = (outputs, self.hidden.0.rows(tokens.len(), outputs));
         Ok(self.logits())
     }
 
@@ -185,7 +209,7 @@ impl<'model> Context<'model> {
         (position >= 0).then(|| count(position))
     }
 
-    /// What it takes, or would take if its model was only [outlined](Model::outline).
+    /// What it takes, or would take if its model was only [outlined](crate::Extent::Outline).
     pub fn memory_use(&self) -> Result<MemoryUse, LlamaError> {
         let (mut total, mut thrown) = (MemoryUse::default(), String::new());
         // SAFETY: the context is live.
@@ -223,9 +247,17 @@ impl<'model> Context<'model> {
     }
 }
 
-impl Drop for Context<'_> {
+struct Raw(NonNull<sys::llama_context>);
+
+impl Raw {
+    fn as_ptr(&self) -> *mut sys::llama_context {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for Raw {
     fn drop(&mut self) {
-        // SAFETY: the context is not used again, and goes before the thread pool that it points at.
-        unsafe { sys::llama_free(self.raw.as_ptr()) }
+        // SAFETY: its last owner is going, and with it shares the model's lifetime and the thread pools.
+        unsafe { sys::llama_free(self.as_ptr()) }
     }
 }

@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
-use super::{BATCH_TOKENS, Context, DecodeError, SEQUENCE};
+use super::{Context, DecodeError, SEQUENCE};
 use crate::log::TextSink;
 use crate::seams::count_step;
 use crate::{LlamaError, Token, c_int, count, sys};
@@ -168,13 +168,23 @@ impl Context<'_> {
     pub fn resume(&mut self, tokens: &[Token], checkpoint: &[u8]) -> bool {
         self.clear();
         let claimed = self.layout.tensors.is_empty()
-            || tokens.chunks(BATCH_TOKENS).all(|batch| self.claim_cells(batch));
+            || tokens.chunks(self.batch_tokens).all(|batch| self.claim_cells(batch));
+        claimed && self.restore_checkpoint(checkpoint)
+    }
+
+    /// Goes back to `length` tokens, at which `checkpoint` was saved. After a failure, clear it.
+    #[must_use]
+    pub fn rewind(&mut self, length: usize, checkpoint: &[u8]) -> bool {
+        self.restore_checkpoint(checkpoint) && self.truncate(length)
+    }
+
+    fn restore_checkpoint(&mut self, checkpoint: &[u8]) -> bool {
         let (raw, length) = (self.raw.as_ptr(), checkpoint.len());
         // SAFETY: the context is live, and llama.cpp reads no more than the length passed with the buffer.
         let restore = |flags| unsafe {
             sys::llama_state_seq_set_data_ext(raw, checkpoint.as_ptr(), length, SEQUENCE, flags) == length
         };
-        claimed && self.layout.checkpoint.is_none_or(|flags| length > 0 && restore(flags))
+        self.layout.checkpoint.is_none_or(|flags| length > 0 && restore(flags))
     }
 
     fn claim_cells(&mut self, tokens: &[Token]) -> bool {

@@ -13,7 +13,7 @@ use crate::{count, sys};
 /// Up to this many values, each thread quantizes all of the input for itself: that costs less than a barrier.
 const MOST_PRIVATE_INPUTS: usize = 8 << 10;
 /// Up to this many tokens a product is bound by memory, which is read fastest in one long run for each thread.
-const MOST_STREAMED_TOKENS: usize = 4;
+const MOST_STREAMED_TOKENS: usize = 8;
 /// Short enough to balance the threads and to notice a cancel, long enough to reuse cached inputs.
 const LONGEST_RUN_OF_TILES: usize = 16;
 

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -38,9 +39,10 @@ pub(crate) fn count_step() {
 }
 
 pub(crate) struct Executor {
-    batch_pool: Pool,
+    /// Contexts that take turns share their pools, whose idle threads spin.
+    batch_pool: Rc<Pool>,
     /// For single tokens, if they have threads of their own. In one pool the idle threads would spin.
-    decode_pool: Option<Pool>,
+    decode_pool: Option<Rc<Pool>>,
     /// The size of the batch in hand.
     pub tokens: usize,
     fewest_parts: usize,
@@ -56,11 +58,20 @@ pub(crate) struct Executor {
 }
 
 impl Executor {
-    pub(crate) fn new(settings: &ContextSettings, kernels: Option<Kernels>) -> Result<Self, LlamaError> {
+    pub(crate) fn new(
+        settings: &ContextSettings,
+        kernels: Option<Kernels>,
+        beside: Option<&Self>,
+    ) -> Result<Self, LlamaError> {
         let decode_cpus = settings.decode_cpus.as_deref().filter(|&cpus| cpus != settings.cpus);
+        let pool = |cpus| Pool::new(cpus, settings.are_pinned).map(Rc::new);
+        let (batch_pool, decode_pool) = match beside {
+            Some(other) => (Rc::clone(&other.batch_pool), other.decode_pool.clone()),
+            None => (pool(&settings.cpus)?, decode_cpus.map(pool).transpose()?),
+        };
         Ok(Self {
-            batch_pool: Pool::new(&settings.cpus)?,
-            decode_pool: decode_cpus.map(Pool::new).transpose()?,
+            batch_pool,
+            decode_pool,
             tokens: 0,
             fewest_parts: settings.parts,
             serial: SerialBackend::new()?,
@@ -88,7 +99,7 @@ impl Executor {
     }
 
     pub(crate) fn barriers(&self) -> u32 {
-        self.batch_pool.barriers().wrapping_add(self.decode_pool.as_ref().map_or(0, Pool::barriers))
+        self.batch_pool.barriers().wrapping_add(self.decode_pool.as_deref().map_or(0, Pool::barriers))
     }
 
     pub(crate) fn start_profile(&mut self) {

@@ -15,14 +15,14 @@ pub(super) struct Pool {
 
 impl Pool {
     /// The calling thread is one of the pool's, and is pinned too.
-    pub(super) fn new(cpus: &[usize]) -> Result<Self, LlamaError> {
+    pub(super) fn new(cpus: &[usize], are_pinned: bool) -> Result<Self, LlamaError> {
         assert!(!cpus.is_empty());
         // SAFETY: this only fills in a struct.
         let mut params = unsafe { sys::ggml_threadpool_params_default(c_int(cpus.len())) };
         // Asleep, it pins the calling thread whenever it is woken, which two pools that take turns need.
-        (params.strict_cpu, params.paused) = (true, true);
+        (params.strict_cpu, params.paused) = (are_pinned, true);
         let limit = params.cpumask.len();
-        for &cpu in cpus {
+        for &cpu in cpus.iter().filter(|_| are_pinned) {
             let too_high =
                 || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
             *params.cpumask.get_mut(cpu).ok_or_else(too_high)? = true;

@@ -134,6 +134,7 @@ impl Tensor {
             sys::GGML_TYPE_F16 => (Element::F16, 2),
             sys::GGML_TYPE_BF16 => (Element::BF16, 2),
             sys::GGML_TYPE_Q8_0 => (Element::Q8_0, 34),
+            sys::GGML_TYPE_Q4_0 => (Element::Q4_0, 18),
             _ => return None,
         };
         (self.strides()[0] == stride && self.size()[0].is_multiple_of(FLOAT_GROUP) && !self.is_packed())

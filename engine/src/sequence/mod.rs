@@ -1,13 +1,17 @@
 //! The tokens that a context holds, and the shortest way from there, or from the cache, to the next prompt.
 
+mod advance;
+
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use numaserve_llama::{BATCH_TOKENS, Context, DecodeError, Model, Token};
+use numaserve_llama::{Context, DecodeError, Model, Token};
 use numaserve_protocol::{BLOCK_TOKENS, CacheReport, TokenizedPrompt};
 
 use crate::PromptCache;
 use crate::cache::Audience;
+pub use advance::Drafted;
+use advance::Speculation;
 
 /// Saving a checkpoint costs about as much as computing this many tokens.
 const FEWEST_TOKENS_BETWEEN_CHECKPOINTS: usize = 8;
@@ -25,6 +29,10 @@ pub struct Sequence<'model> {
     /// The length of the last checkpoint of `tokens`.
     saved: usize,
     known: usize,
+    /// The context holds what no tokens name, so none of it is saved or reused.
+    has_images: bool,
+    speculation: Option<Speculation<'model>>,
+    drafted: Drafted,
 }
 
 impl<'model> Sequence<'model> {
@@ -36,7 +44,18 @@ impl<'model> Sequence<'model> {
     ) -> Result<Self, DecodeError> {
         context.find_state_layout()?;
         cache.set_shape(context.state_shape());
-        Ok(Self { model, context, cache, tokens: Vec::new(), intact: true, saved: 0, known: 0 })
+        Ok(Self {
+            model,
+            context,
+            cache,
+            tokens: Vec::new(),
+            intact: true,
+            saved: 0,
+            known: 0,
+            has_images: false,
+            speculation: None,
+            drafted: Drafted::default(),
+        })
     }
 
     /// Makes the sequence equal to `prompt`. Gives how many tokens were reused, and the next token's logits.
@@ -47,8 +66,14 @@ impl<'model> Sequence<'model> {
         cancel: &AtomicBool,
     ) -> Result<(usize, &mut [f32]), DecodeError> {
         let tokens = &prompt.tokens[..];
-        if !self.cache.begin(scope, tokens) {
+        let is_same_scope = self.cache.begin(scope, tokens);
+        if !is_same_scope || self.has_images {
             self.clear();
+        }
+        if let Some(Speculation { drafter, rewinder, replayed }) = &mut self.speculation {
+            drafter.begin(tokens, is_same_scope);
+            rewinder.forget();
+            replayed.clear();
         }
         // The last token is always computed, for its logits.
         self.go_towards(&tokens[..tokens.len() - 1], cancel)?;
@@ -101,7 +126,7 @@ impl<'model> Sequence<'model> {
     fn clear(&mut self) {
         self.context.clear();
         self.tokens.clear();
-        self.intact = true;
+        (self.intact, self.has_images) = (true, false);
     }
 
     fn save_end(&mut self, audience: Audience) {
@@ -128,15 +153,26 @@ impl<'model> Sequence<'model> {
 
     /// `outputs` is for the last batch.
     fn append(&mut self, tokens: &[Token], outputs: usize, cancel: &AtomicBool) -> Result<(), DecodeError> {
-        let batches = tokens.chunks(BATCH_TOKENS);
+        let batches = tokens.chunks(self.context.batch_tokens());
         for (left, batch) in (0..batches.len()).rev().zip(batches) {
             self.intact = false;
             self.context.decode(batch, if left == 0 { outputs } else { 0 }, cancel)?;
-            self.intact = true;
+            let position = self.tokens.len();
+            self.count_in(batch);
+            if let Some(speculation) = self.speculation.as_mut().filter(|_| !self.has_images) {
+                speculation.drafter.observe(position, batch, (&self.context, 0), cancel)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The context now holds `batch` after the tokens that it had, and nothing more.
+    fn count_in(&mut self, batch: &[Token]) {
+        self.intact = true;
+        if !self.has_images {
             self.tokens.extend(batch);
             self.cache.save_new_blocks(&mut self.context, &self.tokens, self.tokens.len() - batch.len());
         }
-        Ok(())
     }
 
     /// Makes the sequence the longest prefix of `wanted` that takes no computing.

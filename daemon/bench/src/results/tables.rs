@@ -1,0 +1,104 @@
+//! Results as a table for a terminal, and as CSV.
+
+use std::fmt;
+use std::io::Write;
+
+use tabwriter::TabWriter;
+
+use super::{Figure, Results, Row, heading};
+
+/// Wider tables are continued below.
+const MOST_FIGURES_ACROSS: usize = 7;
+
+/// No text of a user's or a server's may move the cursor.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+fn write_table(out: &mut fmt::Formatter, lines: impl Iterator<Item = Vec<String>>) -> fmt::Result {
+    let mut table = TabWriter::new(Vec::new());
+    for cells in lines {
+        let line = Vec::from_iter(cells.iter().map(|cell| printable(cell))).join("\t");
+        writeln!(table, "{}", line.trim_end()).map_err(|_| fmt::Error)?;
+    }
+    writeln!(out, "{}", String::from_utf8_lossy(&table.into_inner().map_err(|_| fmt::Error)?))
+}
+
+impl fmt::Display for Results {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(Row { facts, .. }) = self.rows.first() {
+            let about = format!(
+                "{}: {}, Linux {}, numaserve {}",
+                facts.host, facts.cpu, facts.kernel, facts.numaserve
+            );
+            writeln!(out, "{}\n", printable(&about))?;
+        }
+        let head = ["id", "rounds", "runtime", "settings"].map(String::from).into();
+        let about = |row: &Row| {
+            vec![row.id.clone(), row.repetitions.to_string(), row.runtime.clone(), row.settings.clone()]
+        };
+        write_table(out, [head].into_iter().chain(self.rows.iter().map(about)))?;
+        for names in self.figure_names().chunks(MOST_FIGURES_ACROSS) {
+            let head = ["id".into()].into_iter().chain(names.iter().map(|name| heading(name))).collect();
+            let cells = |row: &Row| {
+                let figures = names.iter().map(|name| row.figure(name).map_or("-".into(), Figure::to_string));
+                [row.id.clone()].into_iter().chain(figures).collect()
+            };
+            write_table(out, [head].into_iter().chain(self.rows.iter().map(cells)))?;
+        }
+        let remarks = self.rows.iter().map(|row| vec![row.id.clone(), row.remark()]);
+        write_table(out, remarks.filter(|cells| !cells[1].is_empty()))?;
+        writeln!(out, "{}", printable(self.conclusion.as_deref().unwrap_or_default()))
+    }
+}
+
+impl Results {
+    pub fn to_csv(&self) -> String {
+        let (names, mut csv) = (self.figure_names(), csv::Writer::from_writer(Vec::new()));
+        let head = [
+            "id",
+            "settings",
+            "command",
+            "host",
+            "cpu",
+            "kernel",
+            "numaserve",
+            "runtime",
+            "verdict",
+            "failure",
+            "repetitions",
+        ];
+        let of_figures = names.iter().flat_map(|name| [name.to_string(), format!("{name}_deviation")]);
+        csv.write_record(head.map(String::from).into_iter().chain(of_figures))
+            .expect("a vector takes every write");
+        for row @ Row { facts, .. } in &self.rows {
+            let [verdict, failure] =
+                [&row.verdict, &row.failure].map(|text| text.clone().unwrap_or_default());
+            let texts = [
+                &row.id,
+                &row.settings,
+                &row.command,
+                &facts.host,
+                &facts.cpu,
+                &facts.kernel,
+                &facts.numaserve,
+                &row.runtime,
+                &verdict,
+                &failure,
+            ];
+            let numbers = names.iter().map(|name| row.figure(name)).flat_map(|figure| {
+                [figure.map(|figure| figure.value), figure.and_then(|figure| figure.deviation)]
+            });
+            let numbers = numbers.map(|number| number.map(|number| number.to_string()).unwrap_or_default());
+            let cells =
+                texts.into_iter().map(|text| inert(text)).chain([row.repetitions.to_string()]).chain(numbers);
+            csv.write_record(cells).expect("every row has every column");
+        }
+        String::from_utf8_lossy(&csv.into_inner().expect("a vector takes every write")).into()
+    }
+}
+
+/// A spreadsheet would run a cell that begins as a formula does.
+fn inert(text: &str) -> String {
+    if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text.into() }
+}

@@ -1,0 +1,71 @@
+//! What is worth trying, the likeliest gains first: a short budget drops the last.
+
+use crate::{Peer, Setting, Setup};
+
+/// They are set afresh for another engine.
+const SPEED_UPS: [&str; 8] = [
+    "kernels",
+    "runtime",
+    "runtime_arguments",
+    "speculation",
+    "draft_model",
+    "draft_tokens",
+    "kv_cache",
+    "batch_tokens",
+];
+
+/// What the user has at hand.
+pub struct Options {
+    pub baseline: Option<Peer>,
+    pub runtimes: Vec<Peer>,
+    pub draft_models: Vec<String>,
+    /// Counts of decode threads other than the plan's.
+    pub threads: Vec<usize>,
+    /// In place of all that would be tried otherwise.
+    pub given: Vec<Vec<Setting>>,
+}
+
+fn plain(setup: &Setup) -> Setup {
+    setup.with(SPEED_UPS.map(|key| Setting::new(key, "")))
+}
+
+fn on(setup: &Setup, peer: &Peer) -> Setup {
+    plain(setup).with([Setting::new("runtime", peer.path.display())])
+}
+
+impl Options {
+    /// Without a stock binary, llama.cpp's own arithmetic in our engine stands for it.
+    pub(super) fn baseline(&self, setup: &Setup) -> Setup {
+        let own_code = || plain(setup).with([Setting::new("kernels", "off")]);
+        self.baseline.as_ref().map_or_else(own_code, |stock| on(setup, stock))
+    }
+
+    pub(super) fn candidates(&self, setup: &Setup) -> Vec<Setup> {
+        if !self.given.is_empty() {
+            return self.given.iter().map(|settings| setup.with(settings.clone())).collect();
+        }
+        let speculating = |setup: &Setup, kind, model: &str| {
+            setup.with([Setting::new("speculation", kind), Setting::new("draft_model", model)])
+        };
+        let setting = |key, value: &dyn ToString| setup.with([Setting::new(key, value.to_string())]);
+        let mut all = vec![setup.clone()];
+        all.extend(setup.text_of("runtime").map(|_| plain(setup)));
+        all.push(speculating(setup, "ngram", ""));
+        all.extend(self.runtimes.iter().map(|peer| on(setup, peer)));
+        all.extend(self.draft_models.iter().map(|model| speculating(setup, "draft", model)));
+        all.push(speculating(setup, "mtp", ""));
+        all.extend(self.threads.iter().map(|count| setting("threads", count)));
+        all.extend(["q8_0", "q4_0"].map(|name| setting("kv_cache", &name)));
+        for peer in &self.runtimes {
+            let offered = [
+                peer.help.lists("-rtr").then(|| Setting::new("runtime_arguments", r#"["-rtr"]"#)),
+                peer.help.offers("--cache-type-k", "turbo3").then(|| Setting::new("kv_cache", "turbo3")),
+            ];
+            all.extend(offered.into_iter().flatten().map(|setting| on(setup, peer).with([setting])));
+        }
+        all.push(setting("batch_tokens", &128));
+        let mut seen = std::collections::HashSet::from([self.baseline(setup).for_trial()]);
+        all.retain(|candidate| seen.insert(candidate.for_trial()));
+        all
+    }
+}

@@ -1,0 +1,67 @@
+//! How a model is computed: by whom, with what cache, and with what drafts.
+
+use std::ops::RangeInclusive;
+
+use numaserve_models::ModelSource;
+use numaserve_protocol::{EngineSpec, KernelChoice, KvCache, Runtime, Speculation, USUAL_BATCH_TOKENS};
+
+use super::file::ModelTable;
+use super::names::{KvCacheName, SpeculationName};
+use super::{ConfigError, Kernels};
+use crate::cli::ModelFlags;
+
+/// A batch must hold a draft, and the tokens that are computed again with it.
+const BATCH_TOKENS: RangeInclusive<usize> = 64..=8192;
+const DRAFT_TOKENS: RangeInclusive<usize> = 1..=32;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EngineConfig {
+    /// Without the files that must be fetched.
+    pub spec: EngineSpec,
+    pub draft_model: Option<ModelSource>,
+}
+
+impl EngineConfig {
+    pub(super) fn of(table: &ModelTable, flags: &ModelFlags) -> Result<Self, ConfigError> {
+        let draft_model = table.draft_model.as_deref().map(str::parse).transpose()?;
+        let implied = draft_model.is_some().then_some(Speculation::Draft);
+        let runtime = flags.runtime.clone().or(table.runtime.clone());
+        let spec = EngineSpec {
+            kernels: flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into(),
+            kv_cache: table.kv_cache.map_or(KvCache::F16, KvCacheName::into),
+            batch_tokens: table.batch_tokens.unwrap_or(USUAL_BATCH_TOKENS),
+            speculation: table.speculation.map_or(implied, SpeculationName::into),
+            draft_tokens: table.draft_tokens,
+            runtime: runtime.map(|program| Runtime {
+                program,
+                arguments: table.runtime_arguments.clone(),
+                running: None,
+            }),
+            ..EngineSpec::default()
+        };
+        let is_built_in = spec.runtime.is_none();
+        let is_turbo = matches!(spec.kv_cache, KvCache::Turbo2 | KvCache::Turbo3 | KvCache::Turbo4);
+        let problem = match (spec.speculation, &draft_model) {
+            (Some(Speculation::Draft), None) => "`speculation = \"draft\"` needs a `draft_model`",
+            (None | Some(Speculation::Ngram), Some(_)) => {
+                "a `draft_model` needs `speculation` to be \"draft\" or \"mtp\""
+            }
+            (None, _) if spec.draft_tokens.is_some() => "`draft_tokens` needs `speculation`",
+            _ if spec.draft_tokens.is_some_and(|tokens| !DRAFT_TOKENS.contains(&tokens)) => {
+                "`draft_tokens` runs from 1 to 32"
+            }
+            _ if !BATCH_TOKENS.contains(&spec.batch_tokens) => "`batch_tokens` runs from 64 to 8192",
+            _ if is_built_in && is_turbo => {
+                "the turbo types of `kv_cache` need a `runtime` that has them; the built-in engine has \"q8_0\" and \"q4_0\""
+            }
+            _ if is_built_in && !table.runtime_arguments.is_empty() => {
+                "`runtime_arguments` needs a `runtime`"
+            }
+            _ if !is_built_in && spec.kernels != KernelChoice::Auto => {
+                "`kernels` is for the built-in engine; leave it or `runtime` out"
+            }
+            _ => return Ok(Self { spec, draft_model }),
+        };
+        Err(ConfigError::Settings(problem))
+    }
+}

@@ -1,0 +1,115 @@
+//! Multi-token prediction heads: from a token and the hidden state before it, they guess the next token.
+
+use std::sync::atomic::AtomicBool;
+
+use super::{Context, ContextSettings, DecodeError, MemoryUse};
+use crate::{LlamaError, Model, Token, c_int, sys};
+
+unsafe extern "C" {
+    fn numaserve_give_hidden_states(context: *mut sys::llama_context, of_outputs_alone: bool);
+    fn numaserve_hidden_states(context: *mut sys::llama_context) -> *const f32;
+    fn numaserve_borrows_memory(context: *mut sys::llama_context) -> bool;
+}
+
+/// Which of a batch's tokens leave a hidden state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Hidden {
+    None,
+    Outputs,
+    All,
+}
+
+impl Hidden {
+    pub(super) fn rows(self, tokens: usize, outputs: usize) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Outputs => outputs,
+            Self::All => tokens,
+        }
+    }
+}
+
+impl Context<'_> {
+    fn give_hidden_states(&mut self, hidden: Hidden) {
+        // SAFETY: the context is live.
+        unsafe { numaserve_give_hidden_states(self.raw.as_ptr(), hidden == Hidden::Outputs) };
+        self.hidden = (hidden, 0);
+    }
+
+    /// Once it has [`Heads`], a row for each token of the last batch.
+    pub fn hidden_states(&self) -> &[f32] {
+        let length = self.hidden.1 * self.model.output_width();
+        // SAFETY: the context is live.
+        let start = unsafe { numaserve_hidden_states(self.raw.as_ptr()) };
+        // SAFETY: the batch left that many rows. They stay until the next one, which `&self` holds off.
+        if length == 0 || start.is_null() {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(start, length) }
+        }
+    }
+}
+
+pub struct Heads<'model> {
+    context: Context<'model>,
+    /// They attend to the model's own cache, and keep none.
+    pub borrow_memory: bool,
+}
+
+impl<'model> Heads<'model> {
+    /// `model` holds the heads, and may be the target's own. The target's llama.cpp context is kept until they go.
+    pub fn new(
+        target: &mut Context<'model>,
+        model: &'model Model,
+        settings: &ContextSettings,
+    ) -> Result<Self, LlamaError> {
+        if model.output_width() != target.model.output_width() {
+            return Err(LlamaError("they were made for a model of another width".into()));
+        }
+        let (ctx_other, ctx_type) = (target.raw.as_ptr(), sys::LLAMA_CONTEXT_TYPE_MTP);
+        let adjust = |params| sys::llama_context_params { ctx_other, ctx_type, ..params };
+        let mut context = Context::create(model, settings, Some(target), adjust)?;
+        context.lender = Some(target.raw.clone());
+        target.give_hidden_states(Hidden::All);
+        context.give_hidden_states(Hidden::Outputs);
+        // SAFETY: the context is live.
+        let borrow_memory = unsafe { numaserve_borrows_memory(context.raw.as_ptr()) };
+        Ok(Self { context, borrow_memory })
+    }
+
+    /// Takes tokens from `position` on, each with the hidden state before it, in place of any that it has there.
+    /// Gives the logits and the hidden state after the last.
+    pub fn follow(
+        &mut self,
+        position: usize,
+        tokens: &[Token],
+        hidden: &[f32],
+        cancel: &AtomicBool,
+    ) -> Result<(&[f32], Vec<f32>), DecodeError> {
+        assert_eq!(hidden.len(), tokens.len() * self.context.model.output_width());
+        if !self.borrow_memory && !self.context.truncate(position) {
+            self.context.clear();
+        }
+        let mut positions = Vec::from_iter((position..position + tokens.len()).map(c_int));
+        // llama.cpp only reads the rows.
+        let (embd, pos) = (hidden.as_ptr().cast_mut(), positions.as_mut_ptr());
+        self.context.decode_batch(tokens, 1, cancel, |batch| sys::llama_batch { embd, pos, ..batch })?;
+        let next = self.context.hidden_states().to_vec();
+        Ok((self.context.logits(), next))
+    }
+
+    /// Needed before a `position` that leaves a gap.
+    pub fn forget(&mut self) {
+        if !self.borrow_memory {
+            self.context.clear();
+        }
+    }
+
+    pub fn batch_tokens(&self) -> usize {
+        self.context.batch_tokens
+    }
+
+    pub fn memory_use(&self) -> Result<MemoryUse, LlamaError> {
+        self.context.memory_use()
+    }
+}

@@ -1,0 +1,110 @@
+//! The settings that decide what a model takes in memory and how fast it runs.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EngineSpec {
+    pub kernels: KernelChoice,
+    pub kv_cache: KvCache,
+    /// The most tokens of a prompt that are computed together.
+    pub batch_tokens: usize,
+    pub speculation: Option<Speculation>,
+    /// The most tokens in a draft.
+    pub draft_tokens: Option<usize>,
+    /// A smaller model, or a file that holds the model's prediction heads.
+    pub draft_model: Option<PathBuf>,
+    /// Lets the model see images.
+    pub projector: Option<PathBuf>,
+    /// In place of the built-in engine.
+    pub runtime: Option<Runtime>,
+}
+
+pub const USUAL_BATCH_TOKENS: usize = 512;
+
+const USUAL_DRAFT_TOKENS: usize = 15;
+
+impl EngineSpec {
+    /// The longest draft that the built-in engine checks.
+    pub fn most_drafted(&self) -> usize {
+        self.speculation.map_or(0, |_| self.draft_tokens.unwrap_or(USUAL_DRAFT_TOKENS))
+    }
+}
+
+impl Default for EngineSpec {
+    fn default() -> Self {
+        Self {
+            kernels: KernelChoice::Auto,
+            kv_cache: KvCache::F16,
+            batch_tokens: USUAL_BATCH_TOKENS,
+            speculation: None,
+            draft_tokens: None,
+            draft_model: None,
+            projector: None,
+            runtime: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KernelChoice {
+    /// The fastest of ours that the CPU can run.
+    #[default]
+    Auto,
+    Avx2,
+    /// llama.cpp's own code.
+    Off,
+}
+
+/// How keys and values are stored. Only a fork of llama.cpp has the turbo types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvCache {
+    F16,
+    Q8_0,
+    Q4_0,
+    Turbo2,
+    Turbo3,
+    Turbo4,
+}
+
+impl KvCache {
+    /// As the config and llama.cpp's flags spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "f16",
+            Self::Q8_0 => "q8_0",
+            Self::Q4_0 => "q4_0",
+            Self::Turbo2 => "turbo2",
+            Self::Turbo3 => "turbo3",
+            Self::Turbo4 => "turbo4",
+        }
+    }
+}
+
+/// Where drafts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Speculation {
+    Ngram,
+    Draft,
+    Mtp,
+}
+
+/// Another project's `llama-server`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Runtime {
+    pub program: PathBuf,
+    /// They come last, and so win.
+    pub arguments: Vec<String>,
+    /// Set by a worker that has become the runtime, for the child that stands between it and the router.
+    #[serde(default)]
+    pub running: Option<Running>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Running {
+    pub pid: u32,
+    /// On the loopback address, if it cannot listen on a Unix socket.
+    pub port: Option<u16>,
+}

@@ -1,0 +1,129 @@
+//! Another project's `llama-server` as a replica.
+//!
+//! The worker *becomes* the runtime, so that it is bound, proved and killed as any worker is. First it starts a
+//! child, which reads prompts as usual and passes each request on.
+
+mod flags;
+mod link;
+mod relay;
+mod request;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, mpsc};
+
+use numaserve_llama::Model;
+use numaserve_protocol::runtime::{Help, set_environment};
+use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec};
+
+use crate::chat::ChatFormat;
+use crate::prompt::PromptReader;
+use crate::worker::{StartError, report};
+use crate::{Catalog, Identity, api};
+use link::Link;
+use relay::Relay;
+pub(crate) use request::refuse_what_is_lost;
+
+/// How many states a runtime may keep of a model that cannot be rewound.
+pub(crate) const CHECKPOINTS: u64 = 4;
+
+/// They lie beside the worker's socket, in a folder that only we can read.
+struct Files {
+    socket: PathBuf,
+    key: PathBuf,
+    template: PathBuf,
+}
+
+impl Files {
+    fn of(spec: &WorkerSpec) -> Self {
+        let [socket, key, template] =
+            ["runtime.sock", "key", "jinja"].map(|end| spec.socket.with_extension(end));
+        Self { socket, key, template }
+    }
+}
+
+pub(crate) fn serve(spec: &WorkerSpec, runtime: &Runtime) -> Result<(), StartError> {
+    match runtime.running {
+        None => Err(become_runtime(spec, runtime)?),
+        Some(running) => pass_requests_on(spec, running),
+    }
+}
+
+/// Returns only if it could not.
+fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<StartError, StartError> {
+    let unusable = |problem: &dyn std::fmt::Display| {
+        StartError::Runtime(format!("the `runtime` {} cannot be used: {problem}", runtime.program.display()))
+    };
+    let command = || {
+        let mut command = Command::new(&runtime.program);
+        set_environment(&mut command, &spec.threads);
+        // Where it would look for a file of settings.
+        command.envs(spec.socket.parent().map(|folder| ("XDG_CONFIG_HOME", folder)));
+        command
+    };
+    let printed = command().arg("--help").output().map_err(|error| unusable(&error))?;
+    let help = Help::new(String::from_utf8_lossy(&[printed.stdout, printed.stderr].concat()).into());
+    let help =
+        help.map_err(|problem| unusable(&format_args!("{problem}; give the path of a llama-server")))?;
+
+    let files = Files::of(spec);
+    let port = prepare(spec, &files, &help).map_err(StartError::Socket)?;
+    let flags = flags::translate(&help, spec, &files, port).map_err(|problem| unusable(&problem))?;
+    let mut for_child = spec.clone();
+    let running = Some(Running { pid: std::process::id(), port });
+    for_child.engine.runtime = Some(Runtime { running, ..runtime.clone() });
+    let mut child = Command::new("/proc/self/exe");
+    child.arg0("numaserve").arg("worker").arg(serde_json::json!(for_child).to_string());
+    child.spawn().map_err(StartError::Socket)?;
+    Ok(unusable(&command().args(flags).stdout(Stdio::null()).exec()))
+}
+
+/// Gives a free port, unless the runtime can listen on a Unix socket. Any user can reach a port: hence the key.
+fn prepare(spec: &WorkerSpec, files: &Files, help: &Help) -> io::Result<Option<u16>> {
+    let mut random = [0; 16];
+    File::open("/dev/urandom")?.read_exact(&mut random)?;
+    std::fs::write(&files.key, format!("{:032x}", u128::from_le_bytes(random)))?;
+    std::fs::write(&files.template, spec.chat.template.as_deref().unwrap_or_default())?;
+    drop(std::fs::remove_file(&files.socket));
+    let free_port = || Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port());
+    (!help.offers("--host", "sock")).then(free_port).transpose()
+}
+
+fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartError> {
+    // Had it ended before this process asked to die with it, nothing would end this one.
+    if std::os::unix::process::parent_id() != running.pid {
+        return Ok(());
+    }
+    let model = Arc::new(Model::load_vocabulary(spec.header()).map_err(StartError::Load)?);
+    let format = Arc::new(ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?);
+    let catalog = Identity::of_files(&spec.model_files).and_then(|identity| Catalog::new(identity, None));
+    let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
+    let mut reader = PromptReader::new(model, Arc::clone(&format), spec.context);
+    reader.is_for_runtime = true;
+    let cpu_ticks = move || {
+        let stat =
+            procfs::process::Process::new(running.pid.cast_signed()).and_then(|process| process.stat());
+        stat.map_or(0, |stat| stat.utime + stat.stime)
+    };
+    let (jobs, next_job) = mpsc::channel();
+    api::start(&spec.socket, reader, Arc::clone(&catalog), Box::new(cpu_ticks), jobs)
+        .map_err(StartError::Socket)?;
+
+    let link = Link::new(&Files::of(spec), running.port).map_err(StartError::Socket)?;
+    let tasks =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(StartError::Socket)?;
+    tasks.block_on(link.until_loaded());
+    report(&Ok(Loaded {
+        kernels: "external".into(),
+        context: spec.context,
+        tool_mode: if format.tool_mode() == "native" { "native" } else { "none" }.into(),
+        reasons: format.reasons(),
+    }));
+    let mut relay = Relay::new(link, &format, &catalog, spec.context);
+    next_job.into_iter().for_each(|job| tasks.block_on(relay.run(job)));
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! A validated request as a runtime takes it, and what no runtime would honour.
+
+use numaserve_protocol::{ErrorDetail, Generation, Prompt, Tool, ToolChoice};
+use serde_json::{Value, json};
+
+use crate::chat::ChatFormat;
+
+/// `has_control` says whether a text spells a control token.
+pub(crate) fn refuse_what_is_lost(
+    request: &Generation,
+    format: &ChatFormat,
+    has_control: impl Fn(&str) -> bool,
+) -> Result<(), ErrorDetail> {
+    let chat = &request.chat;
+    let messages = if let Prompt::Chat(messages) = &request.prompt { &messages[..] } else { &[] };
+    let has_calls = !chat.tools.is_empty() || messages.iter().any(|message| !message.tool_calls.is_empty());
+    let (param, problem) = if request.choices() > 1 {
+        ("n", "gives one answer to a request; ask once for each")
+    } else if request.top_logprobs.is_some() {
+        ("logprobs", "does not pass on log-probabilities; leave them out")
+    } else if has_calls && format.tool_mode() != "native" {
+        (
+            "tools",
+            "would drop tools, since this model's template has no calls that it can read; set a `chat_template_file`",
+        )
+    } else if !chat.tools.is_empty() && chat.json_schema.is_some() {
+        ("response_format", "cannot hold an answer to a schema while there are tools; give one or the other")
+    } else if !messages.is_empty() && format.for_runtime(chat)?.has_own_budget {
+        (
+            "reasoning_effort",
+            "has one `reasoning_budget` for all requests; give `none` or `high`, or leave it out",
+        )
+    } else if any_text(&json!([messages, chat]), &has_control) {
+        ("messages", "would take a control token's spelling in the text for that token; take it out")
+    } else {
+        return Ok(());
+    };
+    let message =
+        format!("this model runs on an external runtime, which {problem}, or use the built-in engine");
+    Err(ErrorDetail::invalid(message).with_param(param).with_code("unsupported_by_runtime"))
+}
+
+fn any_text(value: &Value, test: &impl Fn(&str) -> bool) -> bool {
+    match value {
+        Value::String(text) => test(text),
+        Value::Array(items) => items.iter().any(|item| any_text(item, test)),
+        Value::Object(fields) => fields.iter().any(|(name, field)| test(name) || any_text(field, test)),
+        _ => false,
+    }
+}
+
+pub(super) fn body(request: &Generation, tokens: &[i32], format: &ChatFormat) -> Result<Value, ErrorDetail> {
+    let (chat, mut body) = (&request.chat, json!(request.sampling));
+    body["stop"] = json!(request.stop);
+    body["stream"] = json!(true);
+    body["stream_options"] = json!({"include_usage": true});
+    let Prompt::Chat(messages) = &request.prompt else {
+        body["prompt"] = json!(tokens);
+        return Ok(body);
+    };
+    body["messages"] = json!(format.adapt(messages, &[]));
+    body["chat_template_kwargs"] = format.for_runtime(chat)?.variables.into();
+    // A runtime knows no choice by name, and ignores one in silence.
+    let is_allowed =
+        |tool: &&Tool| chat.allowed_tools.as_ref().is_none_or(|names| names.contains(&tool.function.name));
+    let tools = Vec::from_iter(chat.tools.iter().filter(is_allowed));
+    // With `none` it would show the tools, and give a call as text.
+    if !tools.is_empty() && chat.tool_choice != ToolChoice::None {
+        body["tools"] = json!(tools);
+        body["tool_choice"] = json!(chat.tool_choice);
+        body["parallel_tool_calls"] = json!(chat.parallel_tool_calls);
+    }
+    if let Some(schema) = &chat.json_schema {
+        body["response_format"] =
+            json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
+    }
+    Ok(body)
+}

@@ -1,0 +1,97 @@
+//! The models and contexts that a replica's settings call for, whole or only outlined.
+
+use std::num::NonZeroUsize;
+use std::path::Path;
+use std::sync::Arc;
+
+use numaserve_llama::{CacheType, Context, ContextSettings, Extent, Heads, Model};
+use numaserve_protocol::{EngineSpec, KvCache, Speculation};
+
+use crate::speculation::Drafting;
+use crate::worker::{StartError, choose_kernels};
+
+/// Models of one family may pad their vocabularies differently.
+const MOST_PADDING_TOKENS: usize = 512;
+
+pub struct Models<'spec> {
+    spec: &'spec EngineSpec,
+    pub main: Arc<Model>,
+    pub(crate) draft: Option<Model>,
+}
+
+impl<'spec> Models<'spec> {
+    /// `progress` hears of the main model alone.
+    pub fn open(
+        path: &Path,
+        spec: &'spec EngineSpec,
+        extent: Extent,
+        progress: &mut dyn FnMut(f32),
+    ) -> Result<Self, StartError> {
+        let kernels = choose_kernels(spec.kernels)?;
+        let wants_heads = spec.speculation == Some(Speculation::Mtp);
+        let needs_own_heads = wants_heads && spec.draft_model.is_none();
+        let main = Model::open(path, kernels, extent, needs_own_heads, progress).map_err(StartError::Load)?;
+        let open_draft = |path| Model::open(path, kernels, extent, wants_heads, &mut |_| {});
+        let draft = spec.draft_model.as_deref().map(open_draft).transpose();
+        let draft = draft.map_err(|error| StartError::Draft(format!("its `draft_model` failed: {error}")))?;
+        if wants_heads && !draft.as_ref().unwrap_or(&main).has_prediction_heads() {
+            return Err(StartError::Draft(
+                "it has no prediction heads; use a GGUF that keeps them, or give their file as `draft_model`"
+                    .into(),
+            ));
+        }
+        if draft.as_ref().is_some_and(|draft| !has_same_tokens(&main, draft)) {
+            return Err(StartError::Draft(
+                "its `draft_model` has other tokens; choose a smaller model of the same family".into(),
+            ));
+        }
+        Ok(Self { spec, main: main.into(), draft })
+    }
+
+    /// Of `settings`, only the length and the threads count.
+    pub fn contexts(
+        &self,
+        settings: ContextSettings,
+    ) -> Result<(Context<'_>, Option<Drafting<'_>>), StartError> {
+        let one_output = ContextSettings {
+            batch_tokens: self.spec.batch_tokens,
+            cache_type: cache_type(self.spec.kv_cache),
+            ..settings
+        };
+        let most_outputs = NonZeroUsize::MIN.saturating_add(self.spec.most_drafted());
+        let failed = |error| StartError::Context(one_output.tokens, error);
+        let settings = ContextSettings { most_outputs, ..one_output.clone() };
+        let mut context = Context::new(&self.main, &settings).map_err(failed)?;
+        let guesser = self.draft.as_ref().unwrap_or(&self.main);
+        let drafting = match self.spec.speculation {
+            None => None,
+            Some(Speculation::Ngram) => Some(Drafting::Lookup),
+            Some(Speculation::Draft) => {
+                Some(Drafting::SmallModel(guesser, context.beside(guesser, &one_output).map_err(failed)?))
+            }
+            Some(Speculation::Mtp) => {
+                let unusable =
+                    |error| StartError::Draft(format!("its prediction heads cannot be used: {error}"));
+                Some(Drafting::Heads(Heads::new(&mut context, guesser, &one_output).map_err(unusable)?))
+            }
+        };
+        Ok((context, drafting))
+    }
+}
+
+fn cache_type(cache: KvCache) -> CacheType {
+    match cache {
+        KvCache::F16 => CacheType::F16,
+        KvCache::Q8_0 => CacheType::Q8_0,
+        // The turbo types are only ever sized here, and none takes more than this.
+        KvCache::Q4_0 | KvCache::Turbo2 | KvCache::Turbo3 | KvCache::Turbo4 => CacheType::Q4_0,
+    }
+}
+
+fn has_same_tokens(main: &Model, draft: &Model) -> bool {
+    let (ours, theirs) = (main.vocabulary_size(), draft.vocabulary_size());
+    let mut ordinary =
+        (0..).take(ours.min(theirs)).filter(|&token| !main.is_special(token) && !draft.is_special(token));
+    ours.abs_diff(theirs) <= MOST_PADDING_TOKENS
+        && ordinary.all(|token| main.piece(token, true) == draft.piece(token, true))
+}

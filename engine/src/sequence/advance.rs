@@ -1,0 +1,113 @@
+//! Goes on from a generated token: by that one, and by as much of a draft as proves right.
+
+use std::sync::atomic::AtomicBool;
+use std::time::Instant;
+
+use numaserve_llama::{DecodeError, Token};
+
+use super::Sequence;
+use crate::speculation::{Drafter, Drafting, Rewinder};
+
+/// Beyond this, computing them again with every draft costs more than a batch of their own.
+const MOST_REPLAYED_TOKENS: usize = 16;
+
+pub(super) struct Speculation<'model> {
+    pub drafter: Drafter<'model>,
+    pub rewinder: Rewinder,
+    /// Tokens that were right, but went when the state returned to its copy. They lead the next batch.
+    pub replayed: Vec<Token>,
+}
+
+/// Counts of tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drafted {
+    pub checked: usize,
+    pub accepted: usize,
+}
+
+impl<'model> Sequence<'model> {
+    /// The context must have room for the logits of `most_tokens` and one more.
+    pub fn speculating(
+        mut self,
+        drafting: Drafting<'model>,
+        most_tokens: usize,
+    ) -> Result<Self, DecodeError> {
+        self.speculation = Some(Speculation {
+            drafter: Drafter::new(self.model, drafting, most_tokens)?,
+            rewinder: Rewinder::new(self.model, &self.context),
+            replayed: Vec::new(),
+        });
+        Ok(self)
+    }
+
+    /// Since the last call. `None` without speculation.
+    pub fn take_drafted(&mut self) -> Option<Drafted> {
+        self.speculation.is_some().then(|| std::mem::take(&mut self.drafted))
+    }
+
+    /// Adds `token`, and calls `draw` with logits from one to `most_draws` times, each time for the token after the
+    /// last that it gave. Gives that last one, which is not yet added. `None` ends the answer.
+    pub fn advance<E: From<DecodeError>>(
+        &mut self,
+        token: Token,
+        most_draws: usize,
+        cancel: &AtomicBool,
+        mut draw: impl FnMut(&mut [f32]) -> Result<Option<Token>, E>,
+    ) -> Result<Option<Token>, E> {
+        let Some(mut speculation) = self.speculation.take_if(|_| !self.has_images) else {
+            return draw(self.push(token, cancel)?);
+        };
+        let next = self.check_draft(&mut speculation, token, most_draws - 1, cancel, draw);
+        self.speculation = Some(speculation);
+        next
+    }
+
+    fn check_draft<E: From<DecodeError>>(
+        &mut self,
+        Speculation { drafter, rewinder, replayed }: &mut Speculation<'model>,
+        token: Token,
+        room: usize,
+        cancel: &AtomicBool,
+        mut draw: impl FnMut(&mut [f32]) -> Result<Option<Token>, E>,
+    ) -> Result<Option<Token>, E> {
+        assert!(self.intact, "a prefill must follow a failed batch");
+        let mut draft = drafter.draft(token, room, cancel)?;
+        let started = Instant::now();
+        if replayed.len() > MOST_REPLAYED_TOKENS {
+            self.append(&std::mem::take(replayed), 0, cancel)?;
+        }
+        let held = self.tokens.len();
+        if draft.tokens().len() > 0 && !rewinder.mark(&mut self.context, held) {
+            draft.withdraw();
+        }
+        let (first, guessed) = (replayed.len(), draft.tokens().len());
+        let batch = Vec::from_iter(replayed.drain(..).chain([token]).chain(draft.tokens()));
+        self.intact = false;
+        let logits = self.context.decode(&batch, 1 + guessed, cancel)?;
+        let mut took = started.elapsed();
+
+        let (mut accepted, mut next) = (0, None);
+        for row in logits.chunks_exact_mut(self.model.vocabulary_size()) {
+            next = draw(row)?;
+            if next.is_none() || next.as_ref() != batch.get(first + 1 + accepted) {
+                break;
+            }
+            accepted += 1;
+        }
+
+        let (right, started) = (&batch[..first + 1 + accepted], Instant::now());
+        drafter.observe(held + first, &right[first..], (&self.context, first), cancel)?;
+        let kept = if accepted == guessed {
+            right.len()
+        } else {
+            rewinder.go_back(&mut self.context, held + right.len()).ok_or(DecodeError::CannotRewind)? - held
+        };
+        took += started.elapsed();
+        self.count_in(&right[..kept]);
+        replayed.extend(&right[kept..]);
+        drafter.learn(&draft, accepted, next, (guessed > 0 || first == 0).then_some(took));
+        self.drafted.checked += guessed;
+        self.drafted.accepted += accepted;
+        Ok(next)
+    }
+}

@@ -1,0 +1,90 @@
+"""Speculation and quantized caches through the API, on a real model."""
+
+import pytest
+from chatting import WEATHER, formatted, named, record, user
+from speculation import COPY, same_until_a_tie
+
+from daemon import BAD_INPUT, SMALL, TINY, TINY_MODELS, Daemon, assert_refused, reported, run
+
+
+def config(source=SMALL, **settings):
+    lines = [f"{key} = {value!r}" for key, value in {"source": str(source), **settings}.items()]
+    return "\n".join(["[[model]]", "replicas = 1", "context = 2048", *lines])
+
+
+@pytest.fixture(scope="module")
+def drafting():
+    with Daemon(config=config(speculation="NGram")) as daemon:
+        yield daemon
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.7, "seed": 5, "presence_penalty": 0.1},
+        {"response_format": formatted(record(code={"type": "string"}))},
+        {"tools": [WEATHER], "tool_choice": named("get_weather")},
+    ],
+    ids=["greedy", "seeded", "schema", "tool"],
+)
+def test_drafts_change_no_token(server, drafting, fields):
+    asked = {"max_tokens": 60, "logprobs": True, "top_logprobs": 2, **fields}
+    plain, drafted = (one.chat(user(COPY[0]), **asked)["choices"][0] for one in (server, drafting))
+    if "seed" in fields:
+        # Rounding moves the borders between tokens a little, so a draw may fall on the other side.
+        assert plain["message"]["content"][:30] == drafted["message"]["content"][:30]
+    else:
+        assert same_until_a_tie(plain["logprobs"]["content"], drafted["logprobs"]["content"]) >= 5
+
+
+def test_acceptance_is_in_the_metrics_and_a_draft_stops_at_the_limit(drafting):
+    answer = drafting.complete("a b c d e f g " * 20, max_tokens=37).json()
+    assert answer["usage"]["completion_tokens"] == 37 and answer["choices"][0]["text"].count("g") == 5
+    assert 0 < drafting.metric("accepted_draft_tokens_total") <= drafting.metric("draft_tokens_total")
+
+
+def test_a_cancel_in_the_middle_of_drafts_leaves_the_next_answer_right():
+    with Daemon(config=config(TINY_MODELS / "heads/qwen35.gguf", speculation="mtp")) as daemon:
+        before = daemon.complete(max_tokens=30, ignore_eos=True).json()
+        assert before["timings"]["draft_n_accepted"] > 0
+        with daemon.endless_stream() as stream:
+            next(stream)
+        assert daemon.complete(max_tokens=30, ignore_eos=True).json()["choices"] == before["choices"]
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0"])
+def test_a_quantized_cache_answers_and_is_reused(kind):
+    with Daemon(config=config(kv_cache=kind)) as daemon:
+        for _ in range(2):
+            answer = daemon.chat(user("What is the capital of France?"), max_tokens=12)
+            assert "Paris" in answer["choices"][0]["message"]["content"]
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 20
+
+
+def test_the_plan_counts_the_cache_and_the_draft_model(tmp_path):
+    def memory(**settings):
+        (file := tmp_path / "numaserve.toml").write_text(config(**settings))
+        return reported("plan", "--config", file)["replicas"][0]["memory"]
+
+    plain = memory()
+    assert memory(kv_cache="q8_0")["state_bytes"] == pytest.approx(plain["state_bytes"] * 34 / 64)
+    assert memory(kv_cache="q4_0")["state_bytes"] == pytest.approx(plain["state_bytes"] * 18 / 64)
+    assert memory(draft_model=SMALL)["weights_bytes"] == 2 * plain["weights_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"speculation": "mtp"}, "no prediction heads"),
+        ({"speculation": "draft"}, "needs a `draft_model`"),
+        ({"draft_model": str(TINY)}, "other tokens"),
+        ({"draft_tokens": 4}, "needs `speculation`"),
+        ({"kv_cache": "turbo3"}, "need a `runtime`"),
+        ({"kv_cache": "q5"}, '"q8_0"'),
+        ({"batch_tokens": 8}, "from 64"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_with_the_fix(tmp_path, settings, cause):
+    (file := tmp_path / "numaserve.toml").write_text(config(**settings))
+    assert_refused(run("plan", "--config", file), BAD_INPUT, cause)
