@@ -1,19 +1,23 @@
 //! The files of a checked model, and what their headers say of its size.
 
-use std::collections::HashMap;
-use std::path::PathBuf;
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use crate::error::{FileContext, Result};
-use crate::gguf::{Header, Part};
+use crate::error::{FileContext, ModelError, Result};
+use crate::gguf::{self, Header, Part};
 
 pub struct ModelFiles {
     /// The model loads from the first.
     pub parts: Vec<PathBuf>,
     pub bytes: u64,
+    /// The tensors alone, as they are stored.
+    pub weight_bytes: u64,
     /// The weights that decoding one token reads.
     pub active_bytes: u64,
+    /// The codes of the tensor formats that only a fork of llama.cpp can load.
+    pub foreign_formats: BTreeSet<u32>,
     /// Holds the parts while they are only headers, with holes for their weights.
     pub(crate) outline_folder: Option<TempDir>,
 }
@@ -34,12 +38,28 @@ impl ModelFiles {
                 tensors.extend(Header::read(part)?.tensors);
             }
         }
+        let foreign_formats =
+            tensors.iter().map(|tensor| tensor.format).filter(|&format| gguf::is_foreign(format)).collect();
+        let weight_bytes = tensors.iter().map(|tensor| tensor.bytes).fold(0, u64::saturating_add);
+        let tensors = tensors.into_iter().map(|tensor| (tensor.name, tensor.bytes)).collect();
         let active_bytes = active_bytes(&tensors, experts.map(|count| count.unwrap_or(1).max(1)));
-        Ok(Self { parts, bytes, active_bytes, outline_folder: None })
+        Ok(Self { parts, bytes, weight_bytes, active_bytes, foreign_formats, outline_folder: None })
     }
 
     pub fn is_outline(&self) -> bool {
         self.outline_folder.is_some()
+    }
+
+    /// Writes each part's header into `folder`, as a sparse file in which every foreign format is replaced by
+    /// a known one of about its size, and gives the first. It serves for all but loading the weights.
+    pub fn write_outline(&self, folder: &Path) -> Result<PathBuf, ModelError> {
+        // The prefix spares the model if `folder` is its own, and the rest lets llama.cpp find the parts.
+        let outline_of = |part: &Path| {
+            folder.join(format!("outline-{}", part.file_name().unwrap_or_default().to_string_lossy()))
+        };
+        std::fs::create_dir_all(folder).writing(folder)?;
+        self.parts.iter().try_for_each(|part| gguf::write_outline(part, &outline_of(part)))?;
+        Ok(outline_of(&self.parts[0]))
     }
 }
 

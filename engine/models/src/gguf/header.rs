@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
-use std::ops::Range;
 use std::path::Path;
 
+use super::tensor::{Tensor, is_foreign, measure_foreign};
 use super::{DEFAULT_ALIGNMENT, MAGIC, kind};
 use crate::error::{FileContext, ModelError, Result};
 use crate::local::refuse_placeholder;
@@ -13,13 +13,16 @@ use crate::local::refuse_placeholder;
 const LONGEST_KEY: u64 = 65_535;
 const LONGEST_TENSOR_NAME: u64 = 63;
 const MOST_DIMENSIONS: u32 = 4;
+/// Forks of llama.cpp number their own formats in the hundreds.
+const FIRST_IMPOSSIBLE_FORMAT: u32 = 1 << 16;
 
 /// What we use of a header whose tensors all lie inside its file.
 pub struct Header {
-    /// The bytes of each, by name.
-    pub tensors: HashMap<Vec<u8>, u64>,
+    /// In the order of the file.
+    pub tensors: Vec<Tensor>,
     /// Where it ends in the file.
     pub length: u64,
+    pub alignment: u64,
     integers: HashMap<Vec<u8>, u64>,
 }
 
@@ -87,25 +90,22 @@ impl Reader {
             return Err(Flaw::Unknown(format!("GGUF version {version}")));
         }
         let count = self.u64()?;
-        let mut header = Header { integers: self.metadata()?, tensors: HashMap::new(), length: 0 };
-        let alignment = header.integer("general.alignment").unwrap_or(DEFAULT_ALIGNMENT);
+        let integers = self.metadata()?;
+        let alignment = integers.get(&b"general.alignment"[..]).copied().unwrap_or(DEFAULT_ALIGNMENT);
         if !alignment.is_power_of_two() {
             return Err(Flaw::Invalid("its alignment is not a power of two"));
         }
-        let mut data_bytes = 0;
-        for _ in 0..count {
-            let (name, span) = (self.name(LONGEST_TENSOR_NAME)?, self.tensor_span()?);
-            if header.tensors.insert(name, span.end - span.start).is_some() {
-                return Err(Flaw::Invalid("two tensors have one name"));
-            }
-            data_bytes = span.end.max(data_bytes);
+        let mut tensors = (0..count).map(|_| self.tensor()).collect::<Result<Vec<_>, _>>()?;
+        if HashSet::<_>::from_iter(tensors.iter().map(|tensor| &tensor.name)).len() < tensors.len() {
+            return Err(Flaw::Invalid("two tensors have one name"));
         }
-        header.length = self.size - self.left;
-        if count > 0 {
-            let padding = header.length.next_multiple_of(alignment) - header.length;
-            self.claim(padding.saturating_add(data_bytes))?;
+        let length = self.size - self.left;
+        if let Some(end) = tensors.iter().map(|tensor| tensor.offset + tensor.bytes).max() {
+            let start = length.next_multiple_of(alignment);
+            self.claim((start - length).saturating_add(end))?;
+            measure_foreign(&mut tensors, self.size - start);
         }
-        Ok(header)
+        Ok(Header { tensors, length, alignment, integers })
     }
 
     fn metadata(&mut self) -> Result<HashMap<Vec<u8>, u64>, Flaw> {
@@ -147,22 +147,25 @@ impl Reader {
         Ok(None)
     }
 
-    /// Where a tensor lies, counted from the start of the data.
-    fn tensor_span(&mut self) -> Result<Range<u64>, Flaw> {
-        let dimensions = self.u32()?;
+    /// One in a foreign format gets the least size that it can have, a bit for each weight.
+    fn tensor(&mut self) -> Result<Tensor, Flaw> {
+        let (name, dimensions) = (self.name(LONGEST_TENSOR_NAME)?, self.u32()?);
         if dimensions > MOST_DIMENSIONS {
             return Err(Flaw::Invalid("a tensor has too many dimensions"));
         }
-        let mut elements = 1u64;
-        for _ in 0..dimensions {
-            elements = elements.saturating_mul(self.u64()?);
-        }
+        let shape = (0..dimensions).map(|_| self.u64()).collect::<Result<Vec<_>, _>>()?;
+        let row_length = shape.first().copied().unwrap_or(1);
+        let elements = shape.into_iter().fold(1, u64::saturating_mul);
+        let format_position = self.size - self.left;
         let (format, offset) = (self.u32()?, self.u64()?);
-        if numaserve_llama::tensor_bytes(format, 0).is_none() {
-            return Err(Flaw::Unknown(format!("tensor format {format}")));
-        }
-        let end = numaserve_llama::tensor_bytes(format, elements).and_then(|bytes| bytes.checked_add(offset));
-        end.map(|end| offset..end).ok_or(Flaw::Invalid("a tensor has an impossible size"))
+        let bytes = match format {
+            FIRST_IMPOSSIBLE_FORMAT.. => return Err(Flaw::Invalid("a tensor has an impossible format")),
+            _ if is_foreign(format) => Some(elements.div_ceil(8)),
+            _ => numaserve_llama::tensor_bytes(format, elements),
+        };
+        let bytes = bytes.filter(|bytes| bytes.checked_add(offset).is_some());
+        let bytes = bytes.ok_or(Flaw::Invalid("a tensor has an impossible size"))?;
+        Ok(Tensor { name, format, row_length, elements, offset, bytes, format_position })
     }
 
     fn name(&mut self, longest: u64) -> Result<Vec<u8>, Flaw> {

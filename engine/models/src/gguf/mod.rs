@@ -2,6 +2,10 @@
 
 mod header;
 mod name;
+mod outline;
+#[cfg(test)]
+mod outline_tests;
+mod tensor;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -10,6 +14,8 @@ use std::path::{Path, PathBuf};
 
 pub use header::Header;
 pub use name::{Part, has_extension, is_model_name, model_stem};
+pub use outline::write_outline;
+pub use tensor::is_foreign;
 pub use writer::{Float, Metadata, TensorEntry, Value, Writer};
 
 use crate::error::{ModelError, Result};
