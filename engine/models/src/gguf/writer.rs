@@ -26,7 +26,6 @@ impl Metadata {
         self.0.insert(key.into(), value);
     }
 
-    #[cfg(test)]
     pub fn get(&self, key: &str) -> Option<&Value> {
         self.0.get(key)
     }

@@ -148,7 +148,7 @@ impl<'a> Request<'a> {
         // Whatever can be refused is refused before the weights are downloaded.
         need(import::CONFIG)?;
         import::check_config(&snapshot)?;
-        let listed = import::DESCRIPTIONS.into_iter().filter(|name| listing.files.contains_key(*name));
+        let listed = import::descriptions(&snapshot).filter(|name| listing.files.contains_key(*name));
         let presumed = if listing.whole { Vec::new() } else { import::usual_descriptions(&snapshot) };
         listed.chain(presumed).try_for_each(&mut need)?;
         let blueprint = Blueprint::read(&snapshot, self.repository, &slot)?;

@@ -1,6 +1,9 @@
 //! Imports a safetensors checkpoint as a GGUF.
 
 mod architecture;
+#[cfg(test)]
+mod encoder_tests;
+mod pipeline;
 mod shards;
 mod store;
 mod tensors;
@@ -12,19 +15,17 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use architecture::Architecture;
+use architecture::{Architecture, Task};
 use shards::Shards;
 pub use shards::{has_weights, shard_names};
 pub use store::Slot;
-pub use vocabulary::usual_descriptions;
 
 use crate::error::{FileContext, ModelError, Result};
 use crate::gguf::{Metadata, Value, Writer};
 use crate::progress;
 
 pub const CONFIG: &str = "config.json";
-/// The small files beside [`CONFIG`] that an import reads if they are there.
-pub const DESCRIPTIONS: [&str; 5] = [
+const DESCRIPTIONS: [&str; 5] = [
     vocabulary::TOKENIZER,
     vocabulary::TOKENIZER_CONFIG,
     vocabulary::GENERATION_CONFIG,
@@ -37,11 +38,33 @@ pub fn check_config(folder: &Path) -> Result<()> {
     Architecture::read(folder).map(drop)
 }
 
+/// The small files beside [`CONFIG`] that an import reads if they are there.
+pub fn descriptions(folder: &Path) -> impl Iterator<Item = &'static str> + use<> {
+    // They name a folder's import, so a decoder's list must stay as it is.
+    let is_encoder = task(folder) != Task::Generation;
+    DESCRIPTIONS.into_iter().chain(pipeline::FILES.into_iter().filter(move |_| is_encoder))
+}
+
+/// The files that such a model must have, for when nothing says which ones it does have.
+pub fn usual_descriptions(folder: &Path) -> Vec<&'static str> {
+    match task(folder) {
+        Task::Generation => vocabulary::usual_chat_descriptions(folder),
+        Task::Embedding => vec![vocabulary::TOKENIZER, pipeline::MODULES, pipeline::POOLING],
+        Task::Ranking => vec![vocabulary::TOKENIZER],
+    }
+}
+
+/// A config that cannot be read is refused when the import starts.
+fn task(folder: &Path) -> Task {
+    Architecture::read(folder).map_or(Task::Generation, |architecture| architecture.task)
+}
+
 /// A text that changes whenever a file of the checkpoint does, made without reading the weights.
 pub fn fingerprint(folder: &Path) -> Result<String> {
     let mut fingerprint = folder.canonicalize().reading(folder)?.to_string_lossy().into_owned();
     let shards = shard_names(folder)?;
-    for name in [CONFIG].into_iter().chain(DESCRIPTIONS).chain(shards.iter().map(String::as_str)) {
+    let described: Vec<&str> = descriptions(folder).collect();
+    for name in [CONFIG].into_iter().chain(described).chain(shards.iter().map(String::as_str)) {
         if let Ok(status) = folder.join(name).metadata() {
             // A copy can keep the time of modification, but not the time of change.
             let times = [status.mtime(), status.mtime_nsec(), status.ctime(), status.ctime_nsec()];
@@ -67,7 +90,9 @@ impl Blueprint {
         metadata.set("general.type", Value::Text("model".to_owned()));
         metadata.set("general.name", Value::Text(name.to_owned()));
         metadata.set(store::VERSION_KEY, Value::U32(store::VERSION));
-        let metadata = vocabulary::describe(folder, architecture.vocabulary_size, metadata, slot.folder()?)?;
+        let mut metadata =
+            vocabulary::describe(folder, architecture.vocabulary_size, metadata, slot.folder()?)?;
+        pipeline::describe(folder, &architecture, &mut metadata)?;
         Ok(Self { folder: folder.to_owned(), name: name.to_owned(), architecture, metadata })
     }
 

@@ -123,7 +123,7 @@ fn linear_scaling_becomes_metadata() {
 #[test]
 fn what_would_be_imported_wrongly_is_refused() {
     for (key, value, words) in [
-        ("architectures", json!(["BertModel"]), "use a GGUF of it"),
+        ("architectures", json!(["MPNetModel"]), "use a GGUF of it"),
         ("rope_scaling", json!({ "rope_type": "yarn", "factor": 4 }), "rope scaling is yarn"),
         ("rope_scaling", json!({ "factor": 4 }), "rope scaling is not named"),
         ("partial_rotary_factor", json!(0.5), "part of each head"),

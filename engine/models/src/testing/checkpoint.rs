@@ -17,6 +17,8 @@ pub struct Checkpoint {
     pub config: Json,
     pub tokenizer: Json,
     pub settings: Json,
+    /// More JSON files, by path.
+    pub extras: BTreeMap<&'static str, Json>,
     pub shapes: BTreeMap<String, Vec<usize>>,
     pub dtype: Dtype,
     pub shards: usize,
@@ -53,6 +55,7 @@ impl Checkpoint {
             }),
             tokenizer: Json::Null,
             settings: json!({ "bos_token": "<s>", "eos_token": { "content": "</s>" }, "chat_template": "inline" }),
+            extras: BTreeMap::new(),
             shapes: BTreeMap::from([
                 ("model.embed_tokens.weight".to_owned(), vec![288, 32]),
                 ("model.norm.weight".to_owned(), vec![32]),
@@ -103,6 +106,7 @@ impl Checkpoint {
             ("tokenizer.json", self.tokenizer.clone()),
             ("tokenizer_config.json", self.settings.clone()),
         ];
+        documents.extend(self.extras.clone());
         let mut files = BTreeMap::new();
         let mut weight_map = BTreeMap::new();
         for shard in 0..self.shards {

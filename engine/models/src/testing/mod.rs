@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod bert;
 mod checkpoint;
 mod hub;
 

@@ -6,14 +6,11 @@ use serde::Deserialize;
 use serde_json::Value as Json;
 
 use super::Arrangement::{self, AsStored, RotaryPairs};
-use super::{Architecture, Tensor, parse, require, rope};
+use super::{Architecture, LARGEST_VOCABULARY, MOST_LAYERS, Tensor, parse, require, rope};
 use crate::error::Result;
 use crate::gguf::Value;
 
-/// llama.cpp aborts on more.
-const MOST_LAYERS: u32 = 512;
 /// Far above any real model's, so that a damaged config cannot size our tables.
-const LARGEST_VOCABULARY: u32 = 1 << 22;
 const LARGEST_HEAD: u32 = 1 << 12;
 
 /// An absent key means what it does to `transformers`.

@@ -1,5 +1,6 @@
 //! What each family of models is called in a GGUF. A new family needs a module and a line in `read`.
 
+mod bert;
 mod decoder;
 mod granite_moe;
 mod llama;
@@ -15,13 +16,26 @@ use crate::error::{ModelError, Result};
 use crate::gguf::{Metadata, Value};
 use crate::json;
 
+/// llama.cpp aborts on more.
+const MOST_LAYERS: u32 = 512;
+/// Far above any real model's, so that a damaged config cannot size our tables.
+const LARGEST_VOCABULARY: u32 = 1 << 22;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Task {
+    Generation,
+    Embedding,
+    Ranking,
+}
+
 pub struct Architecture {
     /// llama.cpp's name for the family, which starts its keys.
     family: &'static str,
+    pub task: Task,
     pub metadata: Metadata,
     pub vocabulary_size: u32,
     pub tensors: Vec<Tensor>,
-    /// Whether a stored tensor only repeats what the config says.
+    /// Whether a stored tensor only repeats what the config says, or is never run.
     pub is_redundant: fn(&str) -> bool,
 }
 
@@ -69,9 +83,12 @@ impl Architecture {
         let describe = match config["architectures"][0].as_str() {
             Some("LlamaForCausalLM") => llama::describe,
             Some("GraniteMoeForCausalLM") => granite_moe::describe,
+            Some("BertModel") => bert::describe_embedder,
+            Some("BertForSequenceClassification") => bert::describe_ranker,
             other => {
                 return Err(ModelError::unsupported(format!(
-                    "its architecture is {}, and only LlamaForCausalLM and GraniteMoeForCausalLM are imported",
+                    "its architecture is {}, and only LlamaForCausalLM, GraniteMoeForCausalLM, \
+                     BertModel and BertForSequenceClassification are imported",
                     other.unwrap_or("not named")
                 )));
             }
@@ -88,11 +105,16 @@ impl Architecture {
     fn new(family: &'static str, vocabulary_size: u32, is_redundant: fn(&str) -> bool) -> Self {
         let mut metadata = Metadata::default();
         metadata.set("general.architecture", Value::Text(family.to_owned()));
-        Self { family, metadata, vocabulary_size, tensors: Vec::new(), is_redundant }
+        Self { family, task: Task::Generation, metadata, vocabulary_size, tensors: Vec::new(), is_redundant }
+    }
+
+    /// The full name of one of the family's own keys.
+    pub fn key(&self, key: &str) -> String {
+        format!("{}.{key}", self.family)
     }
 
     fn set(&mut self, key: &str, value: Value) {
-        self.metadata.set(format!("{}.{key}", self.family), value);
+        self.metadata.set(self.key(key), value);
     }
 }
 
@@ -119,6 +141,6 @@ fn parse<T: DeserializeOwned>(config: &Json) -> Result<T> {
         .map_err(|error| ModelError::unsupported(format!("{CONFIG} is not as expected ({error})")))
 }
 
-fn require(holds: bool, otherwise: &str) -> Result<()> {
+pub fn require(holds: bool, otherwise: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(ModelError::unsupported(otherwise)) }
 }

@@ -28,7 +28,7 @@ const PRE_TOKENIZERS: [(&str, bool); 11] = [
 pub fn describe(description: &Json, tokens: &mut Tokens, metadata: &mut Metadata) -> Result<Vec<Variant>> {
     let model = &description["model"];
     let Some(merges) = model["merges"].as_array() else {
-        return Err(ModelError::unsupported("its tokenizer is not a BPE one"));
+        return Err(ModelError::unsupported("its tokenizer is neither BPE nor WordPiece"));
     };
     let merges = merges
         .iter()

@@ -7,11 +7,13 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod wordpiece;
 
 use std::path::Path;
 
 use serde_json::Value as Json;
 use tokenizers::Tokenizer;
+use wordpiece::WordPiece;
 
 use crate::error::{ModelError, Result};
 use crate::gguf::{Metadata, Value};
@@ -21,12 +23,13 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const LOWERCASE_KEY: &str = "tokenizer.ggml.normalizer.lowercase";
 
 /// A key and value that select one of llama.cpp's ways to prepare text.
 type Variant = (&'static str, Value);
 
 /// The files that a chat model must have, for when nothing says which ones it does have.
-pub fn usual_descriptions(folder: &Path) -> Vec<&'static str> {
+pub fn usual_chat_descriptions(folder: &Path) -> Vec<&'static str> {
     let settings: Json = json::read(&folder.join(TOKENIZER_CONFIG)).unwrap_or_default();
     let template = settings["chat_template"].is_null().then_some(CHAT_TEMPLATE);
     [TOKENIZER, TOKENIZER_CONFIG].into_iter().chain(template).collect()
@@ -45,11 +48,21 @@ pub fn describe(folder: &Path, size: u32, mut metadata: Metadata, scratch: &Path
     let settings: Json = json::read_or_default(&folder.join(TOKENIZER_CONFIG))?;
 
     let mut tokens = tokens::Tokens::list(&tokenizer, size)?;
-    let variants = bpe::describe(&description, &mut tokens, &mut metadata)?;
-    tokens.describe(&mut metadata);
-    let edges = roles::describe(folder, &settings, &tokenizer, size, &mut metadata)?;
+    let wordpiece = WordPiece::of(&description);
+    let (variants, edges) = match &wordpiece {
+        Some(wordpiece) => (
+            wordpiece.describe(&mut tokens, &mut metadata),
+            wordpiece.describe_roles(&settings, &tokenizer, size, &mut metadata)?,
+        ),
+        None => (
+            bpe::describe(&description, &mut tokens, &mut metadata)?,
+            roles::describe(folder, &settings, &tokenizer, size, &mut metadata)?,
+        ),
+    };
+    tokens.describe(&mut metadata)?;
     template::describe(folder, &settings, &mut metadata)?;
-    proof::Expectations::of(&tokenizer, &edges)?.first_variant_met(metadata, variants, scratch)
+    let is_exempt = |letter| wordpiece.as_ref().is_some_and(|wordpiece| wordpiece.is_misread(letter));
+    proof::Expectations::of(&tokenizer, &edges, is_exempt)?.first_variant_met(metadata, variants, scratch)
 }
 
 fn unusable(error: impl std::fmt::Display) -> ModelError {

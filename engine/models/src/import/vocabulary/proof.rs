@@ -40,7 +40,8 @@ const ADDED_TOKENS_TRIED: usize = 16;
 pub struct Expectations(Vec<(String, Vec<u32>)>);
 
 impl Expectations {
-    pub fn of(tokenizer: &Tokenizer, edges: &Edges) -> Result<Self> {
+    /// The texts are tried without the letters that are exempt.
+    pub fn of(tokenizer: &Tokenizer, edges: &Edges, is_exempt: impl Fn(char) -> bool) -> Result<Self> {
         let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
         added.sort_by_key(|(id, _)| *id);
         let sample = added.iter().take(ADDED_TOKENS_TRIED).chain(added.iter().rev().take(ADDED_TOKENS_TRIED));
@@ -51,7 +52,7 @@ impl Expectations {
         };
         AWKWARD_TEXTS
             .iter()
-            .map(|&text| text.to_owned())
+            .map(|&text| text.replace(&is_exempt, ""))
             .chain(in_context)
             .map(expect)
             .collect::<Result<_>>()

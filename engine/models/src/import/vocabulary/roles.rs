@@ -80,7 +80,7 @@ fn numbers(value: &Json) -> impl Iterator<Item = u32> {
     values.iter().filter_map(|number| number.as_u64()?.try_into().ok())
 }
 
-fn edges_of(tokenizer: &Tokenizer) -> Result<Edges> {
+pub fn edges_of(tokenizer: &Tokenizer) -> Result<Edges> {
     let encoding = tokenizer.encode("a", true).map_err(unusable)?;
     let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
     let before = added.iter().take_while(|&&flag| flag == 1).count();

@@ -36,21 +36,22 @@ impl Tokens {
             (None, Some(text)) => (text, Kind::Normal),
             (None, None) => (format!("[PAD{id}]"), Kind::Unused),
         };
-        let (texts, kinds): (Vec<_>, _) = (0..size).map(token).unzip();
-        // llama.cpp would abort. It reads a token only up to a NUL.
-        let mut seen = HashSet::new();
-        if let Some(text) = texts.iter().find(|text| !seen.insert(text.split('\0').next())) {
-            return Err(unusable(format!("two tokens are spelled {text:?}")));
-        }
+        let (texts, kinds) = (0..size).map(token).unzip();
         Ok(Self { texts, kinds })
     }
 
-    pub fn describe(self, metadata: &mut Metadata) {
+    pub fn describe(self, metadata: &mut Metadata) -> Result<()> {
+        // llama.cpp would abort. It reads a token only up to a NUL.
+        let mut seen = HashSet::new();
+        if let Some(text) = self.texts.iter().find(|text| !seen.insert(text.split('\0').next())) {
+            return Err(unusable(format!("two tokens are spelled {text:?}")));
+        }
         metadata.set("tokenizer.ggml.tokens", Value::Texts(self.texts));
         metadata.set(
             "tokenizer.ggml.token_type",
             Value::I32s(self.kinds.iter().map(|&kind| kind as i32).collect()),
         );
+        Ok(())
     }
 }
 
