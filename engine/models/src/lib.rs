@@ -12,6 +12,7 @@ mod import;
 mod json;
 mod local;
 mod progress;
+mod projector;
 mod source;
 #[cfg(test)]
 mod testing;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::environment::Environment;
-use crate::error::{ModelError, Result};
+use crate::error::{FileContext, ModelError, Result};
 use crate::{ModelFiles, gguf, hub, local};
 
 /// A `.gguf` path, a checkpoint `folder[:QUANT]`, or `org/repo[:QUANT]` on Hugging Face.
@@ -49,6 +49,31 @@ impl ModelSource {
             Place::Hub(repository) => {
                 hub::outline(repository, self.quant.as_deref(), &Environment::of_process())
             }
+        }
+    }
+
+    /// The image projector that lies beside a GGUF model, downloaded if need be. An import has none.
+    pub fn projector(&self) -> Result<Option<PathBuf>, ModelError> {
+        self.projector_in(&Environment::of_process())
+    }
+
+    /// The size of [`Self::projector`], without downloading it.
+    pub fn projector_bytes(&self) -> Result<Option<u64>, ModelError> {
+        self.projector_bytes_in(&Environment::of_process())
+    }
+
+    pub(crate) fn projector_in(&self, environment: &Environment) -> Result<Option<PathBuf>> {
+        match &self.place {
+            Place::Disk(path) => local::projector(path),
+            Place::Hub(repository) => hub::projector(repository, self.quant.as_deref(), environment),
+        }
+    }
+
+    pub(crate) fn projector_bytes_in(&self, environment: &Environment) -> Result<Option<u64>> {
+        let size = |path: PathBuf| Ok(path.metadata().reading(&path)?.len());
+        match &self.place {
+            Place::Disk(path) => local::projector(path)?.map(size).transpose(),
+            Place::Hub(repository) => hub::projector_bytes(repository, self.quant.as_deref(), environment),
         }
     }
 

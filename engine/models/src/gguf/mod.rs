@@ -13,7 +13,7 @@ mod writer;
 use std::path::{Path, PathBuf};
 
 pub use header::Header;
-pub use name::{Part, has_extension, is_model_name, model_stem};
+pub use name::{Part, has_extension, is_model_name, is_projector_name, model_stem};
 pub use outline::write_outline;
 pub use tensor::is_foreign;
 pub use writer::{Float, Metadata, TensorEntry, Value, Writer};
@@ -43,6 +43,12 @@ mod kind {
 /// Checks that the model which `path` belongs to is all there, and gives the file to load it from.
 pub fn check(path: &Path) -> Result<PathBuf> {
     let header = Header::read(path)?;
+    if is_projector(&header) {
+        return Err(ModelError::permanent(format!(
+            "`{}` is a projector, not a model; name the model that it belongs to",
+            path.display()
+        )));
+    }
     let (first, tensors) = match header.integer("split.count") {
         Some(count @ 2..) => check_parts(path, count)?,
         _ => (path.to_owned(), header.tensors.len()),
@@ -54,6 +60,11 @@ pub fn check(path: &Path) -> Result<PathBuf> {
         )));
     }
     Ok(first)
+}
+
+fn is_projector(header: &Header) -> bool {
+    let towers = ["clip.vision.block_count", "clip.audio.block_count"];
+    towers.iter().any(|key| header.integer(key).is_some()) && header.own_integer("block_count").is_none()
 }
 
 /// Gives the first part, and the number of tensors in all of them.

@@ -13,11 +13,19 @@ pub fn has_extension(name: &str) -> bool {
 
 /// Image projectors and importance matrices are GGUF files too, but cannot be served.
 pub fn is_model_name(path: &str) -> bool {
-    let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
+    let name = lower_case_name(path);
     has_extension(&name)
-        && !name.contains("mmproj")
+        && !is_projector_name(&name)
         && !name.starts_with("imatrix")
         && !name.ends_with("imatrix.gguf")
+}
+
+pub fn is_projector_name(path: &str) -> bool {
+    has_extension(path) && lower_case_name(path).contains("mmproj")
+}
+
+fn lower_case_name(path: &str) -> String {
+    path.rsplit('/').next().unwrap_or(path).to_lowercase()
 }
 
 /// The name without its extension and part number.

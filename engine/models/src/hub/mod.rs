@@ -5,6 +5,7 @@ mod choice;
 mod client;
 mod download;
 mod listing;
+mod projector;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use cache::RepositoryCache;
 use choice::Choice;
 use client::Client;
 use listing::{Listing, RemoteFile};
+pub use projector::{projector, projector_bytes};
 
 use crate::environment::Environment;
 use crate::error::{FileContext, ModelError, Result};
@@ -23,7 +25,7 @@ use crate::{ModelFiles, gguf};
 pub fn resolve(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {
     let request = Request::new(repository, quant, environment)?;
     match request.find()? {
-        Found::Cached(path) => Ok(path),
+        Found::Cached(path, _) => Ok(path),
         Found::OnHub(client, listing) => request.download(&client, &listing),
     }
 }
@@ -32,7 +34,7 @@ pub fn resolve(repository: &str, quant: Option<&str>, environment: &Environment)
 pub fn outline(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<ModelFiles> {
     let request = Request::new(repository, quant, environment)?;
     let (client, listing) = match request.find()? {
-        Found::Cached(path) => return ModelFiles::of(path),
+        Found::Cached(path, _) => return ModelFiles::of(path),
         Found::OnHub(client, listing) => (client, listing),
     };
     let Choice::Gguf { first, rest } = choice::choose(repository, &listing, quant)? else {
@@ -48,7 +50,7 @@ pub fn outline(repository: &str, quant: Option<&str>, environment: &Environment)
 }
 
 enum Found {
-    Cached(PathBuf),
+    Cached(PathBuf, Listing),
     OnHub(Client, Listing),
 }
 
@@ -65,16 +67,14 @@ impl<'a> Request<'a> {
     }
 
     fn find(&self) -> Result<Found> {
-        if let Some(found) = self.cache.saved_listings().iter().find_map(|listing| self.cached(listing)) {
-            return found.map(Found::Cached);
+        let cached = |listing| Some(self.cached(&listing)?.map(|path| Found::Cached(path, listing)));
+        if let Some(found) = self.cache.saved_listings().into_iter().find_map(cached) {
+            return found;
         }
         match self.ask_hub() {
             Ok((client, listing)) => Ok(Found::OnHub(client, listing)),
             // Another client may have filled the cache.
-            Err(error) => {
-                let found = self.cache.listing_of_snapshot().and_then(|listing| self.cached(&listing));
-                found.ok_or(error)?.map(Found::Cached)
-            }
+            Err(error) => self.cache.listing_of_snapshot().and_then(cached).ok_or(error)?,
         }
     }
 
@@ -87,7 +87,7 @@ impl<'a> Request<'a> {
         })
     }
 
-    fn ask_hub(&self) -> Result<(Client, Listing)> {
+    fn require_network(&self) -> Result<()> {
         if self.environment.offline {
             let quant = self.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
             return Err(ModelError::transient(format!(
@@ -95,6 +95,11 @@ impl<'a> Request<'a> {
                 self.repository
             )));
         }
+        Ok(())
+    }
+
+    fn ask_hub(&self) -> Result<(Client, Listing)> {
+        self.require_network()?;
         let client = Client::new(self.repository, self.environment);
         let listing = client.list()?;
         Ok((client, listing))

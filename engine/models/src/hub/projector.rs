@@ -1,0 +1,63 @@
+//! The image projector of a model in a repository.
+
+use std::path::PathBuf;
+
+use super::choice::{self, Choice};
+use super::client::Client;
+use super::listing::Listing;
+use super::{Found, Request, download};
+use crate::environment::Environment;
+use crate::error::Result;
+use crate::gguf::Header;
+use crate::projector;
+
+pub fn projector(
+    repository: &str,
+    quant: Option<&str>,
+    environment: &Environment,
+) -> Result<Option<PathBuf>> {
+    let request = Request::new(repository, quant, environment)?;
+    let (listing, names) = request.projectors()?;
+    let Some(best) = names.first() else { return Ok(None) };
+    let name = match request.fetch_projector(&listing, best) {
+        Ok(()) => best,
+        // Another client may have cached another precision.
+        Err(error) => names.iter().find(|name| request.cache.holds(&listing, name)).ok_or(error)?,
+    };
+    let path = request.cache.snapshot(&listing.commit).join(name);
+    Header::read(&path)?;
+    Ok(Some(path))
+}
+
+pub fn projector_bytes(
+    repository: &str,
+    quant: Option<&str>,
+    environment: &Environment,
+) -> Result<Option<u64>> {
+    let (listing, names) = Request::new(repository, quant, environment)?.projectors()?;
+    Ok(names.first().map(|name| listing.files[name].size))
+}
+
+impl Request<'_> {
+    /// The best first, in the commit that the model comes from.
+    fn projectors(&self) -> Result<(Listing, Vec<String>)> {
+        let (Found::Cached(_, listing) | Found::OnHub(_, listing)) = self.find()?;
+        let names = match choice::choose(self.repository, &listing, self.quant)? {
+            Choice::Checkpoint => Vec::new(),
+            Choice::Gguf { first, .. } => {
+                let paths = Vec::from_iter(listing.files.keys().map(String::as_str));
+                projector::candidates(&first, &paths).into_iter().map(str::to_owned).collect()
+            }
+        };
+        Ok((listing, names))
+    }
+
+    fn fetch_projector(&self, listing: &Listing, name: &str) -> Result<()> {
+        if self.cache.holds(listing, name) {
+            return Ok(());
+        }
+        self.require_network()?;
+        let client = Client::new(self.repository, self.environment);
+        download::fetch(&client, &self.cache, &listing.commit, name, self.listed(listing, name)?)
+    }
+}

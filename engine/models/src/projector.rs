@@ -1,0 +1,54 @@
+//! Decides which of the files around a model is its image projector.
+
+use std::cmp::Reverse;
+
+use crate::gguf;
+
+#[cfg(test)]
+mod tests;
+
+/// The best first. Any other comes after these.
+const PRECISIONS: [&[&str]; 4] = [&["f16", "fp16"], &["bf16"], &["f32", "fp32"], &["q8"]];
+
+/// The projectors among `paths` that may be `model`'s, the best first. All are relative to one root.
+pub fn candidates<'a>(model: &str, paths: &[&'a str]) -> Vec<&'a str> {
+    let is_named_for = |subject: &str, model: &str| words(model).concat().contains(subject);
+    let rank = |path: &'a str| {
+        // A repository may keep each quantization in a folder, and the projectors above them.
+        let folder = &path[..path.rfind('/').map_or(0, |slash| slash + 1)];
+        let subject = subject(path);
+        let is_ours = is_named_for(&subject, model);
+        let is_anothers =
+            !is_ours && paths.iter().any(|other| gguf::is_model_name(other) && is_named_for(&subject, other));
+        let likeness = is_ours.then_some(subject.len());
+        (model.starts_with(folder) && !is_anothers)
+            .then(|| (Reverse(folder.len()), Reverse(likeness), precision(path), path))
+    };
+    let projectors = paths.iter().copied().filter(|path| gguf::is_projector_name(path));
+    let mut ranked = Vec::from_iter(projectors.filter_map(rank));
+    ranked.sort_unstable();
+    // One that is less surely this model's is no substitute, whatever its precision.
+    let surest = ranked.first().map(|&(nearness, likeness, ..)| (nearness, likeness));
+    ranked.iter().filter(|rank| Some((rank.0, rank.1)) == surest).map(|rank| rank.3).collect()
+}
+
+fn words(path: &str) -> Vec<String> {
+    let name = gguf::model_stem(path.rsplit('/').next().unwrap_or(path));
+    name.split(|letter: char| !letter.is_alphanumeric()).map(str::to_lowercase).collect()
+}
+
+/// What a projector's name says of its model, which is often nothing.
+fn subject(path: &str) -> String {
+    let is_format = |word: &str| {
+        let quantized = word.strip_prefix('q').is_some_and(|bits| bits.parse::<u8>().is_ok());
+        quantized || PRECISIONS.iter().any(|names| names.contains(&word))
+    };
+    let before_format = words(path).into_iter().take_while(|word| !is_format(word));
+    before_format.filter(|word| !["mmproj", "model"].contains(&word.as_str())).collect()
+}
+
+fn precision(path: &str) -> usize {
+    let words = words(path);
+    let is_named = |names: &&[&str]| words.iter().any(|word| names.contains(&word.as_str()));
+    PRECISIONS.iter().position(is_named).unwrap_or(PRECISIONS.len())
+}
