@@ -31,22 +31,24 @@ pub(crate) struct Stops<'a> {
     stops: &'a [String],
     /// Text that one could still begin in.
     held: String,
+    pub matched: Option<&'a str>,
 }
 
 impl<'a> Stops<'a> {
     pub(crate) fn new(stops: &'a [String]) -> Self {
-        Self { stops, held: String::new() }
+        Self { stops, held: String::new(), matched: None }
     }
 
     /// With `last`, nothing is held back.
     pub(crate) fn push(&mut self, text: &str, last: bool) -> Released {
         self.held += text;
         // The stop that is complete first wins, so the result does not depend on where tokens end.
-        let found =
-            self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at))).min();
+        let place = |stop: &'a String| self.held.find(stop).map(|at| (at + stop.len(), at, stop.as_str()));
+        let found = self.stops.iter().filter_map(place).min();
+        self.matched = found.map(|(_, _, stop)| stop);
         let could_begin_stop = |at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
         let end = match found {
-            Some((_, at)) => at,
+            Some((_, at, _)) => at,
             None if last => self.held.len(),
             None => {
                 self.held.char_indices().map(|(at, _)| at).find(could_begin_stop).unwrap_or(self.held.len())

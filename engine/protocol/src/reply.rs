@@ -56,6 +56,9 @@ pub struct ChunkChoice {
     pub text: Option<String>,
     pub logprobs: Option<Logprobs>,
     pub finish_reason: Option<FinishReason>,
+    /// The one of the request's `stop` that ended a chat's answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_string: Option<String>,
 }
 
 impl ChunkChoice {
@@ -63,6 +66,7 @@ impl ChunkChoice {
         self.delta.as_ref().is_some_and(|delta| *delta != Delta::default())
             || self.text.as_ref().is_some_and(|text| !text.is_empty())
             || self.logprobs.is_some()
+            || self.stop_string.is_some()
     }
 }
 

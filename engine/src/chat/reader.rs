@@ -49,6 +49,10 @@ impl<'a> ReplyReader<'a> {
         &self.so_far.tool_calls
     }
 
+    pub(crate) fn stop_string(&self) -> Option<String> {
+        self.stops.matched.map(Into::into)
+    }
+
     pub(crate) fn push(&mut self, text: &str, ending: Option<Ending>) -> Delta {
         self.text += text;
         let mut delta = Delta::default();
