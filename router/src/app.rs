@@ -9,6 +9,7 @@ use tokio::sync::{Notify, Semaphore, watch};
 use tokio::task::JoinSet;
 
 use crate::body::MOST_BYTES_ARRIVING;
+use crate::dialects::responses::Store;
 use crate::page::History;
 use crate::{Fleet, Keys, Tls, agent, connections, monitoring, unix_seconds};
 
@@ -32,6 +33,7 @@ pub struct App {
     /// A permit for each byte of the bodies that are being received.
     pub(crate) body_room: Arc<Semaphore>,
     pub(crate) history: History,
+    pub(crate) responses: Arc<Store>,
     pub(crate) started_unix_seconds: u64,
     /// The loop that accepts connections answers a knock with a pulse.
     pub(crate) knock: Notify,
@@ -46,6 +48,7 @@ impl App {
             is_draining: false.into(),
             body_room: Arc::new(Semaphore::new(MOST_BYTES_ARRIVING)),
             history: History::default(),
+            responses: Arc::default(),
             started_unix_seconds: unix_seconds(),
             knock: Notify::new(),
             pulse: Notify::new(),

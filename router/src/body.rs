@@ -13,12 +13,19 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::App;
 use crate::error::ApiError;
 
-const MOST_BYTES: usize = 16 << 20;
+pub(crate) const MOST_BYTES: usize = 16 << 20;
 pub(crate) const MOST_BYTES_ARRIVING: usize = 512 << 20;
 
 pub(crate) struct Received {
     pub bytes: Vec<u8>,
     room: OwnedSemaphorePermit,
+}
+
+impl Received {
+    /// Keeps the body counted after it is dropped.
+    pub(crate) fn take_room(&mut self) -> Option<OwnedSemaphorePermit> {
+        self.room.split(self.room.num_permits())
+    }
 }
 
 /// The handler gets the error too, to count it and log it.

@@ -57,7 +57,7 @@ impl Visit {
             }
             Self::Preflight { origin, headers } => {
                 answer.extend(headers.map(|headers| (ACCESS_CONTROL_ALLOW_HEADERS, headers)));
-                answer.insert(ACCESS_CONTROL_ALLOW_METHODS, fixed("GET, POST"));
+                answer.insert(ACCESS_CONTROL_ALLOW_METHODS, fixed("GET, POST, DELETE"));
                 answer.insert(ACCESS_CONTROL_MAX_AGE, fixed("600"));
                 origin
             }

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use numaserve_protocol::{ErrorBody, ErrorDetail};
 
 use crate::metrics::Outcome;
@@ -109,6 +109,8 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry_after = self.retry_after_seconds.map(|seconds| [(RETRY_AFTER, seconds)]);
         let is_final = self.is_final.then_some([("x-should-retry", "false")]);
-        (self.status, retry_after, is_final, Json(ErrorBody { error: *self.detail })).into_response()
+        // For a dialect whose errors have another shape.
+        let detail = Extension(ErrorDetail::clone(&self.detail));
+        (self.status, retry_after, is_final, detail, Json(ErrorBody { error: *self.detail })).into_response()
     }
 }

@@ -7,6 +7,7 @@ mod app;
 mod body;
 mod browsers;
 mod connections;
+mod dialects;
 mod error;
 mod fleet;
 mod generation;
@@ -19,6 +20,7 @@ mod pool;
 mod replica;
 mod routes;
 mod scheduler;
+mod streaming;
 mod tls;
 mod worker;
 

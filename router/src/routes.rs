@@ -11,6 +11,7 @@ use axum::routing::{get, post};
 use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEADER};
 
 use crate::browsers::Visit;
+use crate::dialects::{anthropic, responses};
 use crate::error::ApiError;
 use crate::{App, RequestId, keys, monitoring, openai, page};
 
@@ -18,6 +19,10 @@ pub(crate) fn all(app: &Arc<App>) -> Router {
     let routes = Router::new()
         .route(CHAT_PATH, post(openai::chat_completions))
         .route(COMPLETION_PATH, post(openai::completions))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/models", get(openai::models))
         .route("/v1/models/{*id}", get(openai::model))
         .route("/tokenize", post(openai::tokenize))
@@ -47,6 +52,7 @@ fn with_probes(routes: Router<Arc<App>>, app: &Arc<App>) -> Router {
         .route("/metrics", get(monitoring::metrics))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(app), receive))
+        .layer(middleware::from_fn(anthropic::reshape))
         .with_state(Arc::clone(app))
 }
 
@@ -71,7 +77,10 @@ async fn receive(State(app): State<Arc<App>>, mut request: Request, next: Next) 
 }
 
 async fn no_route(uri: Uri) -> ApiError {
-    let message = format!("there is no route {}; an OpenAI client's base URL must end in /v1", uri.path());
+    let message = format!(
+        "there is no route {}; an OpenAI client's base URL must end in /v1, and an Anthropic client's must not",
+        uri.path()
+    );
     ApiError::new(StatusCode::NOT_FOUND, ErrorDetail::invalid(message))
 }
 

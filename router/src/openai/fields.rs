@@ -14,14 +14,14 @@ use super::hazards::hazard_in;
 use crate::error::ApiError;
 
 /// `null` counts as absent.
-pub(super) struct Fields<'a> {
+pub(crate) struct Fields<'a> {
     /// What comes before a field's name in an error, such as `messages[2].`
     prefix: String,
     values: BTreeMap<String, &'a RawValue>,
 }
 
 impl<'a> Fields<'a> {
-    pub(super) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
+    pub(crate) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         if let Some(problem) = hazard_in(body) {
             let detail =
@@ -35,17 +35,22 @@ impl<'a> Fields<'a> {
         Ok(Self { prefix: String::new(), values })
     }
 
-    pub(super) fn path(&self, name: &str) -> String {
+    pub(crate) fn path(&self, name: &str) -> String {
         format!("{}{}", self.prefix, shortened(name))
     }
 
+    /// The path of this object.
+    pub(crate) fn here(&self) -> String {
+        self.prefix.trim_end_matches('.').into()
+    }
+
     /// An error whose message is the field's path and then `complaint`.
-    pub(super) fn invalid(&self, name: &str, complaint: impl Display) -> ApiError {
+    pub(crate) fn invalid(&self, name: &str, complaint: impl Display) -> ApiError {
         ApiError::invalid(&self.path(name), format!("`{}` {complaint}", self.path(name)))
     }
 
     /// `expected` completes the sentence "it must be".
-    pub(super) fn take<T: Deserialize<'a>>(
+    pub(crate) fn take<T: Deserialize<'a>>(
         &mut self,
         name: &str,
         expected: &str,
@@ -56,17 +61,17 @@ impl<'a> Fields<'a> {
         })
     }
 
-    pub(super) fn require<T: Deserialize<'a>>(&mut self, name: &str, expected: &str) -> Result<T, ApiError> {
+    pub(crate) fn require<T: Deserialize<'a>>(&mut self, name: &str, expected: &str) -> Result<T, ApiError> {
         self.take(name, expected)?
             .ok_or_else(|| self.invalid(name, format_args!("is missing: give {expected}")))
     }
 
-    pub(super) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
+    pub(crate) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
         Ok(self.take(name, "true or false")?.unwrap_or(false))
     }
 
     /// Reads an object, and refuses what `read` leaves of it.
-    pub(super) fn object<T>(
+    pub(crate) fn object<T>(
         &mut self,
         name: &str,
         read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
@@ -75,7 +80,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Likewise for each object in a list.
-    pub(super) fn list<T>(
+    pub(crate) fn list<T>(
         &mut self,
         name: &str,
         lengths: RangeInclusive<usize>,
@@ -103,20 +108,21 @@ impl<'a> Fields<'a> {
         read(&mut fields).and_then(|read| fields.finish().map(|()| read))
     }
 
-    pub(super) fn is_list(&self, name: &str) -> bool {
+    pub(crate) fn is_list(&self, name: &str) -> bool {
         self.text(name).starts_with('[')
     }
 
-    pub(super) fn is_object(&self, name: &str) -> bool {
+    pub(crate) fn is_object(&self, name: &str) -> bool {
         self.text(name).starts_with('{')
     }
 
-    fn text(&self, name: &str) -> &str {
+    /// A field's JSON, which stays to be taken.
+    pub(crate) fn text(&self, name: &str) -> &str {
         self.values.get(name).map_or("null", |value| value.get())
     }
 
     /// For a field that takes many times its size once it is parsed.
-    pub(super) fn limit_bytes(&self, name: &str, most: usize) -> Result<(), ApiError> {
+    pub(crate) fn limit_bytes(&self, name: &str, most: usize) -> Result<(), ApiError> {
         match self.text(name).len() {
             bytes if bytes > most => {
                 Err(self.invalid(name, format_args!("has {bytes} bytes, over the limit of {most}")))
@@ -125,7 +131,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub(super) fn number<T: Deserialize<'a> + PartialOrd + Display>(
+    pub(crate) fn number<T: Deserialize<'a> + PartialOrd + Display>(
         &mut self,
         name: &str,
         range: RangeInclusive<T>,
@@ -140,12 +146,12 @@ impl<'a> Fields<'a> {
     }
 
     /// Accepts fields that cannot change the answer.
-    pub(super) fn ignore(&mut self, names: &[&str]) {
+    pub(crate) fn ignore(&mut self, names: &[&str]) {
         self.values.retain(|name, _| !names.contains(&name.as_str()));
     }
 
     /// Accepts a field that we cannot honour, if it has a value that asks for nothing.
-    pub(super) fn ignore_if(&mut self, name: &str, neutral: &str) {
+    pub(crate) fn ignore_if(&mut self, name: &str, neutral: &str) {
         let compact = |value: &RawValue| {
             let is_text = value.get().starts_with('"');
             value.get().bytes().filter(|byte| is_text || !byte.is_ascii_whitespace()).eq(neutral.bytes())
@@ -156,7 +162,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Refuses a field that we cannot honour, if it is still there.
-    pub(super) fn refuse(&self, name: &str, complaint: &str) -> Result<(), ApiError> {
+    pub(crate) fn refuse(&self, name: &str, complaint: &str) -> Result<(), ApiError> {
         if self.text(name) == "null" {
             return Ok(());
         }
@@ -166,7 +172,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Refuses whatever is left: an answer that ignored it would look right and not be.
-    pub(super) fn finish(&self) -> Result<(), ApiError> {
+    pub(crate) fn finish(&self) -> Result<(), ApiError> {
         self.values
             .keys()
             .try_for_each(|name| self.refuse(name, "is not supported by this server; leave it out"))
@@ -174,7 +180,7 @@ impl<'a> Fields<'a> {
 }
 
 /// A client's text, cut to a length that suits a message.
-pub(super) fn shortened(text: &str) -> Cow<'_, str> {
+pub(crate) fn shortened(text: &str) -> Cow<'_, str> {
     match text.char_indices().nth(120) {
         Some((end, _)) => format!("{}...", &text[..end]).into(),
         None => text.into(),

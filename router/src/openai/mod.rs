@@ -15,7 +15,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use numaserve_protocol::ErrorDetail;
+use numaserve_protocol::{ErrorDetail, Generation};
 use serde_json::{Value, json};
 
 use crate::body::Body;
@@ -24,7 +24,10 @@ use crate::generation::Submission;
 use crate::keys::Caller;
 use crate::pool::Pool;
 use crate::{App, RequestId, generation};
+pub(crate) use fields::Fields;
 use fields::shortened;
+pub(crate) use hazards::hazard_in;
+pub(crate) use request::{MOST_MESSAGES, MOST_SCHEMA_BYTES, MOST_TOOLS};
 use response::Reply;
 pub(crate) use tokens::{detokenize, tokenize};
 
@@ -90,7 +93,12 @@ async fn answer(
     reply.deliver(request.delivery, generation::submit(pool, stop_grace, submission)).await
 }
 
-fn find_model<'a>(app: &'a App, asked: Option<&str>) -> Result<&'a Arc<Pool>, ApiError> {
+/// Gives the model that a chat request names, and what it asks of it.
+pub(crate) fn validate_chat(body: &[u8]) -> Result<(Option<String>, Generation), ApiError> {
+    request::parse(Route::Chat, body).map(|request| (request.model, request.generation))
+}
+
+pub(crate) fn find_model<'a>(app: &'a App, asked: Option<&str>) -> Result<&'a Arc<Pool>, ApiError> {
     app.fleet.find(asked).ok_or_else(|| {
         let served: Vec<_> = app.fleet.pools.iter().map(|pool| format!("`{}`", pool.model().id())).collect();
         let asked = shortened(asked.unwrap_or_default());

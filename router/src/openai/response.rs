@@ -1,10 +1,7 @@
 //! Writes a request's outputs as one OpenAI response, or as a stream of chunks.
 
-use std::convert::Infallible;
-use std::time::Duration;
-
 use axum::Json;
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use numaserve_protocol::{ChunkChoice, END_OF_STREAM};
@@ -15,11 +12,8 @@ use super::choice::{self, Choice};
 use super::request::Delivery;
 use crate::error::ApiError;
 use crate::generation::{Finish, Output, Outputs};
+use crate::streaming::{self, REPLICA_HEADER};
 use crate::{RequestId, unix_seconds};
-
-const REPLICA_HEADER: &str = "x-numaserve-replica";
-/// Well inside the 60 s that proxies allow a silent connection.
-const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 pub(super) struct Reply {
     route: Route,
@@ -66,13 +60,8 @@ impl Reply {
     }
 
     async fn streamed(mut self, mut outputs: Outputs, include_usage: bool) -> Result<Response, ApiError> {
-        // Headers commit to status 200, so they wait for a replica for as long as a proxy safely can.
-        let header = match tokio::time::timeout(KEEP_ALIVE, outputs.recv()).await {
-            Ok(Some(Output::Started { replica, model })) => Some(self.start(replica, &model)),
-            Ok(Some(Output::Ended(Err(error)))) => return Err(error),
-            Ok(_) => return Err(ApiError::worker_failed()),
-            Err(_still_waiting) => None,
-        };
+        let started = streaming::wait_for_replica(&mut outputs).await?;
+        let header = started.map(|(replica, model)| self.start(replica, &model));
         let opening = Vec::from_iter((0..self.choices).filter_map(|index| self.opening(index)));
         let mut offsets = vec![0; self.choices];
         let rest = stream::poll_fn(move |context| outputs.poll_recv(context)).flat_map(move |output| {
@@ -89,10 +78,8 @@ impl Reply {
                 Output::Ended(Err(error)) => vec![json!({"error": error.detail}).to_string()],
             })
         });
-        let events = stream::iter(opening).chain(rest);
-        let events = Sse::new(events.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
-        Ok((header, [("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
-            .into_response())
+        let events = stream::iter(opening).chain(rest).map(|data| Event::default().data(data));
+        Ok((header, streaming::respond(events)).into_response())
     }
 
     /// Names the model that really answers, and gives the header that names its replica.

@@ -6,10 +6,10 @@ use serde_json::{Map, Value};
 use super::Fields;
 use crate::error::ApiError;
 
-pub(super) const MOST_TOOLS: usize = 512;
+pub(crate) const MOST_TOOLS: usize = 512;
 const MOST_NAME_BYTES: usize = 128;
 /// Of `tools`, and of `response_format`.
-const MOST_SCHEMA_BYTES: usize = 1 << 20;
+pub(crate) const MOST_SCHEMA_BYTES: usize = 1 << 20;
 const MOST_VARIABLE_BYTES: usize = 256 << 10;
 
 pub(super) fn read(fields: &mut Fields) -> Result<ChatOptions, ApiError> {

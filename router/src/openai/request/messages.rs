@@ -9,7 +9,7 @@ use crate::error::ApiError;
 use crate::openai::fields::shortened;
 use crate::openai::hazards::hazard_in;
 
-const MOST_MESSAGES: usize = 10_000;
+pub(crate) const MOST_MESSAGES: usize = 10_000;
 /// The older form of a call has no id of its own.
 const LEGACY_CALL_ID: &str = "function0";
 

@@ -12,6 +12,8 @@ use serde_json::value::RawValue;
 use super::Route;
 use super::fields::Fields;
 use crate::error::ApiError;
+pub(crate) use chat::{MOST_SCHEMA_BYTES, MOST_TOOLS};
+pub(crate) use messages::MOST_MESSAGES;
 
 const MOST_TOKEN_IDS: usize = 1 << 20;
 const MOST_CHOICES: usize = 16;
