@@ -1,0 +1,307 @@
+"""OpenAI's Responses and Anthropic's Messages, through their own clients."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+
+import agents
+import anthropic
+import openai
+import pydantic
+import pytest
+from chatting import TEMPLATES, WEATHER, record, user
+from openai.types.responses import ResponseStreamEvent
+
+from daemon import GRANITE, SMALL, Daemon, wait_until
+
+CONFIG = f"""
+queue = 0
+key = [{{name = "one", secret = "none"}}, {{name = "other", secret = "sk-other"}}]
+[[model]]
+aliases = ['*']
+[[model]]
+source = '{SMALL}'
+name = 'thinker'
+chat_template_file = '{TEMPLATES}/Qwen3.5-4B.jinja'
+"""
+TEMPERATURES = {"Paris": "17 degrees", "Tokyo": "29 degrees"}
+TWO_CITIES = "What is the weather in Paris and in Tokyo?"
+FUNCTION = WEATHER["function"]
+GREEDY = {"model": "any", "extra_body": {"temperature": 0}}
+THINKING = {"model": "thinker", "extra_body": {"temperature": 0, "ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def server():
+    """The small model twice: as it is, and with a template that reasons."""
+    with Daemon(SMALL, "--context", "512", config=CONFIG) as daemon:
+        yield daemon
+
+
+def claude(server, key="none"):
+    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0)
+
+
+def checked_events(server, **fields):
+    """Each holds to the SDK's type, which the SDK itself does not check."""
+    with server.client.responses.stream(**fields) as stream:
+        events = list(stream)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    adapter = pydantic.TypeAdapter(ResponseStreamEvent)
+    for event in events:
+        adapter.validate_python(event.to_dict(warnings=False))
+    return events
+
+
+def streamed_message(server, **fields):
+    with claude(server).messages.stream(**fields) as stream:
+        return stream.get_final_message()
+
+
+class TestToolLoops:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def granite():
+        options = ["--replicas", "1", "--context", "1024"]
+        with Daemon(GRANITE, *options, config="[[model]]\naliases = ['*']") as daemon:
+            yield daemon
+
+    def test_the_openai_sdk_goes_on_from_a_stored_response(self, granite):
+        fields = {"tools": [{"type": "function", **FUNCTION}], **GREEDY}
+        first = checked_events(granite, input=TWO_CITIES, **fields)[-1].response
+        cities = {call.call_id: json.loads(call.arguments)["city"] for call in first.output}
+        assert list(cities.values()) == ["Paris", "Tokyo"]
+        results = [
+            {"type": "function_call_output", "call_id": call, "output": TEMPERATURES[city]}
+            for call, city in cities.items()
+        ]
+        last = checked_events(granite, input=results, previous_response_id=first.id, **fields)[-1].response
+        assert "17" in last.output_text and "29" in last.output_text and last.status == "completed"
+        assert last.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
+
+    def test_the_agents_sdk_sends_the_whole_conversation(self, granite):
+        @agents.function_tool
+        def get_weather(city: str) -> str:
+            """Get the current weather in a city"""
+            return TEMPERATURES[city]
+
+        async def check():
+            client = openai.AsyncOpenAI(base_url=f"{granite.url}/v1", api_key="none")
+            model, settings = agents.OpenAIResponsesModel("any", client), agents.ModelSettings(temperature=0)
+            agent = agents.Agent("helper", model=model, model_settings=settings, tools=[get_weather])
+            run = agents.Runner.run_streamed(agent, TWO_CITIES)
+            async for _ in run.stream_events():
+                pass
+            steps = [[item.type for item in response.output] for response in run.raw_responses]
+            assert steps == [["function_call"] * 2, ["message"]]
+            assert "17" in run.final_output and "29" in run.final_output
+
+        agents.set_tracing_disabled(True)
+        asyncio.run(check())
+
+    def test_the_anthropic_sdk(self, granite):
+        tool = {"name": "get_weather", "description": FUNCTION["description"]}
+        fields = {"tools": [{**tool, "input_schema": FUNCTION["parameters"]}], "max_tokens": 200, **GREEDY}
+        first = streamed_message(granite, messages=user(TWO_CITIES), **fields)
+        assert [call.input for call in first.content] == [{"city": "Paris"}, {"city": "Tokyo"}]
+        results = [
+            {"type": "tool_result", "tool_use_id": call.id, "content": TEMPERATURES[call.input["city"]]}
+            for call in first.content
+        ]
+        messages = [*user(TWO_CITIES), {"role": "assistant", "content": first.content}, *user(results)]
+        last = streamed_message(granite, messages=messages, **fields)
+        assert "17" in last.content[0].text and "29" in last.content[0].text
+        assert (first.stop_reason, last.stop_reason) == ("tool_use", "end_turn")
+
+
+def test_a_conversation_has_the_same_text_in_every_dialect_and_its_second_turn_is_cached(server):
+    system = "Answer briefly."
+
+    # Each gives its text, the prompt's tokens, and those that were cached.
+    def chat(messages):
+        reply = server.chat([{"role": "system", "content": system}, *messages], max_tokens=8)
+        usage, text = reply["usage"], reply["choices"][0]["message"]["content"]
+        return text, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+
+    def responses(messages):
+        reply = server.client.responses.create(
+            instructions=system, input=messages, max_output_tokens=8, **GREEDY
+        )
+        return reply.output_text, reply.usage.input_tokens, reply.usage.input_tokens_details.cached_tokens
+
+    def claudes(messages):
+        fields = {"system": [{"type": "text", "text": system}], "messages": messages}
+        reply = claude(server).messages.create(max_tokens=8, **fields, **GREEDY)
+        cached, count = reply.usage.cache_read_input_tokens, claude(server).messages.count_tokens
+        assert count(model="any", **fields).input_tokens == reply.usage.input_tokens + cached
+        return reply.content[0].text, reply.usage.input_tokens + cached, cached
+
+    dialects = [chat, responses, claudes]
+    for country, dialect in zip(["France", "Japan", "Italy"], dialects, strict=True):
+        question = user(f"What is the capital of {country}?")
+        text, first_tokens, _ = dialect(question)
+        conversation = [*question, {"role": "assistant", "content": text}, *user("And of Spain?")]
+        assert dialect(conversation)[2] >= first_tokens
+    # All three now reuse the same prefix, and so round alike.
+    answers = {dialect(conversation) for dialect in dialects}
+    assert len(answers) == 1 and answers.pop()[0]
+
+
+def test_a_cut_reply_and_a_stop_sequence_say_so(server):
+    story = {"messages": user("Tell me a story."), **GREEDY}
+    server.chat(story["messages"], max_tokens=1)  # so that every run below reuses the same prefix
+    events = checked_events(server, input=story["messages"], max_output_tokens=6, **GREEDY)
+    assert [event.type.removeprefix("response.") for event in events] == [
+        *["created", "in_progress", "output_item.added", "content_part.added"],
+        *["output_text.delta"] * 6,
+        *["output_text.done", "content_part.done", "output_item.done", "incomplete"],
+    ]
+    cut = events[-1].response
+    assert cut.status == cut.output[0].status == "incomplete"
+    assert cut.incomplete_details.reason == "max_output_tokens"
+    assert streamed_message(server, max_tokens=6, **story).stop_reason == "max_tokens"
+    stop = f" {cut.output_text.split()[2]}"
+    stopped = streamed_message(server, max_tokens=6, stop_sequences=["never", stop], **story)
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", stop)
+    assert stopped.content[0].text == cut.output_text.partition(stop)[0]
+
+
+def test_both_sdks_parse_a_structured_answer(server):
+    class Verdict(pydantic.BaseModel):
+        is_true: bool
+
+    question = user("Is water wet?")
+    response = server.client.responses.parse(input=question, text_format=Verdict, **GREEDY)
+    message = claude(server).messages.parse(messages=question, output_format=Verdict, max_tokens=40, **GREEDY)
+    assert isinstance(response.output_parsed, Verdict) and response.output_parsed == message.parsed_output
+
+
+def test_reasoning_comes_apart_keeps_to_its_budget_and_can_be_handed_back(server):
+    question = user("Tell me about the sea.")
+
+    def think(**thinking):
+        return streamed_message(server, messages=question, max_tokens=24, thinking=thinking, **THINKING)
+
+    assert [block.type for block in think(type="disabled").content] == ["text"]
+    think(type="adaptive")  # so that both runs below reuse the same prefix
+    shown = think(type="enabled", budget_tokens=6)
+    assert [block.type for block in shown.content] == ["thinking", "text"] and shown.content[0].thinking
+    assert 4 <= shown.usage.output_tokens_details.thinking_tokens <= 7
+    hidden = think(type="enabled", budget_tokens=6, display="omitted")
+
+    def count(content):
+        messages = [*question, {"role": "assistant", "content": content}]
+        messages[-1]["content"] += [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]
+        messages += user([{"type": "tool_result", "tool_use_id": "a"}])
+        return claude(server).messages.count_tokens(model="thinker", messages=messages).input_tokens
+
+    assert hidden.content[0].thinking == ""
+    assert count(hidden.content[:1]) == count(shown.content[:1]) > count([])
+    response = checked_events(server, input=question, max_output_tokens=6, **THINKING)[-1].response
+    assert [item.type for item in response.output] == ["reasoning"] and response.output[0].content[0].text
+    assert response.usage.output_tokens_details.reasoning_tokens == 6
+
+
+def test_a_model_that_does_not_reason_takes_what_claude_code_always_asks_for(server):
+    fields = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}, "max_tokens": 1}
+    message = claude(server).beta.messages.create(messages=user("Hi"), **fields, **GREEDY)
+    assert [block.type for block in message.content] == ["text"]
+
+
+def test_a_stored_response_is_its_keys_alone_until_it_is_deleted(server):
+    ours, theirs = server.client.responses, server.client.with_options(api_key="sk-other").responses
+    fields = {"input": "Hi", "max_output_tokens": 1, **GREEDY}
+
+    def assert_unknown(responses, response):
+        for ask in [responses.retrieve, responses.delete]:
+            with pytest.raises(openai.NotFoundError):
+                ask(response.id)
+        with pytest.raises(openai.BadRequestError, match="`previous_response_id` names no response"):
+            responses.create(previous_response_id=response.id, **fields)
+
+    kept = ours.create(metadata={"a": "b"}, **fields)
+    assert_unknown(theirs, kept)
+    assert ours.retrieve(kept.id).to_dict() == kept.to_dict() and kept.metadata == {"a": "b"}
+    ours.delete(kept.id)
+    assert_unknown(ours, kept)
+    assert_unknown(ours, ours.create(store=False, **fields))
+
+
+def test_a_key_that_fills_the_store_loses_its_own_oldest(server):
+    def post(key, **fields):
+        body = {"input": "Hi", "max_output_tokens": 1, **fields}
+        return server.http.post("/v1/responses", json=body, headers={"x-api-key": key}).json()
+
+    def is_stored(key, response):
+        return server.http.delete(f"/v1/responses/{response['id']}", headers={"x-api-key": key}).is_success
+
+    # A response repeats its tools, and the model is shown nothing of an empty namespace.
+    bulk = [{"type": "namespace", "name": "a", "description": "x" * 1_040_000, "tools": []}]
+    modest, flood = post("none"), [{"id": post("sk-other", tools=bulk)["id"]} for _ in range(130)]
+    too_long = post("none", previous_response_id=modest["id"], user="x" * ((16 << 20) - 200))
+    assert "larger than the limit of 16 MiB" in too_long["error"]["message"]
+    assert is_stored("none", modest)
+    assert [is_stored("sk-other", response) for response in flood] == [False] * 2 + [True] * 128
+
+
+def test_what_the_engine_refuses_is_named_as_the_client_sent_it(server):
+    schema = record(a={"not": {}})
+    strict = {"name": "f", "strict": True}
+    for fields, param in [
+        ({"input": "word " * 600}, "input"),
+        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}, "text.format"),
+        ({"tools": [{"type": "function", "parameters": schema, **strict}]}, "tools[0].parameters"),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refusal:
+            server.client.responses.create(**{"input": "Hi", "stream": True, **fields})
+        assert refusal.value.param == param
+    tools = [{"input_schema": schema, **strict}]
+    with pytest.raises(anthropic.BadRequestError) as refusal:
+        streamed_message(server, messages=user("Hi"), tools=tools, max_tokens=1, **GREEDY)
+    assert refusal.value.body["error"]["param"] == "tools[0].input_schema"
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        streamed_message(server, messages=user("word " * 600), max_tokens=1, **GREEDY)
+
+
+def test_anthropics_errors_have_its_shape_wherever_they_arise(server):
+    def failure(key="none", **fields):
+        with pytest.raises(anthropic.APIStatusError) as raised:
+            claude(server, key).messages.create(
+                **{"messages": user("Hi"), "max_tokens": 1, **GREEDY, **fields}
+            )
+        error = raised.value
+        assert error.body["type"] == "error" and error.body["request_id"] == error.request_id
+        return error.status_code, error.body["error"]["type"], "retry-after" in error.response.headers
+
+    assert failure("sk-wrong") == (401, "authentication_error", False)
+    assert failure(container="a") == (400, "invalid_request_error", False)
+    with server.unread_request():
+        wait_until(lambda: "busy" in server.states())
+        assert failure(stream=True) == (429, "rate_limit_error", True)
+    server.wait_until_idle()
+    with socket.create_connection(server.address.split(":")) as connection:
+        head = "POST /v1/messages HTTP/1.1\r\nhost: x\r\nx-api-key: none\r\nconnection: close\r\n"
+        connection.sendall(f"{head}content-length: {17 << 20}\r\n\r\n".encode())
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+    assert b" 413 " in head and json.loads(body)["error"]["type"] == "request_too_large"
+
+
+def test_a_worker_that_dies_in_a_stream_raises_in_both_sdks(server):
+    def read_and_kill(stream, model, first_output):
+        [pid] = [replica["pid"] for replica in server.replicas() if replica["model"] == model]
+        next(event for event in stream if event.type == first_output)
+        os.kill(pid, signal.SIGKILL)
+        list(stream)
+
+    endless = {"extra_body": {"ignore_eos": True}, "stream": True}
+    with pytest.raises(openai.APIError, match="replica stopped"):
+        stream = server.client.responses.create(input="Hi", **endless)
+        read_and_kill(stream, SMALL, "response.output_item.added")
+    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+        stream = claude(server).messages.create(
+            model="thinker", messages=user("Hi"), max_tokens=500, **endless
+        )
+        read_and_kill(stream, "thinker", "content_block_start")
