@@ -73,8 +73,9 @@ target/stand-ins/%.gguf: tests/tools/stand_in_model.py tests/tools/random_gguf.p
 	mkdir -p $(@D)
 	$(VENV)/bin/python $< $* $@ --layers $(if $(filter gpt-oss-20b qwen3-30b-a3b,$*),2,4)
 
-$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_layers.py random_gguf.py) | $(VENV)/installed
+$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_projector.py tiny_layers.py random_gguf.py) | $(VENV)/installed
 	rm -rf $(@D)
 	$(VENV)/bin/python $< $(@D)
 	$(VENV)/bin/python tests/tools/tiny_heads.py $(@D)/heads
+	$(VENV)/bin/python tests/tools/tiny_projector.py $(@D)/heads/projector.gguf
 	touch $@

@@ -39,7 +39,7 @@ def test_drafts_change_no_token(server, drafting, fields):
 
 
 def test_acceptance_is_in_the_metrics_and_a_draft_stops_at_the_limit(drafting):
-    answer = drafting.complete("a b c d e f g " * 20, max_tokens=37).json()
+    answer = drafting.complete(("a b c d e f g " * 20).strip(), max_tokens=37, ignore_eos=True).json()
     assert answer["usage"]["completion_tokens"] == 37 and answer["choices"][0]["text"].count("g") == 5
     assert 0 < drafting.metric("accepted_draft_tokens_total") <= drafting.metric("draft_tokens_total")
 

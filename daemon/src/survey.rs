@@ -43,8 +43,8 @@ impl Survey {
 pub fn demand(name: &str, materials: &Materials, overrides: Overrides) -> Result<Demand, Error> {
     let model = &materials.model.parts[0];
     let question = Measurement::Footprints {
-        model: model.clone(),
-        engine: materials.engine(),
+        model: materials.header().into(),
+        engine: materials.engine.clone(),
         context: overrides.context.map(usize::from),
     };
     let ask =
@@ -57,8 +57,9 @@ pub fn demand(name: &str, materials: &Materials, overrides: Overrides) -> Result
         .find_map(|line| serde_json::from_str::<Result<Vec<Footprint>, String>>(line).ok());
     match answer {
         Some(Ok(mut footprints)) => {
-            if let Some(bytes) = overrides.prompt_cache_bytes {
-                footprints.iter_mut().for_each(|footprint| footprint.prompt_cache = bytes);
+            for footprint in &mut footprints {
+                footprint.prompt_cache = overrides.prompt_cache_bytes.unwrap_or(footprint.prompt_cache);
+                footprint.weights += materials.unfetched_bytes;
             }
             Ok(Demand { name: name.into(), footprints, file_bytes: materials.bytes(), overrides })
         }

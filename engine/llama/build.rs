@@ -20,10 +20,16 @@ fn main() {
 
     let sources = Path::new(setting("CMAKE_HOME_DIRECTORY"));
     let mut build = cc::Build::new();
-    for folder in ["include", "src", "common", "vendor", "ggml/include", "ggml/src", "ggml/src/ggml-cpu"] {
+    for folder in
+        ["include", "src", "common", "vendor", "ggml/include", "ggml/src", "ggml/src/ggml-cpu", "tools/mtmd"]
+    {
         // As system headers, so that only our own warnings show.
         build.flag("-isystem").flag(sources.join(folder));
     }
-    build.cpp(true).std("c++17").files(["shim/calls.cpp", "shim/seams.cpp"]).compile("numaserve_shim");
+    build
+        .cpp(true)
+        .std("c++17")
+        .files(["shim/calls.cpp", "shim/inputs.cpp", "shim/seams.cpp"])
+        .compile("numaserve_shim");
     println!("cargo::rerun-if-changed=shim");
 }

@@ -5,11 +5,13 @@
 mod api;
 mod cache;
 mod chat;
+mod encode;
 mod external;
 mod generate;
 mod grammar;
 mod measure;
 mod parts;
+mod picture;
 mod prompt;
 mod sampler;
 mod schema;

@@ -4,7 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
-use numaserve_llama::{CacheType, Context, ContextSettings, Extent, Heads, Model};
+use numaserve_llama::{
+    CacheType, Context, ContextSettings, Extent, Heads, LlamaError, Model, Projector, Purpose,
+};
 use numaserve_protocol::{EngineSpec, KvCache, Speculation};
 
 use crate::speculation::Drafting;
@@ -31,6 +33,9 @@ impl<'spec> Models<'spec> {
         let wants_heads = spec.speculation == Some(Speculation::Mtp);
         let needs_own_heads = wants_heads && spec.draft_model.is_none();
         let main = Model::open(path, kernels, extent, needs_own_heads, progress).map_err(StartError::Load)?;
+        if main.purpose() != Purpose::Generate {
+            check_encoder(&main, spec)?;
+        }
         let open_draft = |path| Model::open(path, kernels, extent, wants_heads, &mut |_| {});
         let draft = spec.draft_model.as_deref().map(open_draft).transpose();
         let draft = draft.map_err(|error| StartError::Draft(format!("its `draft_model` failed: {error}")))?;
@@ -46,6 +51,20 @@ impl<'spec> Models<'spec> {
             ));
         }
         Ok(Self { spec, main: main.into(), draft })
+    }
+
+    pub(crate) fn projector(&self) -> Result<Option<Projector>, StartError> {
+        self.with_projector(|path| Projector::load(path, Arc::clone(&self.main), self.spec.batch_tokens))
+    }
+
+    pub(crate) fn with_projector<T>(
+        &self,
+        open: impl FnOnce(&Path) -> Result<T, LlamaError>,
+    ) -> Result<Option<T>, StartError> {
+        match self.spec.projector.as_deref().filter(|_| self.main.purpose() == Purpose::Generate).map(open) {
+            Some(Err(error)) if !self.spec.is_projector_a_guess => Err(StartError::Projector(error)),
+            opened => Ok(opened.and_then(Result::ok)),
+        }
     }
 
     /// Of `settings`, only the length and the threads count.
@@ -76,6 +95,22 @@ impl<'spec> Models<'spec> {
             }
         };
         Ok((context, drafting))
+    }
+}
+
+fn check_encoder(model: &Model, spec: &EngineSpec) -> Result<(), StartError> {
+    let (kernels, guess) = (spec.kernels, spec.is_projector_a_guess);
+    let projector = spec.projector.clone().filter(|_| guess);
+    if *spec != (EngineSpec { kernels, projector, is_projector_a_guess: guess, ..EngineSpec::default() }) {
+        Err(StartError::Encoder(
+            "so `runtime`, `speculation`, `kv_cache`, `batch_tokens` and `projector` do not apply; take them out",
+        ))
+    } else if model.metadata::<String>(c"tokenizer.chat_template.rerank").is_some() {
+        Err(StartError::Encoder(
+            "but through a prompt of its own, which is not supported; choose a cross-encoder",
+        ))
+    } else {
+        Ok(())
     }
 }
 

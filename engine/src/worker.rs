@@ -2,17 +2,18 @@
 
 use std::fs::File;
 use std::process::ExitCode;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, mpsc};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
-use numaserve_llama::{ContextSettings, DecodeError, Extent, LlamaError};
+use numaserve_llama::{ContextSettings, DecodeError, Encoder, Extent, LlamaError, Purpose};
 use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, Threads, WorkerSpec};
 
 use crate::chat::ChatFormat;
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
-use crate::{Catalog, Identity, Models, PromptCache, Sequence, api, external};
+use crate::{Catalog, Identity, Models, PromptCache, Sequence, api, encode, external};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -22,12 +23,16 @@ pub enum StartError {
     Load(LlamaError),
     #[error("cannot set up a context of {0} tokens ({1}); try a smaller --context")]
     Context(usize, LlamaError),
-    #[error("the model cannot generate text: {0}")]
+    #[error("the model cannot be computed: {0}")]
     FirstToken(DecodeError),
     #[error("cannot listen on the worker's socket ({0}); set TMPDIR to a short, writable path")]
     Socket(std::io::Error),
     #[error("{0}")]
     Chat(String),
+    #[error("its `projector` cannot be used: {0}; name another, or set `projector = \"none\"`")]
+    Projector(LlamaError),
+    #[error("it gives embeddings or ranks, {0}")]
+    Encoder(&'static str),
     #[error("speculation cannot start, because {0}")]
     Draft(String),
     #[error("{0}")]
@@ -66,22 +71,29 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let catalog = files.and_then(|files| {
         Catalog::new(
             files.with_settings(model, context, spec.engine.kv_cache),
-            spec.prompt_cache.disk.as_ref(),
+            spec.prompt_cache.disk.as_ref().filter(|_| model.purpose() == Purpose::Generate),
         )
     });
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
     let format = Arc::new(ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?);
+    let projector = models.projector()?.map(Arc::new);
+    let mut reader = PromptReader::new(Arc::clone(model), Arc::clone(&format), context);
+    reader.projector.clone_from(&projector);
     let (jobs, next_job) = mpsc::channel();
-    api::start(
-        &spec.socket,
-        PromptReader::new(Arc::clone(model), Arc::clone(&format), context),
-        Arc::clone(&catalog),
-        Box::new(numaserve_llama::steps_computed),
-        jobs,
-    )
-    .map_err(StartError::Socket)?;
+    let steps = Box::new(numaserve_llama::steps_computed);
+    api::start(&spec.socket, reader, Arc::clone(&catalog), steps, jobs).map_err(StartError::Socket)?;
 
-    let (state, drafting) = models.contexts(context_settings(context, &spec.threads))?;
+    let (settings, kernels) =
+        (context_settings(context, &spec.threads), model.kernels().map_or("off", Kernels::name).into());
+    if model.purpose() != Purpose::Generate {
+        let mut encoder =
+            Encoder::new(model, settings).map_err(|error| StartError::Context(context, error))?;
+        encoder.encode(&[0], 1, &AtomicBool::new(false)).map_err(StartError::FirstToken)?;
+        report(&Ok(Loaded { kernels, context, tool_mode: "none".into(), reasons: false, sees: false }));
+        next_job.into_iter().for_each(|job| encode::run(&mut encoder, job));
+        return Ok(());
+    }
+    let (state, drafting) = models.contexts(settings)?;
     let cache = PromptCache::new(catalog, spec.prompt_cache.memory_bytes);
     let mut sequence = Sequence::new(model, state, cache).map_err(StartError::FirstToken)?;
     if let Some(drafting) = drafting {
@@ -89,11 +101,14 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
             sequence.speculating(drafting, spec.engine.most_drafted()).map_err(StartError::FirstToken)?;
     }
     let mut generator = Generator::new(model, &format, sequence, context);
+    let sees = projector.is_some();
+    generator.projector = projector;
     report(&Ok(Loaded {
-        kernels: model.kernels().map_or("off", Kernels::name).into(),
+        kernels,
         context,
         tool_mode: format.tool_mode().into(),
         reasons: format.reasons(),
+        sees,
     }));
     next_job.into_iter().for_each(|job| generator.run(job));
     Ok(())

@@ -60,6 +60,7 @@ fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .
         "pid": worker.pid,
         "state": state.name(),
         "last_failure": last_failure,
+        "sees_images": loaded.map(|loaded| loaded.sees),
         "kernels": loaded.map(|loaded| &loaded.kernels),
         "context": loaded.map(|loaded| loaded.context),
         "tool_mode": loaded.map(|loaded| &loaded.tool_mode),

@@ -26,7 +26,12 @@ impl EngineConfig {
         let draft_model = table.draft_model.as_deref().map(str::parse).transpose()?;
         let implied = draft_model.is_some().then_some(Speculation::Draft);
         let runtime = flags.runtime.clone().or(table.runtime.clone());
+        let is_word =
+            |word| table.projector.as_ref().is_some_and(|path| path.as_os_str().eq_ignore_ascii_case(word));
+        let is_auto = table.projector.is_none() || is_word("auto");
         let spec = EngineSpec {
+            projector: table.projector.clone().filter(|_| !is_auto && !is_word("none")),
+            is_projector_a_guess: is_auto && runtime.is_none(),
             kernels: flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into(),
             kv_cache: table.kv_cache.map_or(KvCache::F16, KvCacheName::into),
             batch_tokens: table.batch_tokens.unwrap_or(USUAL_BATCH_TOKENS),
@@ -59,6 +64,9 @@ impl EngineConfig {
             }
             _ if !is_built_in && spec.kernels != KernelChoice::Auto => {
                 "`kernels` is for the built-in engine; leave it or `runtime` out"
+            }
+            _ if !is_built_in && spec.projector.is_some() => {
+                "`projector` is for the built-in engine; leave it or `runtime` out"
             }
             _ => return Ok(Self { spec, draft_model }),
         };

@@ -66,6 +66,7 @@ pub struct ModelTable {
     pub speculation: Option<SpeculationName>,
     pub draft_model: Option<String>,
     pub draft_tokens: Option<usize>,
+    pub projector: Option<PathBuf>,
     pub runtime: Option<PathBuf>,
     #[serde(default)]
     pub runtime_arguments: Vec<String>,

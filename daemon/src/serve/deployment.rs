@@ -38,8 +38,7 @@ fn stamps(materials: &Materials) -> Vec<Option<(u64, SystemTime)>> {
 }
 
 impl Model {
-    fn outline(config: &ModelConfig, edition: u64) -> Result<Self, Error> {
-        let materials = Materials::outline(&config.source, &config.engine)?;
+    fn of(config: &ModelConfig, materials: Materials, edition: u64) -> Result<Self, Error> {
         let demand = demand(&config.names[0], &materials, config.overrides.clone())?;
         Ok(Self { edition, stamps: stamps(&materials), materials: materials.into(), demand })
     }
@@ -70,16 +69,19 @@ impl Deployment {
         let plan = |models: &[Model]| {
             Plan::new(&machine(), &Vec::from_iter(models.iter().map(|model| model.demand.clone())))
         };
-        let outline =
-            |(wanted, kept): (_, Option<Model>)| kept.map_or_else(|| Model::outline(wanted, edition), Ok);
+        let outline = |(wanted, kept): (&ModelConfig, Option<Model>)| {
+            kept.map_or_else(
+                || Model::of(wanted, Materials::outline(&wanted.source, &wanted.engine)?, edition),
+                Ok,
+            )
+        };
         let mut models = config.models.iter().zip(kept).map(outline).collect::<Result<Vec<_>, _>>()?;
         if models.iter().any(|model| model.materials.is_outline()) {
             plan(&models)?;
         }
         for (model, wanted) in models.iter_mut().zip(&config.models) {
             if model.materials.is_outline() {
-                model.materials = Materials::fetch(&wanted.source, &wanted.engine)?.into();
-                model.stamps = stamps(&model.materials);
+                *model = Model::of(wanted, Materials::fetch(&wanted.source, &wanted.engine)?, edition)?;
             }
         }
         let mut plan = plan(&models)?;
@@ -148,11 +150,11 @@ impl Deployment {
         let materials = &self.models[plan.model].materials;
         WorkerSpec {
             model_files: materials.model.parts.clone(),
-            outline: None,
+            header: materials.header().into(),
             socket: sockets.join(format!("{id}.sock")),
             context: plan.footprint.context,
             threads: plan.threads.clone(),
-            engine: materials.engine(),
+            engine: materials.engine.clone(),
             chat: self.config.models[plan.model].chat.clone(),
             drops_page_cache: !plan.has_room_for_file,
             prompt_cache: CacheSpec {

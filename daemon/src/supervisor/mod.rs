@@ -257,6 +257,7 @@ impl Supervisor {
             kernels = %loaded.kernels,
             context = loaded.context,
             tool_mode = %loaded.tool_mode,
+            sees_images = self.spec.engine.projector.as_ref().map(|_| loaded.sees),
             local_memory = %proof.local_memory_ratio.map_or("unknown".into(), percent),
             "replica {} is ready",
             self.id,

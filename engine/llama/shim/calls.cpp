@@ -1,5 +1,6 @@
 // C entry points to the parts of llama.cpp that can throw. No exception leaves this file.
 
+#include "caught.h"
 #include "chat.h"
 #include "llama-batch.h"
 #include "llama-ext.h"
@@ -7,30 +8,9 @@
 #include "llama-memory.h"
 #include "log.h"
 
-#include <exception>
 #include <memory>
 #include <string>
 #include <typeinfo>
-
-// Hands the result, or the error's message, to Rust.
-struct text_sink {
-    void (*write)(void * target, const char * text, size_t length);
-    void * target;
-
-    void operator()(const std::string & text) const { write(target, text.data(), text.size()); }
-};
-
-template <typename Work> static bool caught(const text_sink & sink, Work work) noexcept {
-    try {
-        work();
-        return true;
-    } catch (const std::exception & error) {
-        sink(error.what());
-    } catch (...) {
-        sink("unknown error");
-    }
-    return false;
-}
 
 // Copies nothing: tells Rust which parts of which tensors a saved state would hold.
 struct state_lister : llama_io_write_i {

@@ -35,6 +35,7 @@ pub(crate) fn explained<T>(otherwise: &str, call: impl FnOnce() -> Option<T>) ->
     // SAFETY: every way into llama.cpp passes this `Once` first, and the callback needs no user data.
     START.call_once(|| unsafe {
         sys::llama_log_set(Some(keep_first_error), std::ptr::null_mut());
+        sys::mtmd_helper_log_set(Some(keep_first_error), std::ptr::null_mut());
         sys::llama_backend_init();
         crate::seams::install();
     });

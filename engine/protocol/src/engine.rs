@@ -18,6 +18,8 @@ pub struct EngineSpec {
     pub draft_model: Option<PathBuf>,
     /// Lets the model see images.
     pub projector: Option<PathBuf>,
+    /// It was only found beside the model, and so may be another's: without it the model still serves text.
+    pub is_projector_a_guess: bool,
     /// In place of the built-in engine.
     pub runtime: Option<Runtime>,
 }
@@ -43,6 +45,7 @@ impl Default for EngineSpec {
             draft_tokens: None,
             draft_model: None,
             projector: None,
+            is_projector_a_guess: false,
             runtime: None,
         }
     }

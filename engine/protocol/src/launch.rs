@@ -1,6 +1,6 @@
 //! Starting a worker.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,9 +11,9 @@ use crate::{EngineSpec, Reasoning};
 pub struct WorkerSpec {
     /// At least one; the first is the one to load.
     pub model_files: Vec<PathBuf>,
-    /// A header of the model that our llama.cpp can read, if it cannot read the model's own.
+    /// For a runtime: the model's header, in a form that our own llama.cpp can read.
     #[serde(default)]
-    pub outline: Option<PathBuf>,
+    pub header: PathBuf,
     pub socket: PathBuf,
     pub context: usize,
     pub threads: Threads,
@@ -22,12 +22,6 @@ pub struct WorkerSpec {
     pub drops_page_cache: bool,
     pub prompt_cache: CacheSpec,
     pub chat: ChatSpec,
-}
-
-impl WorkerSpec {
-    pub fn header(&self) -> &Path {
-        self.outline.as_ref().unwrap_or(&self.model_files[0])
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +70,7 @@ pub struct Loaded {
     pub context: usize,
     pub tool_mode: String,
     pub reasons: bool,
+    pub sees: bool,
 }
 
 /// What a worker is doing.

@@ -45,7 +45,7 @@ pub struct Chunk {
     pub invalid_calls: Option<u64>,
 }
 
-/// A chat's text is in `delta`, and a completion's in `text`.
+/// A chat's text is in `delta`, and a completion's in `text`. An encoder gives a `vector` for each input.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ChunkChoice {
@@ -54,6 +54,8 @@ pub struct ChunkChoice {
     pub delta: Option<Delta>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vector: Option<Vec<f32>>,
     pub logprobs: Option<Logprobs>,
     pub finish_reason: Option<FinishReason>,
     /// The one of the request's `stop` that ended a chat's answer.
@@ -66,6 +68,7 @@ impl ChunkChoice {
         self.delta.as_ref().is_some_and(|delta| *delta != Delta::default())
             || self.text.as_ref().is_some_and(|text| !text.is_empty())
             || self.logprobs.is_some()
+            || self.vector.is_some()
             || self.stop_string.is_some()
     }
 }

@@ -27,26 +27,77 @@ pub struct Generation {
     pub tokenized: Option<TokenizedPrompt>,
     /// Only requests of one scope reuse each other's prompts.
     pub cache_scope: String,
+    #[serde(default)]
+    pub images: Images,
+}
+
+/// The images of a chat. Each one's [place](Self::place) stands in a message's content.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    /// No client can guess it, and it is in letters and digits, which no template escapes.
+    pub mark: String,
+    /// In base64.
+    pub files: Vec<String>,
+}
+
+pub enum Part<'a> {
+    Text(&'a str),
+    Image(usize),
+}
+
+impl Images {
+    pub fn place(&self, index: usize) -> String {
+        format!("{0}{index}{0}", self.mark)
+    }
+
+    pub fn parts<'a>(&self, text: &'a str) -> Vec<Part<'a>> {
+        let part = |(at, piece): (usize, &'a str)| match piece.parse() {
+            Ok(index) if at % 2 == 1 && index < self.files.len() => Part::Image(index),
+            _ => Part::Text(piece),
+        };
+        if self.files.is_empty() {
+            vec![Part::Text(text)]
+        } else {
+            text.split(&self.mark).enumerate().map(part).collect()
+        }
+    }
 }
 
 impl Generation {
+    /// With every option left out.
+    pub fn of(prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            sampling: Sampling::default(),
+            chat: ChatOptions::default(),
+            n: None,
+            top_logprobs: None,
+            max_tokens: None,
+            stop: Vec::new(),
+            tokenized: None,
+            cache_scope: String::new(),
+            images: Images::default(),
+        }
+    }
+
     pub fn choices(&self) -> usize {
         self.n.unwrap_or(1)
     }
 
     /// How many tokens each answer may have.
     pub fn most_output(&self, prompt: &TokenizedPrompt, context: usize) -> usize {
-        self.max_tokens.unwrap_or(usize::MAX).min(context - prompt.tokens.len())
+        self.max_tokens.unwrap_or(usize::MAX).min(context.saturating_sub(prompt.tokens.len()))
     }
 }
 
 /// With the lengths at which later prompts are likely to depart from this one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenizedPrompt {
+    /// Each position that an image takes holds the complement of its index, which is below zero.
     pub tokens: Vec<i32>,
     /// Where other conversations will: after the system prompt. Zero if there is none.
     pub opening: usize,
-    /// Where this conversation's next turn may.
+    /// Where this conversation's next turn may. For an encoder, where each input ends.
     pub turns: Vec<usize>,
 }
 
@@ -56,6 +107,12 @@ pub enum Prompt {
     Chat(Vec<Message>),
     #[serde(rename = "prompt")]
     Raw(Text),
+    /// Answered with a vector for each.
+    #[serde(rename = "input")]
+    Embed(Vec<Text>),
+    /// Answered with a vector of one score for each document.
+    #[serde(rename = "rerank")]
+    Rerank { query: String, documents: Vec<String> },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,19 +159,13 @@ mod tests {
     #[test]
     fn a_generation_is_an_openai_request_on_the_wire() {
         let generation = Generation {
-            prompt: Prompt::Chat(vec![Message::new(crate::Role::User, "hi")]),
             sampling: Sampling {
                 temperature: Some(0.5),
                 logit_bias: [("7".into(), 2.0)].into(),
                 ..Sampling::default()
             },
-            chat: ChatOptions::default(),
-            n: None,
-            top_logprobs: None,
-            max_tokens: None,
-            tokenized: None,
-            cache_scope: String::new(),
             stop: vec!["\n".into()],
+            ..Generation::of(Prompt::Chat(vec![Message::new(crate::Role::User, "hi")]))
         };
         let wire = serde_json::to_value(&generation).unwrap();
         assert_eq!(wire["messages"], serde_json::json!([{"role": "user", "content": "hi"}]));

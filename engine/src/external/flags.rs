@@ -118,7 +118,6 @@ pub(super) fn translate(
     flags.need("`batch_tokens`", &["--ubatch-size"], engine.batch_tokens)?;
     flags.kv_cache(engine.kv_cache)?;
     flags.speculation(engine)?;
-    flags.need_file("`projector`", "--mmproj", engine.projector.as_deref())?;
     flags.words.extend(help.known(&[
         &["--jinja"],
         &["--parallel-tool-calls"],

@@ -98,7 +98,7 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     if std::os::unix::process::parent_id() != running.pid {
         return Ok(());
     }
-    let model = Arc::new(Model::load_vocabulary(spec.header()).map_err(StartError::Load)?);
+    let model = Arc::new(Model::load_vocabulary(&spec.header).map_err(StartError::Load)?);
     let format = Arc::new(ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?);
     let catalog = Identity::of_files(&spec.model_files).and_then(|identity| Catalog::new(identity, None));
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
@@ -122,6 +122,7 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
         context: spec.context,
         tool_mode: if format.tool_mode() == "native" { "native" } else { "none" }.into(),
         reasons: format.reasons(),
+        sees: false,
     }));
     let mut relay = Relay::new(link, &format, &catalog, spec.context);
     next_job.into_iter().for_each(|job| tasks.block_on(relay.run(job)));

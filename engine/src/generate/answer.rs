@@ -87,7 +87,15 @@ impl<'a> Answer<'a> {
         }
         let finish_reason = self.finish_reason(ending)?;
         let stop_string = self.reader.as_ref().and_then(ReplyReader::stop_string);
-        let choice = ChunkChoice { index: self.index, delta, text, logprobs, finish_reason, stop_string };
+        let choice = ChunkChoice {
+            index: self.index,
+            delta,
+            text,
+            logprobs,
+            finish_reason,
+            stop_string,
+            vector: None,
+        };
         let has_news = choice.has_output() || finish_reason.is_some();
         Ok((token.filter(|_| finish_reason.is_none()), has_news.then_some(choice)))
     }

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use numaserve_llama::{DecodeError, Model};
+use numaserve_llama::{Context, DecodeError, Model, Projector};
 use numaserve_protocol::{
     Chunk, CompletionDetails, ErrorDetail, Generation, Prompt, PromptDetails, Timings, TokenizedPrompt, Usage,
 };
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::Sequence;
 use crate::chat::ChatFormat;
 use crate::grammar::Vocabulary;
 use crate::sampler::{Sampler, SamplerDefaults};
+use crate::{Sequence, picture};
 use answer::{Answer, Reading};
 
 pub(crate) struct Job {
@@ -63,6 +63,7 @@ pub(crate) struct Generator<'model> {
     sequence: Sequence<'model>,
     defaults: SamplerDefaults,
     context: usize,
+    pub projector: Option<Arc<Projector>>,
 }
 
 impl<'model> Generator<'model> {
@@ -73,7 +74,7 @@ impl<'model> Generator<'model> {
         context: usize,
     ) -> Self {
         let (vocabulary, defaults) = (Vocabulary::of(model), SamplerDefaults::of(model));
-        Self { model, format, vocabulary, sequence, defaults, context }
+        Self { model, format, vocabulary, sequence, defaults, context, projector: None }
     }
 
     pub(crate) fn run(&mut self, job: Job) {
@@ -87,7 +88,7 @@ impl<'model> Generator<'model> {
         let (Job { request, cancel, .. }, prompt) = (job, &job.prompt.tokens);
         let syntax = match &request.prompt {
             Prompt::Chat(messages) => Some(self.format.syntax(messages, &request.chat)?),
-            Prompt::Raw(_) => None,
+            _ => None,
         };
         let markers =
             syntax.as_ref().map_or_else(Vec::new, |syntax| self.vocabulary.controls_in(&syntax.markup));
@@ -105,7 +106,16 @@ impl<'model> Generator<'model> {
             (None::<(usize, Duration)>, 0, 0, 0);
         for index in 0..request.choices() {
             // After the first answer this goes back to the end of the prompt, which it has just computed.
-            let (cached_tokens, logits) = self.sequence.prefill(&job.prompt, &request.cache_scope, cancel)?;
+            let (cached_tokens, logits) = if request.images.files.is_empty() {
+                self.sequence.prefill(&job.prompt, &request.cache_scope, cancel)?
+            } else {
+                let show = |context: &mut Context, index: usize| -> Result<(), Failure> {
+                    let projector = self.projector.as_ref().expect("the prompt was read with one");
+                    let image = picture::decode(index, &request.images.files[index])?;
+                    Ok(context.decode_image(projector, image.dimensions().into(), &image, cancel)?)
+                };
+                (0, self.sequence.prefill_with_images(prompt, cancel, show)?)
+            };
             first_prefill.get_or_insert((cached_tokens, started.elapsed()));
             let mut answer = Answer::new(
                 reading,

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use numaserve_llama::{ContextSettings, Extent, MemoryUse};
+use numaserve_llama::{ContextSettings, Encoder, Extent, MemoryUse, Projector, Purpose};
 use numaserve_protocol::measure::Footprint;
 use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, EngineSpec, KernelChoice};
 
@@ -11,10 +11,12 @@ use super::MeasureError;
 use crate::chat::ChatFormat;
 use crate::prompt::PromptReader;
 use crate::worker::StartError;
-use crate::{Drafting, Models, external};
+use crate::{Drafting, Models, external, picture};
 
 /// A context that nobody chose is at least this long, or as long as the model's own.
 const SHORTEST_CONTEXT: usize = 4096;
+/// An encoder's buffers grow with the square of its context, so one that nobody chose is at most this long.
+const LONGEST_ENCODER_CONTEXT: usize = 2048;
 /// Our operators' rounded copies of their inputs take at most one part in this many of llama.cpp's buffers.
 const WORKSPACE_PART: u64 = 5;
 /// Code that has not run yet, graphs, and each thread's stack and scratch.
@@ -33,10 +35,11 @@ pub(super) fn footprints(
     let engine = &EngineSpec { kernels, ..engine.clone() };
     let models = &Models::open(path, engine, Extent::Outline, &mut |_| {})?;
     let model = &models.main;
-    let trained = model.trained_context();
+    let (trained, generates) = (model.trained_context(), model.purpose() == Purpose::Generate);
     let contexts: Vec<_> = match context {
         Some(context) if context > trained => return Err(MeasureError::BeyondTraining(trained)),
         Some(context) => vec![context],
+        None if !generates => vec![trained.min(LONGEST_ENCODER_CONTEXT)],
         None => {
             let doubling = std::iter::successors(Some(SHORTEST_CONTEXT), |context| context.checked_mul(2));
             doubling.take_while(|&context| context < trained).chain([trained]).collect()
@@ -46,18 +49,25 @@ pub(super) fn footprints(
         // With these, this process holds all that a worker does but its buffers.
         let format = ChatFormat::new(model, &ChatSpec::default()).map_err(StartError::Chat)?;
         let _reader = PromptReader::new(Arc::clone(model), format.into(), trained);
-        let _contexts = models.contexts(outline_settings(contexts[0].min(SHORTEST_CONTEXT)))?;
+        let _contexts = generates
+            .then(|| models.contexts(outline_settings(contexts[0].min(SHORTEST_CONTEXT))))
+            .transpose()?;
         procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
     };
 
-    let checkpoint = checkpoint_bytes(models)?;
+    let checkpoint = if generates { checkpoint_bytes(models)? } else { 0 };
+    // One image may be read while another is computed.
+    let images =
+        models.with_projector(Projector::bytes)?.map_or(0, |bytes| bytes + 2 * picture::MOST_DECODING_BYTES);
     let (processes, checkpoints) = match engine.runtime {
         Some(_) => (2, external::CHECKPOINTS),
         None => (1, u64::from(engine.speculation.is_some())),
     };
-    let draft_logits = (engine.most_drafted() * model.vocabulary_size() * size_of::<f32>()) as u64;
     let footprint = |context| {
         let MemoryUse { weights, state, compute } = memory_use(models, context)?;
+        // llama.cpp keeps room for an encoder's logits too.
+        let rows = if generates { engine.most_drafted() } else { context };
+        let outputs = (rows * (model.vocabulary_size() + model.output_width()) * size_of::<f32>()) as u64;
         // The largest tensors load first, so only one that outweighs all the rest makes loading the peak.
         let loading = (2 * model.largest_repacked_bytes()).saturating_sub(weights + state);
         Ok(Footprint {
@@ -66,7 +76,8 @@ pub(super) fn footprints(
             state,
             compute: (compute
                 + compute / WORKSPACE_PART
-                + draft_logits
+                + outputs
+                + images
                 + checkpoints * checkpoint.min(state))
             .max(loading),
             prompt_cache: least_cache(checkpoint.min(state), state / context as u64),
@@ -90,6 +101,9 @@ fn outline_settings(tokens: usize) -> ContextSettings {
 }
 
 fn memory_use(models: &Models, tokens: usize) -> Result<MemoryUse, MeasureError> {
+    if models.main.purpose() != Purpose::Generate {
+        return Ok(Encoder::new(&models.main, outline_settings(tokens))?.memory_use()?);
+    }
     let (context, drafting) = models.contexts(outline_settings(tokens))?;
     let main = context.memory_use()?;
     let draft = match drafting {

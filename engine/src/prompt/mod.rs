@@ -1,14 +1,16 @@
 //! Turns a request into tokens, or says what is wrong with it.
 
 mod convert;
+mod images;
+mod inputs;
 mod masks;
 
 use std::sync::Arc;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use numaserve_llama::{Model, Token};
+use numaserve_llama::{Model, Projector, Token};
 use numaserve_protocol::{
-    ChatOptions, ErrorDetail, Generation, Message, Prompt, Role, Text, TokenizedPrompt, ToolCall,
+    ChatOptions, ErrorDetail, Generation, Images, Message, Prompt, Role, Text, TokenizedPrompt, ToolCall,
 };
 
 use crate::chat::ChatFormat;
@@ -29,6 +31,7 @@ pub(crate) struct PromptReader {
     longest_token: usize,
     pub context: usize,
     pub is_for_runtime: bool,
+    pub projector: Option<Arc<Projector>>,
 }
 
 impl PromptReader {
@@ -59,10 +62,12 @@ impl PromptReader {
             format,
             context,
             is_for_runtime: false,
+            projector: None,
         }
     }
 
     pub(crate) fn read(&self, request: &Generation) -> Result<TokenizedPrompt, ErrorDetail> {
+        self.check_purpose(&request.prompt)?;
         let mut biased = request.sampling.logit_bias.keys();
         if let Some(key) = biased.find(|key| !key.parse().is_ok_and(|id| self.model.has_token(id))) {
             return Err(self.unknown_token(key).with_param("logit_bias"));
@@ -71,8 +76,10 @@ impl PromptReader {
             refuse_what_is_lost(request, &self.format, |text| self.spellings.controls.is_match(text))?;
         }
         let (param, prompt) = match &request.prompt {
-            Prompt::Chat(messages) => ("messages", self.read_chat(messages, &request.chat)),
+            Prompt::Chat(messages) => ("messages", self.read_chat(messages, &request.chat, &request.images)),
             Prompt::Raw(text) => ("prompt", self.read_raw(text)),
+            Prompt::Embed(inputs) => ("input", self.read_inputs(inputs)),
+            Prompt::Rerank { query, documents } => ("documents", self.read_pairs(query, documents)),
         };
         prompt.map_err(|error| if error.param.is_some() { error } else { error.with_param(param) })
     }
@@ -83,16 +90,23 @@ impl PromptReader {
                 self.check_bytes(text.len())?;
                 self.tokenize(text, true, true)?
             }
-            Text::Tokens(tokens) => match tokens.iter().find(|&&token| !self.model.has_token(token)) {
-                Some(token) => return Err(self.unknown_token(&token.to_string())),
-                None => tokens.clone(),
-            },
+            Text::Tokens(tokens) => self.known_tokens(tokens)?,
         };
         self.check_length(&tokens)?;
         Ok(TokenizedPrompt { opening: 0, turns: vec![tokens.len().saturating_sub(UNSETTLED_TOKENS)], tokens })
     }
 
-    fn read_chat(&self, messages: &[Message], options: &ChatOptions) -> Result<TokenizedPrompt, ErrorDetail> {
+    fn known_tokens(&self, tokens: &[Token]) -> Result<Vec<Token>, ErrorDetail> {
+        let unknown = tokens.iter().find(|&&token| !self.model.has_token(token));
+        unknown.map_or_else(|| Ok(tokens.into()), |token| Err(self.unknown_token(&token.to_string())))
+    }
+
+    fn read_chat(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+        images: &Images,
+    ) -> Result<TokenizedPrompt, ErrorDetail> {
         let bytes = |message: &Message| {
             // Each call and each message takes a token at the least.
             let call = |call: &ToolCall| {
@@ -119,6 +133,9 @@ impl PromptReader {
         let options = masks.hide_in_options(options);
         let rendered = self.format.render(&messages, &options)?;
         self.check_bytes(rendered.len() - masks.bytes_in(&rendered))?;
+        if !images.files.is_empty() {
+            return self.read_with_images(&rendered, images, &masks);
+        }
         let tokens = self.tokenize_masked(&rendered, true, &masks)?;
         self.check_length(&tokens)?;
 

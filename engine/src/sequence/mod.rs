@@ -1,6 +1,7 @@
 //! The tokens that a context holds, and the shortest way from there, or from the cache, to the next prompt.
 
 mod advance;
+mod images;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};

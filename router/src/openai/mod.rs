@@ -5,6 +5,7 @@ mod fields;
 mod hazards;
 mod request;
 mod response;
+mod retrieval;
 mod tokens;
 
 use std::sync::Arc;
@@ -29,6 +30,7 @@ use fields::shortened;
 pub(crate) use hazards::hazard_in;
 pub(crate) use request::{MOST_MESSAGES, MOST_SCHEMA_BYTES, MOST_TOOLS};
 use response::Reply;
+pub(crate) use retrieval::{embeddings, rerank};
 pub(crate) use tokens::{detokenize, tokenize};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -130,11 +130,10 @@ fn timings(Finish { usage, timings, .. }: &Finish) -> Value {
     let Some(timings) = timings else { return Value::Null };
     let mut all = json!(timings);
     all["cache_n"] = usage.prompt_tokens_details.cached_tokens.into();
-    // The first token comes from the prefill.
-    let decoded = timings.predicted_n.saturating_sub(1);
-    for (phase, tokens, ms) in
-        [("prompt", timings.prompt_n, timings.prompt_ms), ("predicted", decoded, timings.predicted_ms)]
-    {
+    for (phase, tokens, ms) in [
+        ("prompt", timings.prompt_n, timings.prompt_ms),
+        ("predicted", timings.decoded(), timings.predicted_ms),
+    ] {
         all[format!("{phase}_per_token_ms")] = (ms / tokens.max(1) as f64).into();
         all[format!("{phase}_per_second")] = (1e3 * tokens as f64 / ms.max(f64::EPSILON)).into();
     }

@@ -93,7 +93,7 @@ impl<'model> Heads<'model> {
         let mut positions = Vec::from_iter((position..position + tokens.len()).map(c_int));
         // llama.cpp only reads the rows.
         let (embd, pos) = (hidden.as_ptr().cast_mut(), positions.as_mut_ptr());
-        self.context.decode_batch(tokens, 1, cancel, |batch| sys::llama_batch { embd, pos, ..batch })?;
+        self.context.compute_batch(tokens, 1, cancel, |batch| sys::llama_batch { embd, pos, ..batch })?;
         let next = self.context.hidden_states().to_vec();
         Ok((self.context.logits(), next))
     }

@@ -1,6 +1,8 @@
 //! One sequence's state in a model, and the calls that advance or rewind it.
 
+mod encoder;
 mod heads;
+mod projector;
 mod settings;
 mod state;
 
@@ -13,7 +15,9 @@ use std::time::Duration;
 use crate::log::{TextSink, explained};
 use crate::seams::Executor;
 use crate::{LlamaError, Model, Token, Work, c_int, count, sys};
+pub use encoder::{Encoder, Purpose};
 pub use heads::Heads;
+pub use projector::Projector;
 pub use settings::{BATCH_TOKENS, CacheType, ContextSettings};
 use state::Layout;
 pub use state::StateShape;
@@ -50,6 +54,8 @@ pub enum DecodeError {
     Cancelled,
     #[error("the model's state could not be taken back after a draft; turn `speculation` off")]
     CannotRewind,
+    #[error("the model gave numbers that are not finite; try a finer quantization")]
+    NotFinite,
     #[error(transparent)]
     Failed(#[from] LlamaError),
 }
@@ -143,17 +149,18 @@ impl<'model> Context<'model> {
         outputs: usize,
         cancel: &AtomicBool,
     ) -> Result<&mut [f32], DecodeError> {
-        self.decode_batch(tokens, outputs, cancel, |batch| batch)
+        self.compute_batch(tokens, outputs, cancel, |batch| batch)?;
+        Ok(self.logits())
     }
 
     /// What `adjust` adds to the batch must have an entry for each token, and outlive the call.
-    fn decode_batch(
+    fn compute_batch(
         &mut self,
         tokens: &[Token],
         outputs: usize,
         cancel: &AtomicBool,
         adjust: impl FnOnce(sys::llama_batch) -> sys::llama_batch,
-    ) -> Result<&mut [f32], DecodeError> {
+    ) -> Result<(), DecodeError> {
         assert!(self.model.has_weights());
         assert!(!tokens.is_empty() && tokens.len() <= self.batch_tokens && outputs <= tokens.len());
         let mut tokens = tokens.to_vec();
@@ -177,7 +184,7 @@ impl<'model> Context<'model> {
         };
         self.executor.lend(cancel, || explained("llama.cpp could not decode the batch", decode))??;
         (self.outputs, self.hidden.1) = (outputs, self.hidden.0.rows(tokens.len(), outputs));
-        Ok(self.logits())
+        Ok(())
     }
 
     /// What the last [`Self::decode`] returned.

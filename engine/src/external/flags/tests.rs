@@ -79,7 +79,6 @@ fn what_a_runtime_cannot_honour_is_an_error() {
         assert!(
             translated(own, json!({"kv_cache": "Turbo3"})).unwrap_err().contains("does not offer turbo3")
         );
-        assert!(translated(own, json!({"projector": "p"})).unwrap_err().contains("lists no --mmproj"));
     }
     assert!(translated("", json!({})).unwrap_err().contains("only map the weights"));
 }

@@ -5,6 +5,7 @@ use serde_json::value::RawValue;
 
 use super::Fields;
 use super::chat::{MOST_TOOLS, of_type_function};
+use super::content::Gallery;
 use crate::error::ApiError;
 use crate::openai::fields::shortened;
 use crate::openai::hazards::hazard_in;
@@ -13,8 +14,8 @@ pub(crate) const MOST_MESSAGES: usize = 10_000;
 /// The older form of a call has no id of its own.
 const LEGACY_CALL_ID: &str = "function0";
 
-pub(super) fn read(fields: &mut Fields) -> Result<Vec<Message>, ApiError> {
-    let messages = fields.list("messages", 1..=MOST_MESSAGES, message)?;
+pub(super) fn read(fields: &mut Fields, gallery: &Gallery) -> Result<Vec<Message>, ApiError> {
+    let messages = fields.list("messages", 1..=MOST_MESSAGES, |fields| message(fields, gallery))?;
     let messages =
         messages.ok_or_else(|| fields.invalid("messages", "is missing: give a list of messages"))?;
     // Templates drop a result that answers no call.
@@ -30,10 +31,10 @@ pub(super) fn read(fields: &mut Fields) -> Result<Vec<Message>, ApiError> {
     Ok(messages)
 }
 
-fn message(fields: &mut Fields) -> Result<Message, ApiError> {
+fn message(fields: &mut Fields, gallery: &Gallery) -> Result<Message, ApiError> {
     let role = fields.require("role", "`system`, `developer`, `user`, `assistant` or `tool`")?;
     let mut message = Message { role, name: fields.take("name", "a string")?, ..Message::default() };
-    let mut content = content(fields)?;
+    let mut content = gallery.content(fields)?;
     if role == Role::Assistant {
         message.tool_calls = fields.list("tool_calls", 0..=MOST_TOOLS, call)?.unwrap_or_default();
         let legacy = fields.object("function_call", function_call)?;
@@ -51,24 +52,9 @@ fn message(fields: &mut Fields) -> Result<Message, ApiError> {
     }
     fields.ignore(&["annotations", "parsed", "cache_control"]);
     fields.ignore_if("tool_calls", "[]");
-    let content = content
-        .ok_or_else(|| fields.invalid("content", "is missing: give a string or a list of text parts"))?;
+    let content =
+        content.ok_or_else(|| fields.invalid("content", "is missing: give a string or a list of parts"))?;
     Ok(Message { content, ..message })
-}
-
-fn content(message: &mut Fields) -> Result<Option<String>, ApiError> {
-    if !message.is_list("content") {
-        return message.take("content", "a string or a list of text parts");
-    }
-    let text_of = |part: &mut Fields| {
-        let kind: String = part.require("type", "`text`")?;
-        if kind != "text" && kind != "refusal" {
-            return Err(part.invalid("type", "must be `text`: this server takes no other kind of content"));
-        }
-        part.ignore(&["cache_control"]);
-        part.require::<String>(&kind, "a string")
-    };
-    Ok(message.list("content", 0..=MOST_MESSAGES, text_of)?.map(|parts| parts.join("\n")))
 }
 
 fn call(fields: &mut Fields) -> Result<ToolCall, ApiError> {

@@ -1,6 +1,7 @@
 //! Validates a chat or completion request.
 
 mod chat;
+mod content;
 mod messages;
 mod sampling;
 
@@ -13,6 +14,7 @@ use super::Route;
 use super::fields::Fields;
 use crate::error::ApiError;
 pub(crate) use chat::{MOST_SCHEMA_BYTES, MOST_TOOLS};
+use content::Gallery;
 pub(crate) use messages::MOST_MESSAGES;
 
 const MOST_TOKEN_IDS: usize = 1 << 20;
@@ -65,8 +67,9 @@ pub(super) struct Request {
 
 pub(super) fn parse(route: Route, body: &[u8]) -> Result<Request, ApiError> {
     let fields = &mut Fields::of_body(body)?;
+    let gallery = Gallery::default();
     let (prompt, chat) = match route {
-        Route::Chat => (Prompt::Chat(messages::read(fields)?), chat::read(fields)?),
+        Route::Chat => (Prompt::Chat(messages::read(fields, &gallery)?), chat::read(fields)?),
         Route::Completion => (Prompt::Raw(raw_prompt(fields)?), ChatOptions::default()),
     };
     let mut limit = |name| fields.take::<NonZeroUsize>(name, "a whole number of at least 1");
@@ -81,6 +84,7 @@ pub(super) fn parse(route: Route, body: &[u8]) -> Result<Request, ApiError> {
         stop: sampling::stops(fields)?,
         tokenized: None,
         cache_scope: String::new(),
+        images: gallery.into_images(),
     };
     let echo = match (&generation.prompt, generation.top_logprobs) {
         (Prompt::Raw(Text::String(text)), None) if fields.flag("echo")? => text.clone(),

@@ -53,7 +53,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (r#""messages": [{"role": "user"}]"#, "messages[0].content"),
         (r#""messages": [{"role": "assistant", "tool_calls": [{}]}]"#, "messages[0].tool_calls[0].function"),
         (
-            r#""messages": [{"role": "user", "content": [{"type": "image_url"}]}]"#,
+            r#""messages": [{"role": "user", "content": [{"type": "input_audio"}]}]"#,
             "messages[0].content[0].type",
         ),
     ] {

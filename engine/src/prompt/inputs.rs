@@ -1,0 +1,95 @@
+//! The inputs of an encoder, as tokens one after another.
+
+use numaserve_llama::{Purpose, Token};
+use numaserve_protocol::{ErrorDetail, Prompt, Text, TokenizedPrompt};
+
+use super::PromptReader;
+
+/// Of all of a request's inputs together, since it holds its replica to the end.
+const MOST_TOKENS: usize = 300_000;
+
+impl PromptReader {
+    pub(super) fn check_purpose(&self, prompt: &Prompt) -> Result<(), ErrorDetail> {
+        let work = match (self.model.purpose(), prompt) {
+            (Purpose::Generate, Prompt::Chat(_) | Prompt::Raw(_))
+            | (Purpose::Embed, Prompt::Embed(_))
+            | (Purpose::Rerank, Prompt::Rerank { .. }) => return Ok(()),
+            (Purpose::Generate, _) => "generates text",
+            (Purpose::Embed, _) => "gives embeddings, at /v1/embeddings",
+            (Purpose::Rerank, _) => "ranks documents, at /v1/rerank",
+        };
+        let message = format!("this model only {work}; name another in `model` (/v1/models lists them)");
+        Err(ErrorDetail::invalid(message).with_param("model").with_code("wrong_kind_of_model"))
+    }
+
+    /// Token ids are taken as they are, with nothing put around them.
+    pub(super) fn read_inputs(&self, inputs: &[Text]) -> Result<TokenizedPrompt, ErrorDetail> {
+        let read = |(index, input): (usize, &Text)| match input {
+            Text::String(text) => self.tokenize_input(text, &format!("input[{index}]")),
+            Text::Tokens(tokens) => self.known_tokens(tokens),
+        };
+        self.join("input", inputs.iter().enumerate().map(read))
+    }
+
+    /// The prompt's `opening` is the length of the query.
+    pub(super) fn read_pairs(
+        &self,
+        query: &str,
+        documents: &[String],
+    ) -> Result<TokenizedPrompt, ErrorDetail> {
+        let query = self.tokenize_input(query, "query")?;
+        // BERT parts the two by one separator, and RoBERTa by two.
+        let separator = query.last().copied().filter(|_| !self.model.has_segments());
+        let pair = |(index, document): (usize, &String)| {
+            let document = self.tokenize_input(document, &format!("documents[{index}]"))?;
+            Ok(query.iter().copied().chain(separator).chain(document.into_iter().skip(1)).collect())
+        };
+        Ok(TokenizedPrompt {
+            opening: query.len(),
+            ..self.join("documents", documents.iter().enumerate().map(pair))?
+        })
+    }
+
+    fn tokenize_input(&self, text: &str, param: &str) -> Result<Vec<Token>, ErrorDetail> {
+        // Spaces and unknown words take few tokens, so this bound on the work is a loose one.
+        if text.len() > 4 * self.context * self.longest_token {
+            return Err(self.input_too_long(param, &format!("{} bytes", text.len())));
+        }
+        let tokens = self.model.tokenize(text, true, false);
+        tokens.map_err(|error| {
+            ErrorDetail::invalid(format!("`{param}` cannot be tokenized ({error})")).with_param(param)
+        })
+    }
+
+    fn join(
+        &self,
+        list: &str,
+        inputs: impl Iterator<Item = Result<Vec<Token>, ErrorDetail>>,
+    ) -> Result<TokenizedPrompt, ErrorDetail> {
+        let mut prompt = TokenizedPrompt::default();
+        for (index, input) in inputs.enumerate() {
+            let (input, param) = (input?, || format!("{list}[{index}]"));
+            if input.is_empty() {
+                return Err(ErrorDetail::invalid(format!("`{}` has no tokens", param())).with_param(param()));
+            } else if input.len() > self.context {
+                let with_query = if list == "documents" { " with the query" } else { "" };
+                return Err(self.input_too_long(&param(), &format!("{} tokens{with_query}", input.len())));
+            } else if prompt.tokens.len() + input.len() > MOST_TOKENS {
+                let message =
+                    format!("`{list}` has over {MOST_TOKENS} tokens in all; send it in several requests");
+                return Err(ErrorDetail::invalid(message).with_param(list));
+            }
+            prompt.tokens.extend(input);
+            prompt.turns.push(prompt.tokens.len());
+        }
+        Ok(prompt)
+    }
+
+    fn input_too_long(&self, param: &str, length: &str) -> ErrorDetail {
+        let message = format!(
+            "`{param}` has {length}, but this model takes at most {} tokens; split the text",
+            self.context
+        );
+        ErrorDetail::invalid(message).with_param(param).with_code("context_length_exceeded")
+    }
+}

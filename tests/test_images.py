@@ -1,0 +1,99 @@
+"""Images in chat, on a tiny random model and projector. check_vision.py has a trained pair."""
+
+import base64
+import resource
+import shutil
+import socket
+
+import pytest
+from chatting import refusal, user
+from pictures import data_url, png, showing
+
+from daemon import BAD_INPUT, TINY, TINY_MODELS, Daemon, assert_refused, reported, run
+
+PROJECTOR = TINY_MODELS / "heads/projector.gguf"
+RED, BLUE = png((255, 0, 0)), png((0, 0, 255))
+MODEL = "[[model]]\nreplicas = 1\ncontext = 512\n"
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    shutil.copy(PROJECTOR, folder / "MMProj-F32.gguf")
+    with Daemon(shutil.copy(TINY, folder), config=f'{MODEL}speculation = "ngram"') as daemon:
+        yield daemon
+
+
+def odds(daemon, messages):
+    answer = daemon.chat(messages, max_tokens=4, ignore_eos=True, logprobs=True)
+    return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]], answer
+
+
+def test_the_answer_follows_the_pixels_and_never_the_cache(seeing):
+    red, first = odds(seeing, showing(RED))
+    assert red != odds(seeing, showing(BLUE))[0] and odds(seeing, showing(RED, BLUE))[0] != odds(seeing, showing(BLUE, RED))[0]
+    again, second = odds(seeing, showing(RED))
+    assert again == red and second["usage"] == first["usage"]
+    assert odds(seeing, showing(png((0, 0, 0, 0))))[0] == odds(seeing, showing(png((255, 255, 255))))[0]
+
+
+def test_text_turns_are_drafted_and_cached_between_images(seeing):
+    text = user("ab ab ab " * 20)
+    before = seeing.chat(text, max_tokens=40, ignore_eos=True)
+    odds(seeing, showing(RED))
+    after = seeing.chat(text, max_tokens=40, ignore_eos=True)
+    assert after["choices"] == before["choices"] and after["usage"]["prompt_tokens_details"]["cached_tokens"] > 128
+    assert seeing.chat(text, max_tokens=40, logit_bias={"70": 100})["timings"]["draft_n_accepted"] > 0
+
+
+def test_the_other_dialects_show_the_same_image(seeing):
+    _, chat = odds(seeing, showing(RED, text="Look"))
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(RED).decode()}
+    content = [{"type": "image", "source": source}, {"type": "text", "text": "Look"}]
+    counted = seeing.http.post("/v1/messages/count_tokens", json={"model": "llama", "messages": user(content)})
+    content = [{"type": "input_image", "image_url": data_url(RED)}, {"type": "input_text", "text": "Look"}]
+    response = seeing.client.responses.create(model="llama", input=user(content), max_output_tokens=16)
+    assert counted.json()["input_tokens"] == response.usage.input_tokens == chat["usage"]["prompt_tokens"]
+
+
+def test_bad_images_are_refused_with_the_cause_under_a_cap_on_memory(seeing):
+    pid = seeing.replicas()[0]["pid"]
+    with open(f"/proc/{pid}/status") as status:
+        held = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
+    resource.prlimit(pid, resource.RLIMIT_DATA, (held + (400 << 20),) * 2)
+    for files, cause in [
+        ([RED[:60]], "image 1 is broken"),
+        ([RED, b"<svg/>"], "image 2 is not a PNG"),
+        (["data:image/png;base64,@@@@"], "not valid base64"),
+        ([png((0, 0, 0), 30_000, 30_000, rows=1)], "30000 by 30000 pixels"),
+        ([png((0, 0, 0), 9000, 1)], "8192 on a side"),
+        ([RED + bytes(11 << 20)], "limit of 10 MiB"),
+        ([RED] * 33, "an image too many"),
+        ([RED] * 32, "the context holds 512"),
+    ]:
+        assert cause in refusal(seeing, messages=showing(*files))["message"]
+    for sides in [(4096, 4096), (1, 1), (8192, 1)]:
+        odds(seeing, showing(png((0, 90, 0, 200), *sides)))
+    assert seeing.replicas()[0]["pid"] == pid
+
+
+def test_a_url_is_never_fetched(seeing):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"
+        assert "fetches nothing" in refusal(seeing, messages=showing(url))["message"]
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_a_projector_that_does_not_fit_is_an_error_only_if_it_was_named(tmp_path):
+    shutil.copy(PROJECTOR, tmp_path / "mmproj.gguf")
+    model, config = shutil.copy(TINY_MODELS / "gemma3.gguf", tmp_path), tmp_path / "numaserve.toml"
+    with Daemon(model, config=MODEL) as daemon:
+        assert "no `projector` that fits" in refusal(daemon, messages=showing(RED))["message"]
+    config.write_text(f'{MODEL}projector = "{PROJECTOR}"')
+    result = run("serve", model, "--config", config, "--listen", "127.0.0.1:0")
+    assert_refused(result, BAD_INPUT, "`projector` cannot be used")
+    with_it = reported("plan", TINY, "--config", config)["replicas"][0]["memory"]["compute_bytes"]
+    config.write_text(f'{MODEL}projector = "None"')
+    assert with_it > reported("plan", TINY, "--config", config)["replicas"][0]["memory"]["compute_bytes"] + (100 << 20)

@@ -1,0 +1,91 @@
+"""Embeddings and reranking, against the numbers of sentence-transformers."""
+
+import json
+import math
+import resource
+
+import numpy as np
+import pytest
+from chatting import refusal
+
+from daemon import ROOT, TINY, Daemon, wait_until
+
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = json.loads((ROOT / "engine/tests/fixtures/minilm-reference.json").read_text())["texts"]
+QUERIES = json.loads((ROOT / "engine/tests/fixtures/ms-marco-reference.json").read_text())["queries"]
+
+
+@pytest.fixture(scope="module")
+def stack():
+    config = f'[[model]]\nsource = "{TINY}"\ncontext = 32768\nreplicas = 1\n[[model]]\nsource = "{EMBEDDER}"\nreplicas = 1'
+    with Daemon(config=config) as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with Daemon(RERANKER, "--replicas", "1") as daemon:
+        yield daemon
+
+
+def embedded(daemon, inputs, **options):
+    answer = daemon.client.embeddings.create(model=EMBEDDER, input=inputs, **options)
+    assert [item.index for item in answer.data] == list(range(len(answer.data)))
+    return np.array([item.embedding for item in answer.data]), answer.usage.prompt_tokens
+
+
+def test_embeddings_agree_with_the_reference_in_every_form(stack):
+    vectors, tokens = embedded(stack, [case["text"] for case in TEXTS])
+    cosines = (vectors * [case["embedding"] for case in TEXTS]).sum(axis=1)
+    print("lowest cosine", cosines.min())
+    assert cosines.min() >= 0.999 and np.linalg.norm(vectors, axis=1) == pytest.approx(1, abs=1e-5)
+    assert tokens == sum(len(case["tokens"]) for case in TEXTS)
+    from_ids, _ = embedded(stack, [case["tokens"] for case in TEXTS], encoding_format="float")
+    assert np.allclose(from_ids, vectors, atol=1e-7)
+    for alone in (TEXTS[1]["text"], TEXTS[1]["tokens"]):
+        assert np.array_equal(embedded(stack, alone)[0], vectors[1:2])
+
+
+def test_embeddings_do_not_wait_behind_a_chat(stack):
+    with stack.unread_request():
+        wait_until(lambda: stack.states()[0] == "busy")
+        embedded(stack, "Hello")
+        assert stack.states()[0] == "busy"
+    stack.wait_until_idle()
+
+
+def test_bad_inputs_are_refused_with_the_cause_under_a_cap_on_memory(stack):
+    pid = stack.replicas()[1]["pid"]
+    with open(f"/proc/{pid}/status") as status:
+        held = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
+    resource.prlimit(pid, resource.RLIMIT_DATA, (held + (200 << 20),) * 2)
+    for fields, param, cause in [
+        ({"input": ["fine", "word " * 600]}, "input[1]", "602 tokens, but this model takes at most 512"),
+        ({"input": "word " * 3_000_000}, "input[0]", "at most 512"),
+        ({"input": [[101] * 500] * 700}, "input", "several requests"),
+        ({"input": ["a"] * 2049}, "input", "1 to 2048"),
+        ({"input": []}, "input", "1 to 2048"),
+        ({"input": [[]]}, "input[0]", "no tokens"),
+        ({"input": [10**6]}, "input", "not a token id"),
+        ({"input": ["a", 1]}, "input", "must be"),
+        ({"input": "a", "dimensions": 8}, "dimensions", "not supported"),
+        ({"input": "a", "model": "llama"}, "model", "only generates text"),
+    ]:
+        response = stack.http.post("/v1/embeddings", json={"model": EMBEDDER, **fields})
+        error = response.json()["error"]
+        assert (response.status_code, error["param"]) == (400, param) and cause in error["message"]
+    assert "/v1/embeddings" in refusal(stack, model=EMBEDDER)["message"]
+    assert embedded(stack, "word " * 510)[1] == 512 and stack.replicas()[1]["pid"] == pid
+
+
+@pytest.mark.parametrize("case", QUERIES, ids=lambda case: case["query"])
+def test_the_reranker_orders_as_its_reference_does(reranker, case):
+    texts, logits = zip(*((document["text"], document["logit"]) for document in case["documents"]), strict=True)
+    asked = {"query": case["query"], "documents": texts}
+    results = reranker.http.post("/v1/rerank", json=asked).json()["results"]
+    assert [result["index"] for result in results] == sorted(range(len(texts)), key=lambda at: -logits[at])
+    for result in results:
+        score = result["relevance_score"]
+        assert math.log(score / (1 - score)) == pytest.approx(logits[result["index"]], abs=0.2)
+    [best] = reranker.http.post("/v1/rerank", json={**asked, "top_n": 1, "return_documents": True}).json()["results"]
+    assert best == {**results[0], "document": {"text": texts[best["index"]]}}
