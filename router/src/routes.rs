@@ -78,7 +78,7 @@ async fn receive(State(app): State<Arc<App>>, mut request: Request, next: Next) 
 
 async fn no_route(uri: Uri) -> ApiError {
     let message = format!(
-        "there is no route {}; an OpenAI client's base URL must end in /v1, and an Anthropic client's must not",
+        "there is no route {}; an OpenAI client's base URL must end in /v1, and an Anthropic one's must not",
         uri.path()
     );
     ApiError::new(StatusCode::NOT_FOUND, ErrorDetail::invalid(message))

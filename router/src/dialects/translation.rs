@@ -114,9 +114,9 @@ impl Translation {
             for (ours, theirs) in [("name", "name"), ("parameters", schema_field)] {
                 self.origins.note(format!("tools[{index}].function.{ours}"), &format!("{origin}.{theirs}"));
             }
-            functions.push(json!({
-                "function": {"name": name, "description": description, "parameters": parameters, "strict": strict},
-            }));
+            functions.push(json!({"function": {
+                "name": name, "description": description, "parameters": parameters, "strict": strict,
+            }}));
         }
         self.set("tools", functions, "tools");
     }

@@ -85,7 +85,7 @@ impl Turn {
         Self { role: Role::Tool, content, tool_call_id: Some(call_id), origin, ..Self::default() }
     }
 
-    /// Makes one turn of each run whose role is among `roles`: a chat has in one what the others have in several.
+    /// Makes one turn of each run whose role is among `roles`: a chat has no items or blocks.
     pub(super) fn joined(turns: impl IntoIterator<Item = Self>, roles: &[Role]) -> Vec<Self> {
         let mut joined = Vec::<Self>::new();
         for turn in turns {

@@ -26,13 +26,15 @@ impl Voice for MessageVoice {
 
     fn change(&mut self, answer: &Answer, index: usize, change: Change) -> Vec<Value> {
         let Block { kind, text, .. } = &answer.blocks[index];
-        let delta = |kind: &str, field: &str, text: String| json!({"type": "content_block_delta", "index": index, "delta": {"type": kind, field: text}});
+        let delta = |kind: &str, field: &str, text: String| {
+            let delta = json!({"type": kind, field: text});
+            json!({"type": "content_block_delta", "index": index, "delta": delta})
+        };
         let stop = || json!({"type": "content_block_stop", "index": index});
         match (change, kind) {
             (Change::Opened, _) => {
-                vec![
-                    json!({"type": "content_block_start", "index": index, "content_block": self.block(kind, "")}),
-                ]
+                let block = self.block(kind, "");
+                vec![json!({"type": "content_block_start", "index": index, "content_block": block})]
             }
             (Change::Grew(_), Kind::Reasoning) if self.hides_thinking => Vec::new(),
             (Change::Grew(more), Kind::Reasoning) => vec![delta("thinking_delta", "thinking", more)],
@@ -80,12 +82,14 @@ impl Voice for MessageVoice {
 impl MessageVoice {
     fn message(&self, answer: &Answer, usage: Usage) -> Value {
         let cached = usage.prompt_tokens_details.cached_tokens;
+        let thought = usage.completion_tokens_details.reasoning_tokens;
+        let blocks = answer.blocks.iter().map(|block| self.block(&block.kind, &block.text));
         json!({
             "id": format!("msg_{}", answer.request_id),
             "type": "message",
             "role": "assistant",
             "model": answer.model,
-            "content": Value::from_iter(answer.blocks.iter().map(|block| self.block(&block.kind, &block.text))),
+            "content": Value::from_iter(blocks),
             "stop_reason": null,
             "stop_sequence": answer.stop_string,
             "usage": {
@@ -93,7 +97,7 @@ impl MessageVoice {
                 "cache_creation_input_tokens": 0,
                 "cache_read_input_tokens": cached,
                 "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"thinking_tokens": usage.completion_tokens_details.reasoning_tokens},
+                "output_tokens_details": {"thinking_tokens": thought},
             },
         })
     }

@@ -12,7 +12,7 @@ use crate::dialects::turn::{Image, Part, Turn, text_or_list};
 use crate::error::ApiError;
 use crate::openai::{Fields, MOST_MESSAGES};
 
-/// Claude Code sends a header as a system block. It differs between conversations, which would share no cache.
+/// Claude Code sends a header as a system block. It varies, so conversations would share no cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 /// A chat's result has no flag for it.
 const TOOL_FAILED: &str = "The tool failed:";
@@ -27,8 +27,20 @@ pub(super) fn read(
     let messages = fields.list("messages", 1..=MOST_MESSAGES, |message| reader.message(message))?;
     let messages =
         messages.ok_or_else(|| fields.invalid("messages", "is missing: give a list of messages"))?;
-    let turns = system.into_iter().chain(messages.into_iter().flatten());
+    let last_of_user = messages.iter().rposition(|message| message.role == Role::User);
+    let shown = |(index, message): (usize, Message)| {
+        (!message.is_cleared_by_user || Some(index) > last_of_user).then_some(message.turns)
+    };
+    let turns = system.into_iter().chain(messages.into_iter().enumerate().filter_map(shown).flatten());
     Ok((Turn::joined(turns, &[Role::System, Role::User, Role::Assistant]), reader.loaded_tools.into_inner()))
+}
+
+struct Message {
+    role: Role,
+    /// One for each block.
+    turns: Vec<Turn>,
+    /// The model sees it only until the user's next message.
+    is_cleared_by_user: bool,
 }
 
 struct Reader<'a> {
@@ -47,17 +59,25 @@ impl Reader<'_> {
         Ok((!parts.is_empty()).then(|| Turn::saying(Role::System, parts, "system".into())))
     }
 
-    /// A turn for each block.
-    fn message(&self, fields: &mut Fields) -> Result<Vec<Turn>, ApiError> {
+    fn message(&self, fields: &mut Fields) -> Result<Message, ApiError> {
         const ROLES: &str = "`user`, `assistant` or `system`";
         let (role, origin) = (fields.require("role", ROLES)?, fields.here());
+        let mut message = Message { role, turns: Vec::new(), is_cleared_by_user: false };
         if role == Role::Tool {
             return Err(fields.invalid("role", format_args!("must be {ROLES}")));
         } else if role == Role::System {
-            fields.object("output_config", |config| self.chat.borrow_mut().read_effort(config))?;
+            message.is_cleared_by_user = fields.text("clear_at") == r#""next_user_message""#;
+            fields.ignore_if("clear_at", r#""next_user_message""#);
+            fields.ignore_if("clear_at", r#""never""#);
+            let config =
+                fields.object("output_config", |config| self.chat.borrow_mut().read_effort(config))?;
+            if config.is_some() && fields.text("content") == "null" {
+                return Ok(message);
+            }
         }
         let of_text = |text: String| Turn::saying(role, vec![text.into()], origin);
-        text_or_list(fields, "content", of_text, |block| self.block(role, block))
+        message.turns = text_or_list(fields, "content", of_text, |block| self.block(role, block))?;
+        Ok(message)
     }
 
     fn block(&self, role: Role, fields: &mut Fields) -> Result<Turn, ApiError> {

@@ -20,7 +20,7 @@ pub(super) enum Purpose {
 pub(super) fn translate(body: &[u8], purpose: Purpose) -> Result<(Translated, MessageVoice), ApiError> {
     let fields = &mut Fields::of_body(body)?;
     let mut chat = Translation::begin(fields)?;
-    // In this order, because a message's effort overrides the request's, and thinking that is off overrides both.
+    // In this order: a message's effort overrides the request's, and thinking that is off overrides both.
     fields.limit_bytes("output_config", MOST_SCHEMA_BYTES)?;
     fields.object("output_config", |config| {
         chat.read_effort(config)?;
@@ -56,7 +56,7 @@ pub(super) fn translate(body: &[u8], purpose: Purpose) -> Result<(Translated, Me
 /// Gives whether its text is to be left out of the answer.
 fn read_thinking(fields: &mut Fields, chat: &mut Translation) -> Result<bool, ApiError> {
     const KINDS: &str = "`enabled`, `adaptive` or `disabled`";
-    const DISPLAYS: &str = "`summarized` or `omitted`";
+    const DISPLAYS: &str = "`summarized`, `omitted` or `updates`";
     match fields.require::<String>("type", KINDS)?.as_str() {
         "enabled" => {
             let budget: u32 = fields.require("budget_tokens", "a whole number")?;
@@ -68,7 +68,8 @@ fn read_thinking(fields: &mut Fields, chat: &mut Translation) -> Result<bool, Ap
     }
     match fields.take::<String>("display", DISPLAYS)?.as_deref() {
         None | Some("summarized") => Ok(false),
-        Some("omitted") => Ok(true),
+        // Our models write no updates apart from their thinking, so the two are the same.
+        Some("omitted" | "updates") => Ok(true),
         Some(_) => Err(fields.invalid("display", format_args!("must be {DISPLAYS}"))),
     }
 }

@@ -22,7 +22,9 @@ fn what_claude_code_sends_becomes_the_same_chat() {
         "system": [text("x-anthropic-billing-header: cc_version=2;"), text("Be"), text("brief.")],
         "messages": [
             {"role": "user", "content": "hi"},
-            {"role": "system", "content": [text("Here")], "output_config": {"effort": "low"}},
+            {"role": "system", "content": [text("Here")]},
+            {"role": "system", "output_config": {"effort": "low"}},
+            {"role": "system", "content": "Gone by now", "clear_at": "next_user_message"},
             {"role": "assistant", "content": [
                 {"type": "thinking", "thinking": "", "signature": seal("Hm")},
                 text("On it"),
@@ -31,10 +33,14 @@ fn what_claude_code_sends_becomes_the_same_chat() {
             ]},
             {"role": "user", "content": [
                 {"type": "tool_result", "tool_use_id": "a", "content": "no file", "is_error": true},
-                {"type": "tool_result", "tool_use_id": "b", "content": [{"type": "tool_reference", "tool_name": "g"}]},
+                {"type": "tool_result", "tool_use_id": "b", "content": [
+                    {"type": "tool_reference", "tool_name": "g"},
+                ]},
                 text("Go on"),
             ]},
-            {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "h"}}]},
+            {"role": "system", "clear_at": "next_user_message", "content": [
+                {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "h"}},
+            ]},
         ],
         "tools": [
             {"name": "f", "description": "F", "input_schema": schema, "input_examples": [{"x": 1}]},
@@ -43,7 +49,7 @@ fn what_claude_code_sends_becomes_the_same_chat() {
             {"name": "h", "input_schema": schema, "defer_loading": true},
         ],
         "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
-        "thinking": {"type": "enabled", "budget_tokens": 1024},
+        "thinking": {"type": "enabled", "budget_tokens": 1024, "display": "updates"},
         "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
         "output_config": {"effort": "high", "format": {"type": "json_schema", "schema": schema}},
         "metadata": {"user_id": "u"}, "stop_sequences": ["END"], "top_k": 3,
@@ -54,7 +60,8 @@ fn what_claude_code_sends_becomes_the_same_chat() {
             {"role": "system", "content": "Be\nbrief."},
             {"role": "user", "content": "hi"},
             {"role": "system", "content": "Here"},
-            {"role": "assistant", "content": "On it", "reasoning": "Hm", "tool_calls": [call("a"), call("b")]},
+            {"role": "assistant", "content": "On it", "reasoning": "Hm",
+             "tool_calls": [call("a"), call("b")]},
             {"role": "tool", "tool_call_id": "a", "content": "The tool failed:\nno file"},
             {"role": "tool", "tool_call_id": "b", "content": "The tool `g` can now be called."},
             {"role": "user", "content": "Go on"},

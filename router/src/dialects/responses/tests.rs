@@ -22,7 +22,8 @@ fn what_codex_sends_becomes_the_same_chat() {
     let request = json!({
         "instructions": "Be brief.",
         "input": [
-            {"type": "message", "id": "m", "role": "developer", "content": [{"type": "input_text", "text": "Go"}]},
+            {"type": "message", "id": "m", "role": "developer",
+             "content": [{"type": "input_text", "text": "Go"}]},
             {"role": "user", "content": "hi"},
             {"type": "reasoning", "summary": [], "content": null, "encrypted_content": seal("Hm")},
             {"role": "assistant", "content": [{"type": "output_text", "text": "On it", "annotations": []}]},
@@ -37,7 +38,8 @@ fn what_codex_sends_becomes_the_same_chat() {
                 {"type": "function", "name": "g", "description": "G"},
             ]},
         ],
-        "tool_choice": {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "f"}]},
+        "tool_choice": {"type": "allowed_tools", "mode": "required",
+                        "tools": [{"type": "function", "name": "f"}]},
         "parallel_tool_calls": false, "reasoning": {"effort": "max", "summary": "auto"}, "store": false,
         "text": {"format": {"type": "json_schema", "name": "n", "strict": true, "schema": schema}},
         "max_output_tokens": 9, "temperature": 0.5, "prompt_cache_key": "k", "client_metadata": {},
@@ -48,7 +50,8 @@ fn what_codex_sends_becomes_the_same_chat() {
             {"role": "system", "content": "Be brief."},
             {"role": "system", "content": "Go"},
             {"role": "user", "content": "hi"},
-            {"role": "assistant", "content": "On it", "reasoning": "Hm", "tool_calls": [call("a", "f"), call("b", "ns.g")]},
+            {"role": "assistant", "content": "On it", "reasoning": "Hm",
+             "tool_calls": [call("a", "f"), call("b", "ns.g")]},
             {"role": "tool", "tool_call_id": "a", "content": "1"},
             {"role": "tool", "tool_call_id": "b", "content": "2"},
         ],
@@ -114,8 +117,8 @@ fn each_item_is_added_filled_and_done_before_the_next() {
          output_text.done@1 content_part.done@1 output_item.done@1 \
          output_item.added@2 function_call_arguments.delta@2 function_call_arguments.delta@2 \
          function_call_arguments.done@2 output_item.done@2 \
-         output_item.added@3 function_call_arguments.delta@3 function_call_arguments.done@3 output_item.done@3 \
-         completed"
+         output_item.added@3 function_call_arguments.delta@3 function_call_arguments.done@3 \
+         output_item.done@3 completed"
     );
     assert!(events.iter().enumerate().all(|(number, event)| event["sequence_number"] == number));
     let done = events.iter().filter(|event| event["type"] == "response.output_item.done");
