@@ -49,9 +49,17 @@ def test_it_streams_counts_and_reuses_as_the_engine_does(external):
 
 def test_a_named_tool_and_a_schema_are_honoured(external):
     city = tool("get_weather", "Gets the weather", record(city={"enum": ["Oslo", "Rome"]}))
-    fields = {"tools": [tool("other"), city], "tool_choice": named("get_weather"), "parallel_tool_calls": False}
+    fields = {
+        "tools": [tool("other"), city],
+        "tool_choice": named("get_weather"),
+        "parallel_tool_calls": False,
+    }
     # Without examples, this small model would talk for ever before its call.
-    call = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Rome"}'}}
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "get_weather", "arguments": '{"city": "Rome"}'},
+    }
     example = [*user("Weather in Rome?"), {"role": "assistant", "tool_calls": [call]}]
     [choice] = external.chat([*example * 2, *user("Weather in Oslo?")], max_tokens=40, **fields)["choices"]
     [call] = choice["message"]["tool_calls"]
@@ -91,7 +99,10 @@ def test_a_cancel_frees_it_and_a_kill_leaves_nothing_behind(external):
 def test_settings_reach_it_and_keys_share_no_prompt():
     with Daemon(config=f'{MODEL}kv_cache = "q8_0"\nspeculation = "ngram"\n{KEYS}') as daemon:
         answers = [
-            daemon.complete("a b c d e f g h i j k l m n o p q r s t u v w x y z " * 5 + "a", key=name * 16, max_tokens=30).json() for name in "aab"
+            daemon.complete(
+                "a b c d e f g h i j k l m n o p q r s t u v w x y z " * 5 + "a", key=name * 16, max_tokens=30
+            ).json()
+            for name in "aab"
         ]
         cached = [answer["usage"]["prompt_tokens_details"]["cached_tokens"] for answer in answers]
         assert cached[0] == cached[2] == 0 and cached[1] > 100

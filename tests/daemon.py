@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -73,6 +74,12 @@ def cpu_ticks(pid):
 
 def peak_bytes(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
+def cap_memory(pid, more_mib):
+    """Call it just after a request: the thread that reads prompts ends when idle, and its stack counts."""
+    held = int(re.search(r"VmData:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+    resource.prlimit(pid, resource.RLIMIT_DATA, (held + (more_mib << 20),) * 2)
 
 
 @contextmanager

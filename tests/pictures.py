@@ -1,8 +1,11 @@
 """Image files, and the messages that carry them."""
 
 import base64
+import io
 import struct
 import zlib
+
+from PIL import ExifTags, Image
 
 
 def png(colour, width=64, height=64, rows=None):
@@ -14,6 +17,18 @@ def png(colour, width=64, height=64, rows=None):
     header = struct.pack(">IIBBBBB", width, height, 8, 2 if len(colour) == 3 else 6, 0, 0, 0)
     pixels = zlib.compress((b"\0" + bytes(colour) * width) * (rows or height), 1)
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+def saved(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def turned():
+    """What a camera notes when its picture is to be turned clockwise."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    return exif
 
 
 def data_url(file):

@@ -1,15 +1,15 @@
 """Images in chat, on a tiny random model and projector. check_vision.py has a trained pair."""
 
 import base64
-import resource
 import shutil
 import socket
 
 import pytest
 from chatting import refusal, user
-from pictures import data_url, png, showing
+from pictures import data_url, png, saved, showing, turned
+from PIL import Image
 
-from daemon import BAD_INPUT, TINY, TINY_MODELS, Daemon, assert_refused, reported, run
+from daemon import BAD_INPUT, TINY, TINY_MODELS, Daemon, assert_refused, cap_memory, reported, run
 
 PROJECTOR = TINY_MODELS / "heads/projector.gguf"
 RED, BLUE = png((255, 0, 0)), png((0, 0, 255))
@@ -31,10 +31,22 @@ def odds(daemon, messages):
 
 def test_the_answer_follows_the_pixels_and_never_the_cache(seeing):
     red, first = odds(seeing, showing(RED))
-    assert red != odds(seeing, showing(BLUE))[0] and odds(seeing, showing(RED, BLUE))[0] != odds(seeing, showing(BLUE, RED))[0]
+    assert (
+        red != odds(seeing, showing(BLUE))[0]
+        and odds(seeing, showing(RED, BLUE))[0] != odds(seeing, showing(BLUE, RED))[0]
+    )
     again, second = odds(seeing, showing(RED))
     assert again == red and second["usage"] == first["usage"]
     assert odds(seeing, showing(png((0, 0, 0, 0))))[0] == odds(seeing, showing(png((255, 255, 255))))[0]
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "gif", "webp"])
+def test_a_file_shows_what_a_png_of_its_upright_pixels_does(seeing, kind):
+    lying = Image.new("RGB", (64, 32), "white")
+    lying.paste("black", (0, 0, 32, 32))
+    upright = lying if kind == "gif" else lying.transpose(Image.Transpose.ROTATE_270)
+    file = saved(lying, kind, exif=turned(), lossless=True, quality=100)
+    assert odds(seeing, showing(file))[0] == odds(seeing, showing(saved(upright, "png")))[0]
 
 
 def test_text_turns_are_drafted_and_cached_between_images(seeing):
@@ -42,7 +54,10 @@ def test_text_turns_are_drafted_and_cached_between_images(seeing):
     before = seeing.chat(text, max_tokens=40, ignore_eos=True)
     odds(seeing, showing(RED))
     after = seeing.chat(text, max_tokens=40, ignore_eos=True)
-    assert after["choices"] == before["choices"] and after["usage"]["prompt_tokens_details"]["cached_tokens"] > 128
+    assert (
+        after["choices"] == before["choices"]
+        and after["usage"]["prompt_tokens_details"]["cached_tokens"] > 128
+    )
     assert seeing.chat(text, max_tokens=40, logit_bias={"70": 100})["timings"]["draft_n_accepted"] > 0
 
 
@@ -50,7 +65,9 @@ def test_the_other_dialects_show_the_same_image(seeing):
     _, chat = odds(seeing, showing(RED, text="Look"))
     source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(RED).decode()}
     content = [{"type": "image", "source": source}, {"type": "text", "text": "Look"}]
-    counted = seeing.http.post("/v1/messages/count_tokens", json={"model": "llama", "messages": user(content)})
+    counted = seeing.http.post(
+        "/v1/messages/count_tokens", json={"model": "llama", "messages": user(content)}
+    )
     content = [{"type": "input_image", "image_url": data_url(RED)}, {"type": "input_text", "text": "Look"}]
     response = seeing.client.responses.create(model="llama", input=user(content), max_output_tokens=16)
     assert counted.json()["input_tokens"] == response.usage.input_tokens == chat["usage"]["prompt_tokens"]
@@ -58,21 +75,25 @@ def test_the_other_dialects_show_the_same_image(seeing):
 
 def test_bad_images_are_refused_with_the_cause_under_a_cap_on_memory(seeing):
     pid = seeing.replicas()[0]["pid"]
-    with open(f"/proc/{pid}/status") as status:
-        held = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
-    resource.prlimit(pid, resource.RLIMIT_DATA, (held + (400 << 20),) * 2)
+    odds(seeing, showing(RED))
+    cap_memory(pid, 400)
+    webp = saved(Image.new("RGB", (8, 8)), "webp", exif=turned())
+    sides, exif = webp.index(b"VP8 ") + 14, webp.index(b"EXIF") + 4
     for files, cause in [
         ([RED[:60]], "image 1 is broken"),
         ([RED, b"<svg/>"], "image 2 is not a PNG"),
         (["data:image/png;base64,@@@@"], "not valid base64"),
         ([png((0, 0, 0), 30_000, 30_000, rows=1)], "30000 by 30000 pixels"),
         ([png((0, 0, 0), 9000, 1)], "8192 on a side"),
+        ([png((0, 0, 0), 8192, 1)], "200 times the other"),
+        ([webp[:sides] + b"\xff\x3f" * 2 + webp[sides + 4 :]], "16383 by 16383 pixels"),
+        ([webp[:exif] + b"\xf0\xff\xff\xff" + webp[exif + 4 :]], "cut short"),
         ([RED + bytes(11 << 20)], "limit of 10 MiB"),
         ([RED] * 33, "an image too many"),
         ([RED] * 32, "the context holds 512"),
     ]:
         assert cause in refusal(seeing, messages=showing(*files))["message"]
-    for sides in [(4096, 4096), (1, 1), (8192, 1)]:
+    for sides in [(4096, 4096), (1, 1), (8192, 41)]:
         odds(seeing, showing(png((0, 90, 0, 200), *sides)))
     assert seeing.replicas()[0]["pid"] == pid
 
@@ -96,4 +117,6 @@ def test_a_projector_that_does_not_fit_is_an_error_only_if_it_was_named(tmp_path
     assert_refused(result, BAD_INPUT, "`projector` cannot be used")
     with_it = reported("plan", TINY, "--config", config)["replicas"][0]["memory"]["compute_bytes"]
     config.write_text(f'{MODEL}projector = "None"')
-    assert with_it > reported("plan", TINY, "--config", config)["replicas"][0]["memory"]["compute_bytes"] + (100 << 20)
+    assert with_it > reported("plan", TINY, "--config", config)["replicas"][0]["memory"]["compute_bytes"] + (
+        100 << 20
+    )

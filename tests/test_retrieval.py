@@ -2,13 +2,12 @@
 
 import json
 import math
-import resource
 
 import numpy as np
 import pytest
 from chatting import refusal
 
-from daemon import ROOT, TINY, Daemon, wait_until
+from daemon import ROOT, TINY, Daemon, cap_memory, wait_until
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = json.loads((ROOT / "engine/tests/fixtures/minilm-reference.json").read_text())["texts"]
@@ -56,13 +55,13 @@ def test_embeddings_do_not_wait_behind_a_chat(stack):
 
 def test_bad_inputs_are_refused_with_the_cause_under_a_cap_on_memory(stack):
     pid = stack.replicas()[1]["pid"]
-    with open(f"/proc/{pid}/status") as status:
-        held = next(int(line.split()[1]) << 10 for line in status if line.startswith("VmData"))
-    resource.prlimit(pid, resource.RLIMIT_DATA, (held + (200 << 20),) * 2)
+    embedded(stack, "Hello")
+    cap_memory(pid, 200)
     for fields, param, cause in [
         ({"input": ["fine", "word " * 600]}, "input[1]", "602 tokens, but this model takes at most 512"),
         ({"input": "word " * 3_000_000}, "input[0]", "at most 512"),
         ({"input": [[101] * 500] * 700}, "input", "several requests"),
+        ({"input": [1] * 5_000_000}, "input", "several requests"),
         ({"input": ["a"] * 2049}, "input", "1 to 2048"),
         ({"input": []}, "input", "1 to 2048"),
         ({"input": [[]]}, "input[0]", "no tokens"),
@@ -80,12 +79,16 @@ def test_bad_inputs_are_refused_with_the_cause_under_a_cap_on_memory(stack):
 
 @pytest.mark.parametrize("case", QUERIES, ids=lambda case: case["query"])
 def test_the_reranker_orders_as_its_reference_does(reranker, case):
-    texts, logits = zip(*((document["text"], document["logit"]) for document in case["documents"]), strict=True)
+    texts, logits = zip(
+        *((document["text"], document["logit"]) for document in case["documents"]), strict=True
+    )
     asked = {"query": case["query"], "documents": texts}
     results = reranker.http.post("/v1/rerank", json=asked).json()["results"]
     assert [result["index"] for result in results] == sorted(range(len(texts)), key=lambda at: -logits[at])
     for result in results:
         score = result["relevance_score"]
         assert math.log(score / (1 - score)) == pytest.approx(logits[result["index"]], abs=0.2)
-    [best] = reranker.http.post("/v1/rerank", json={**asked, "top_n": 1, "return_documents": True}).json()["results"]
+    [best] = reranker.http.post("/v1/rerank", json={**asked, "top_n": 1, "return_documents": True}).json()[
+        "results"
+    ]
     assert best == {**results[0], "document": {"text": texts[best["index"]]}}

@@ -80,6 +80,13 @@ def test_of_two_identical_candidates_neither_wins(proxies, tmp_path):
     results = reported(*tune, "--baseline", same, "--try", f"runtime={same}", "--output", output)
     assert results["winner"] is None and not output.exists()
     assert [row["repetitions"] for row in results["rows"]] == [5, 5]
+    assert results["rows"][1]["verdict"].startswith(("within the noise", "too small a gain", "slower"))
+
+
+def test_what_would_spoil_a_run_is_refused_before_it(tmp_path):
+    for flag in ["--output", "--html"]:
+        assert f"cannot write {tmp_path}/no/file" in run("tune", TINY, flag, tmp_path / "no/file").stderr
+    assert_refused(run("bench", "serving", TINY, "--set", "kv_cach=q8_0"), BAD_INPUT, "`kv_cache`")
 
 
 def test_a_sweep_keeps_failed_rows_and_goes_on_after_an_interruption(tmp_path):

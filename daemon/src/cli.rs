@@ -21,7 +21,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve models over the OpenAI API
+    /// Serve models over the OpenAI and Anthropic APIs
     Serve(ServeArguments),
     /// Show what would run where, and why; starts nothing
     Plan(PlanArguments),

@@ -63,6 +63,20 @@ impl numaserve_bench::Host for Launcher {
     }
 }
 
+/// For a process that needs no binding, and that the calling thread waits for.
+pub struct ThisThread;
+
+impl numaserve_bench::Host for ThisThread {
+    fn numaserve(&self) -> Command {
+        own_command()
+    }
+
+    fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        die_with_parent(&mut command);
+        command.spawn()
+    }
+}
+
 fn launcher_ended(_: oneshot::error::RecvError) -> io::Error {
     io::Error::other("its launcher has ended")
 }

@@ -70,7 +70,10 @@ fn main() -> ExitCode {
 }
 
 fn pull(model: &str) -> Result<String, Error> {
-    Ok(model.parse::<ModelSource>()?.resolve()?.display().to_string())
+    let source = model.parse::<ModelSource>()?;
+    let path = source.resolve()?;
+    source.projector()?;
+    Ok(path.display().to_string())
 }
 
 fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {

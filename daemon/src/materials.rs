@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use numaserve_models::{ModelError, ModelFiles, ModelSource};
-use numaserve_protocol::EngineSpec;
+use numaserve_protocol::{EngineSpec, IMAGE_DECODING_BYTES};
 use tempfile::TempDir;
 
 use crate::config::EngineConfig;
@@ -13,7 +13,7 @@ pub struct Materials {
     pub model: ModelFiles,
     draft: Option<ModelFiles>,
     pub engine: EngineSpec,
-    /// Of a projector that is still on the hub.
+    /// What a projector that is still on the hub will take, as far as its size tells.
     pub unfetched_bytes: u64,
     /// For a file in a fork's own format, a header that our llama.cpp can read.
     readable: Option<(PathBuf, TempDir)>,
@@ -41,7 +41,7 @@ impl Materials {
         };
         let mut unfetched_bytes = 0;
         if engine.is_projector_a_guess && model.is_outline() {
-            unfetched_bytes = source.projector_bytes()?.unwrap_or(0);
+            unfetched_bytes = source.projector_bytes()?.map_or(0, |bytes| bytes + IMAGE_DECODING_BYTES);
         } else if engine.is_projector_a_guess {
             let warn = |error: &ModelError| tracing::warn!("{source} will see no images: {error}");
             engine.projector = source.projector().inspect_err(warn).unwrap_or_default();

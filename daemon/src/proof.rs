@@ -1,5 +1,7 @@
 //! Where a worker's threads and pages really are, by the kernel's own account.
 
+use std::collections::BTreeMap;
+
 use numaserve_router::Proof;
 use procfs::process::{Process, Task};
 
@@ -21,7 +23,8 @@ pub fn prove(pid: u32, plan: &ReplicaPlan) -> Option<Proof> {
 
     let wanted = format!("{}:{}", plan.memory_policy(), ranges(&plan.nodes));
     let other_policy = numa_maps.lines().map(policy).find(|&policy| policy != wanted);
-    let local_memory_ratio = local_ratio(&numa_maps, &plan.nodes);
+    let sizes = sizes_by_node(&numa_maps).unwrap_or_default();
+    let local_memory_ratio = local_ratio(&sizes, &plan.nodes);
     let stray_cpus: Vec<_> = cpus.iter().copied().filter(|cpu| !plan.cpus.contains(cpu)).collect();
     let idle_cpus: Vec<_> = [&plan.threads.prefill, &plan.threads.decode]
         .into_iter()
@@ -31,7 +34,7 @@ pub fn prove(pid: u32, plan: &ReplicaPlan) -> Option<Proof> {
         .collect();
     let is_starved = |&(&node, &planned): &(&usize, &u64)| {
         let planned = planned as f64 / plan.footprint.bytes() as f64;
-        plan.nodes.len() > 1 && local_ratio(&numa_maps, &[node]).is_some_and(|found| found < planned / 2.0)
+        plan.nodes.len() > 1 && local_ratio(&sizes, &[node]).is_some_and(|found| found < planned / 2.0)
     };
     let starved: Vec<_> =
         plan.nodes.iter().zip(&plan.bytes_by_node).filter(is_starved).map(|(&node, _)| node).collect();
@@ -79,19 +82,24 @@ fn policy(line: &str) -> &str {
 }
 
 /// Mapped files are left out: they are the program's code, of which all processes share one copy.
-fn local_ratio(numa_maps: &str, nodes: &[usize]) -> Option<f64> {
-    let (mut local, mut total) = (0.0, 0.0);
+fn sizes_by_node(numa_maps: &str) -> Option<BTreeMap<usize, f64>> {
+    let mut sizes = BTreeMap::new();
     for line in numa_maps.lines().filter(|line| !line.contains(" file=")) {
         let fields = || line.split(' ').filter_map(|field| field.split_once('='));
         let page_size = fields().find(|(name, _)| *name == "kernelpagesize_kB");
         for (name, pages) in fields() {
             if let Some(node) = name.strip_prefix('N').and_then(|node| node.parse().ok()) {
-                let size = pages.parse::<f64>().ok()? * page_size?.1.parse::<f64>().ok()?;
-                total += size;
-                local += if nodes.contains(&node) { size } else { 0.0 };
+                *sizes.entry(node).or_insert(0.0) +=
+                    pages.parse::<f64>().ok()? * page_size?.1.parse::<f64>().ok()?;
             }
         }
     }
+    Some(sizes)
+}
+
+fn local_ratio(sizes: &BTreeMap<usize, f64>, nodes: &[usize]) -> Option<f64> {
+    let local = nodes.iter().filter_map(|node| sizes.get(node)).fold(0.0, |sum, size| sum + size);
+    let total: f64 = sizes.values().sum();
     (total > 0.0).then(|| local / total)
 }
 
@@ -106,7 +114,8 @@ mod tests {
 
     #[test]
     fn pages_are_weighed_by_size_and_files_do_not_count() {
-        let ratios = (local_ratio(MAPS, &[1]), local_ratio(MAPS, &[0]), local_ratio("", &[0]));
+        let ratio = |maps, node| local_ratio(&sizes_by_node(maps).unwrap(), &[node]);
+        let ratios = (ratio(MAPS, 1), ratio(MAPS, 0), ratio("", 0));
         assert_eq!(ratios, (Some(0.75), Some(0.25), None));
     }
 

@@ -1,13 +1,11 @@
 //! Finds what each model would take, without loading it.
 
-use std::process::Stdio;
-
 use numaserve_models::ModelFiles;
 use numaserve_protocol::measure::{Footprint, Measurement};
 
 use crate::config::{Config, ModelConfig, Overrides};
 use crate::error::Error;
-use crate::launcher::own_command;
+use crate::launcher::ThisThread;
 use crate::machine::Machine;
 use crate::materials::Materials;
 use crate::plan::{Demand, Plan, PlanError};
@@ -47,27 +45,17 @@ pub fn demand(name: &str, materials: &Materials, overrides: Overrides) -> Result
         engine: materials.engine.clone(),
         context: overrides.context.map(usize::from),
     };
-    let ask =
-        || own_command().arg("measure").arg(serde_json::to_string(&question)?).stdin(Stdio::null()).output();
-    let output = ask().map_err(|error| Error::Host("size the model", error))?;
     let shown = if materials.model.is_outline() { name.into() } else { model.clone() };
     let failed = |reason, permanent| Error::Load { model: shown, reason, permanent };
-    let answer = String::from_utf8_lossy(&output.stdout)
-        .lines()
-        .find_map(|line| serde_json::from_str::<Result<Vec<Footprint>, String>>(line).ok());
-    match answer {
-        Some(Ok(mut footprints)) => {
+    match numaserve_bench::answer::<Vec<Footprint>>(&ThisThread, &question) {
+        Ok(Ok(mut footprints)) => {
             for footprint in &mut footprints {
                 footprint.prompt_cache = overrides.prompt_cache_bytes.unwrap_or(footprint.prompt_cache);
                 footprint.weights += materials.unfetched_bytes;
             }
             Ok(Demand { name: name.into(), footprints, file_bytes: materials.bytes(), overrides })
         }
-        Some(Err(reason)) => Err(failed(reason, true)),
-        None => {
-            let errors = String::from_utf8_lossy(&output.stderr);
-            let last_words = errors.trim().lines().last().unwrap_or_default();
-            Err(failed(format!("sizing it ended ({}); {last_words}", output.status), false))
-        }
+        Ok(Err(reason)) => Err(failed(reason, true)),
+        Err(error) => Err(failed(format!("sizing it failed: {error}"), false)),
     }
 }

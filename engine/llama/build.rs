@@ -29,7 +29,7 @@ fn main() {
     build
         .cpp(true)
         .std("c++17")
-        .files(["shim/calls.cpp", "shim/inputs.cpp", "shim/seams.cpp"])
+        .files(["shim/calls.cpp", "shim/images.cpp", "shim/pairs.cpp", "shim/seams.cpp"])
         .compile("numaserve_shim");
     println!("cargo::rerun-if-changed=shim");
 }

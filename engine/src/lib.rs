@@ -17,6 +17,7 @@ mod sampler;
 mod schema;
 mod sequence;
 mod speculation;
+mod start;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -27,4 +28,5 @@ pub use measure::{divergence, run_measurement};
 pub use parts::Models;
 pub use sequence::{Drafted, Sequence};
 pub use speculation::Drafting;
-pub use worker::{StartError, fastest_kernels, run_worker};
+pub use start::{StartError, fastest_kernels};
+pub use worker::run_worker;

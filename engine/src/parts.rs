@@ -10,7 +10,7 @@ use numaserve_llama::{
 use numaserve_protocol::{EngineSpec, KvCache, Speculation};
 
 use crate::speculation::Drafting;
-use crate::worker::{StartError, choose_kernels};
+use crate::start::{StartError, choose_kernels};
 
 /// Models of one family may pad their vocabularies differently.
 const MOST_PADDING_TOKENS: usize = 512;
@@ -53,17 +53,18 @@ impl<'spec> Models<'spec> {
         Ok(Self { spec, main: main.into(), draft })
     }
 
-    pub(crate) fn projector(&self) -> Result<Option<Projector>, StartError> {
+    pub(crate) fn projector(&self) -> Result<Option<Result<Projector, LlamaError>>, StartError> {
         self.with_projector(|path| Projector::load(path, Arc::clone(&self.main), self.spec.batch_tokens))
     }
 
+    /// The model can do without one that the config did not name.
     pub(crate) fn with_projector<T>(
         &self,
         open: impl FnOnce(&Path) -> Result<T, LlamaError>,
-    ) -> Result<Option<T>, StartError> {
+    ) -> Result<Option<Result<T, LlamaError>>, StartError> {
         match self.spec.projector.as_deref().filter(|_| self.main.purpose() == Purpose::Generate).map(open) {
             Some(Err(error)) if !self.spec.is_projector_a_guess => Err(StartError::Projector(error)),
-            opened => Ok(opened.and_then(Result::ok)),
+            opened => Ok(opened),
         }
     }
 
@@ -81,6 +82,11 @@ impl<'spec> Models<'spec> {
         let failed = |error| StartError::Context(one_output.tokens, error);
         let settings = ContextSettings { most_outputs, ..one_output.clone() };
         let mut context = Context::new(&self.main, &settings).map_err(failed)?;
+        if !context.has_memory() {
+            return Err(StartError::Encoder(
+                "but its GGUF names no `pooling_type`; convert it again, or import its checkpoint",
+            ));
+        }
         let guesser = self.draft.as_ref().unwrap_or(&self.main);
         let drafting = match self.spec.speculation {
             None => None,

@@ -4,12 +4,11 @@ use std::io::Cursor;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
-use numaserve_protocol::ErrorDetail;
+use numaserve_protocol::{ErrorDetail, MOST_IMAGE_PIXELS};
 
 const MOST_SIDE: u32 = 8192;
-const MOST_PIXELS: u64 = 4096 * 4096;
-/// The most memory that one image takes as it is decoded, turned, and copied by the projector.
-pub(crate) const MOST_DECODING_BYTES: u64 = 12 * MOST_PIXELS;
+/// A projector would scale a thinner image to nothing.
+const MOST_ELONGATION: u32 = 200;
 
 pub(crate) fn refused(index: usize, problem: impl std::fmt::Display) -> ErrorDetail {
     ErrorDetail::invalid(format!("image {} {problem}", index + 1))
@@ -27,21 +26,45 @@ pub(crate) fn decode(index: usize, file: &str) -> Result<RgbImage, ErrorDetail> 
         ImageError::Limits(_) => refused(index, "takes too much memory to decode; scale it down"),
         error => refused(index, format_args!("is broken ({:.200})", error.to_string())),
     };
+    check_webp(&bytes).map_err(|problem| refused(index, problem))?;
     let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format().expect("memory can be read");
     let mut limits = Limits::no_limits();
-    limits.max_alloc = Some(4 * MOST_PIXELS);
+    limits.max_alloc = Some(4 * MOST_IMAGE_PIXELS);
     reader.limits(limits);
     let mut decoder = reader.into_decoder().map_err(broken)?;
     let (width, height) = decoder.dimensions();
-    let pixels = u64::from(width) * u64::from(height);
-    if pixels == 0 || pixels > MOST_PIXELS || width.max(height) > MOST_SIDE {
-        let limits = format!("the limit is {MOST_PIXELS} in all and {MOST_SIDE} on a side; scale it down");
-        return Err(refused(index, format_args!("has {width} by {height} pixels, but {limits}")));
-    }
+    check_sides(width, height).map_err(|problem| refused(index, problem))?;
     let orientation = decoder.orientation().map_err(broken)?;
     let mut seen = over_white(DynamicImage::from_decoder(decoder).map_err(broken)?);
     seen.apply_orientation(orientation);
     Ok(seen.into_rgb8())
+}
+
+fn check_sides(width: u32, height: u32) -> Result<(), String> {
+    let limit = if u64::from(width) * u64::from(height) > MOST_IMAGE_PIXELS || width.max(height) > MOST_SIDE {
+        format!("the limit is {MOST_IMAGE_PIXELS} in all and {MOST_SIDE} on a side; scale it down")
+    } else if width.max(height).max(1) > MOST_ELONGATION * width.min(height) {
+        format!("one side may be at most {MOST_ELONGATION} times the other; pad it")
+    } else {
+        return Ok(());
+    };
+    Err(format!("has {width} by {height} pixels, but {limit}"))
+}
+
+/// The WebP decoder heeds no limit, and allocates what a chunk claims before it checks the claim.
+fn check_webp(file: &[u8]) -> Result<(), String> {
+    let mut rest = file.strip_prefix(b"RIFF").and_then(|rest| rest.get(8..)).unwrap_or_default();
+    while let Some((&[kind @ .., a, b, c, d], after)) = rest.split_first_chunk::<8>() {
+        let length = u32::from_le_bytes([a, b, c, d]) as usize;
+        let side = |low, high| u32::from(u16::from_le_bytes([low, high]) & 0x3fff);
+        match (&kind, after.get(..length).ok_or("is broken (it is cut short)")?) {
+            (b"ANMF", _) => return Err("is an animated WebP; send one frame".into()),
+            (b"VP8 ", &[_, _, _, _, _, _, a, b, c, d, ..]) => check_sides(side(a, b), side(c, d))?,
+            _ => {}
+        }
+        rest = after.get(length.next_multiple_of(2)..).unwrap_or_default();
+    }
+    Ok(())
 }
 
 fn over_white(image: DynamicImage) -> DynamicImage {

@@ -7,41 +7,16 @@ use std::sync::{Arc, mpsc};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
-use numaserve_llama::{ContextSettings, DecodeError, Encoder, Extent, LlamaError, Purpose};
-use numaserve_protocol::{KernelChoice, Loaded, StartFailure, StartReport, Threads, WorkerSpec};
+use numaserve_llama::{Encoder, Extent, Purpose};
+use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 
 use crate::chat::ChatFormat;
 use crate::generate::Generator;
 use crate::prompt::PromptReader;
+use crate::start::{StartError, context_settings, report};
 use crate::{Catalog, Identity, Models, PromptCache, Sequence, api, encode, external};
 
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error("this CPU lacks AVX2, FMA or F16C, which numaserve needs")]
-    OldCpu,
-    #[error("{0}")]
-    Load(LlamaError),
-    #[error("cannot set up a context of {0} tokens ({1}); try a smaller --context")]
-    Context(usize, LlamaError),
-    #[error("the model cannot be computed: {0}")]
-    FirstToken(DecodeError),
-    #[error("cannot listen on the worker's socket ({0}); set TMPDIR to a short, writable path")]
-    Socket(std::io::Error),
-    #[error("{0}")]
-    Chat(String),
-    #[error("its `projector` cannot be used: {0}; name another, or set `projector = \"none\"`")]
-    Projector(LlamaError),
-    #[error("it gives embeddings or ranks, {0}")]
-    Encoder(&'static str),
-    #[error("speculation cannot start, because {0}")]
-    Draft(String),
-    #[error("{0}")]
-    Runtime(String),
-    #[error("cannot set up the prompt cache: {0}")]
-    Cache(std::io::Error),
-}
-
-/// Loads the model, prints a [`StartReport`], and serves until the process is killed.
+/// Loads the model, prints a [`numaserve_protocol::StartReport`], and serves until the process is killed.
 pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
     // After a panic on any thread the supervisor must see an exit, not a worker that half works.
     let print_panic = std::panic::take_hook();
@@ -76,7 +51,10 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     });
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
     let format = Arc::new(ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?);
-    let projector = models.projector()?.map(Arc::new);
+    let projector = models.projector()?;
+    let unfit_projector =
+        projector.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string);
+    let projector = projector.and_then(Result::ok).map(Arc::new);
     let mut reader = PromptReader::new(Arc::clone(model), Arc::clone(&format), context);
     reader.projector.clone_from(&projector);
     let (jobs, next_job) = mpsc::channel();
@@ -89,7 +67,14 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         let mut encoder =
             Encoder::new(model, settings).map_err(|error| StartError::Context(context, error))?;
         encoder.encode(&[0], 1, &AtomicBool::new(false)).map_err(StartError::FirstToken)?;
-        report(&Ok(Loaded { kernels, context, tool_mode: "none".into(), reasons: false, sees: false }));
+        report(&Ok(Loaded {
+            kernels,
+            context,
+            tool_mode: "none".into(),
+            reasons: false,
+            sees: false,
+            unfit_projector,
+        }));
         next_job.into_iter().for_each(|job| encode::run(&mut encoder, job));
         return Ok(());
     }
@@ -109,6 +94,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         tool_mode: format.tool_mode().into(),
         reasons: format.reasons(),
         sees,
+        unfit_projector,
     }));
     next_job.into_iter().for_each(|job| generator.run(job));
     Ok(())
@@ -132,34 +118,4 @@ fn load(spec: &WorkerSpec) -> Result<Models<'_>, StartError> {
     });
     drop_page_cache();
     models
-}
-
-pub(crate) fn context_settings(tokens: usize, threads: &Threads) -> ContextSettings {
-    let decode_cpus = Some(threads.decode.clone());
-    ContextSettings {
-        decode_cpus,
-        are_pinned: !threads.are_loose,
-        ..ContextSettings::new(tokens, threads.prefill.clone())
-    }
-}
-
-/// The name of the kernels that `auto` takes on this CPU.
-pub fn fastest_kernels() -> Option<&'static str> {
-    Kernels::available().first().map(|kernels| kernels.name())
-}
-
-pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {
-    let available = Kernels::available();
-    let (Some(&fastest), Some(&avx2)) = (available.first(), available.last()) else {
-        return Err(StartError::OldCpu);
-    };
-    Ok(match choice {
-        KernelChoice::Auto => Some(fastest),
-        KernelChoice::Avx2 => Some(avx2),
-        KernelChoice::Off => None,
-    })
-}
-
-pub(crate) fn report(report: &StartReport) {
-    println!("{}", serde_json::json!(report));
 }

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Write a tiny random image projector of Gemma 3's kind, for the tiny models that are 256 wide.
 
-    tiny_projector.py FILE.gguf
+tiny_projector.py FILE.gguf
 """
 
 import argparse

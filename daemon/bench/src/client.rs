@@ -1,5 +1,6 @@
 //! Sends cases to any OpenAI-compatible server, and times and scores the answers.
 
+use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ const MOST_ANSWER_BYTES: u64 = 64 << 20;
 
 pub struct Client {
     agent: Agent,
-    /// It ends in `/v1`.
+    /// What OpenAI's clients call the base URL.
     pub(crate) url: String,
     key: Option<String>,
     pub(crate) model: String,
@@ -40,7 +41,18 @@ pub(crate) struct Sample {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Pass {
     pub seconds: f64,
+    pub clients: usize,
+    /// In the order of the cases.
     pub samples: Vec<Sample>,
+}
+
+impl Pass {
+    pub(crate) fn if_any_answered(self) -> Result<Self, String> {
+        match Option::<Vec<_>>::from_iter(self.samples.iter().map(|sample| sample.error.as_ref())) {
+            Some(errors) => Err(format!("it answered no case: {}", errors[0])),
+            None => Ok(self),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -58,7 +70,7 @@ impl Client {
         let config = Agent::config_builder().proxy(None).http_status_as_error(false).max_idle_connections(0);
         let agent = config.tls_config(tls).timeout_global(Some(MOST_WAIT)).build().into();
         let url = url.trim_end_matches('/');
-        let url = if url.ends_with("/v1") { url.into() } else { format!("{url}/v1") };
+        let url = if url.matches('/').count() > 2 { url.into() } else { format!("{url}/v1") };
         let mut client = Self { agent, url, key, model: String::new() };
         client.model = model.map_or_else(|| client.first_model(), Ok)?;
         Ok(client)
@@ -76,14 +88,14 @@ impl Client {
 
     /// Each of `clients` sends the next case as soon as it has its answer.
     pub(crate) fn pass(&self, cases: &[Case], clients: usize) -> Pass {
-        let (started, next) = (Instant::now(), Mutex::new(cases.iter()));
+        let (started, next) = (Instant::now(), Mutex::new(cases.iter().enumerate()));
         let take = || next.lock().expect("taking a case cannot panic").next();
-        let work = || Vec::from_iter(std::iter::from_fn(take).map(|case| self.ask(case)));
-        let samples = std::thread::scope(|scope| {
+        let work = || Vec::from_iter(std::iter::from_fn(take).map(|(place, case)| (place, self.ask(case))));
+        let samples: BTreeMap<_, _> = std::thread::scope(|scope| {
             let threads = Vec::from_iter((0..clients.min(cases.len())).map(|_| scope.spawn(work)));
             threads.into_iter().flat_map(|thread| thread.join().expect("asking cannot panic")).collect()
         });
-        Pass { seconds: started.elapsed().as_secs_f64(), samples }
+        Pass { seconds: started.elapsed().as_secs_f64(), clients, samples: samples.into_values().collect() }
     }
 
     fn ask(&self, case: &Case) -> Sample {

@@ -34,14 +34,19 @@ pub fn ask<T: DeserializeOwned>(
     task: &'static str,
     measurement: &Measurement,
 ) -> Result<T, BenchError> {
-    let answer = || -> std::io::Result<Result<T, String>> {
-        let mut command = host.numaserve();
-        command.arg("measure").arg(serde_json::to_string(measurement)?);
-        let mut process = Process::start(host, command)?;
-        let answer = process.output()?.lines().find_map(|line| serde_json::from_str(line).ok());
-        Ok(answer.unwrap_or_else(|| Err(process.ending().unwrap_or_default())))
-    };
-    answer()
+    answer(host, measurement)
         .unwrap_or_else(|error| Err(error.to_string()))
         .map_err(|problem| BenchError::Measurement { task, problem })
+}
+
+/// The inner error is the engine's refusal, and the outer one its failure to answer.
+pub fn answer<T: DeserializeOwned>(
+    host: &dyn Host,
+    measurement: &Measurement,
+) -> std::io::Result<Result<T, String>> {
+    let mut command = host.numaserve();
+    command.arg("measure").arg(serde_json::to_string(measurement)?);
+    let mut process = Process::start(host, command)?;
+    let answer = process.output()?.lines().find_map(|line| serde_json::from_str(line).ok());
+    answer.ok_or_else(|| std::io::Error::other(process.ending().unwrap_or_default()))
 }

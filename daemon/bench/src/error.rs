@@ -21,6 +21,8 @@ pub enum BenchError {
     File(&'static str, PathBuf, std::io::Error),
     #[error("{} exists; choose another --output, or replace it with --force", .0.display())]
     WouldReplace(PathBuf),
+    #[error("with the settings of --set, {0}")]
+    BadSetting(String),
     #[error("cannot {task}: {problem}")]
     Measurement { task: &'static str, problem: String },
     #[error("cannot measure {name}: {problem}")]
@@ -38,6 +40,7 @@ impl BenchError {
                 | Self::Workload { .. }
                 | Self::File("read", ..)
                 | Self::WouldReplace(_)
+                | Self::BadSetting(_)
         )
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
@@ -10,6 +11,16 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::BenchError;
+use crate::results::HostFacts;
+use crate::trial::Turn;
+
+/// A file's size, and when it was last changed.
+pub(crate) type Stamp = (u64, i64, i64);
+
+pub(crate) fn stamp(path: &str) -> Option<Stamp> {
+    let file = std::fs::metadata(path).ok().filter(|file| file.is_file())?;
+    Some((file.len(), file.mtime(), file.mtime_nsec()))
+}
 
 pub struct Journal {
     path: PathBuf,
@@ -18,10 +29,10 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Only a run of the same `command`, by the same release on the same host, finds it again.
+    /// Only a run of the same `command`, by the same binary on the same host, finds it again.
     pub fn open(folder: &Path, command: &impl Serialize, is_fresh: bool) -> Result<Self, BenchError> {
-        let path =
-            folder.join(format!("{}.jsonl", crate::digest(&(command, crate::results::HostFacts::of_this()))));
+        let name = crate::digest(&(command, HostFacts::of_this(), stamp("/proc/self/exe")));
+        let path = folder.join(format!("{name}.jsonl"));
         let open = || -> io::Result<Self> {
             std::fs::create_dir_all(folder)?;
             let mut file = OpenOptions::new().read(true).append(true).create(true).open(&path)?;
@@ -44,23 +55,49 @@ impl Journal {
         Ok(journal)
     }
 
+    /// A failure is not kept: its cause may be gone by the next run.
     pub(crate) fn remember<T: Serialize + DeserializeOwned>(
         &mut self,
         key: &impl Serialize,
-        measure: impl FnOnce() -> T,
-    ) -> Result<T, BenchError> {
+        measure: impl FnOnce() -> Turn<T>,
+    ) -> Result<Turn<T>, BenchError> {
         let key = crate::digest(key);
         if let Some(known) = self.known.remove(&key).and_then(|known| serde_json::from_value(known).ok()) {
             return Ok(known);
         }
         let measured = measure();
-        let written = self.file.write_all(format!("\n{}", json!([key, measured])).as_bytes());
-        written.map_err(|error| BenchError::File("write", self.path.clone(), error))?;
+        if measured.result.is_ok() {
+            let written = self.file.write_all(format!("\n{}", json!([key, measured])).as_bytes());
+            written.map_err(|error| BenchError::File("write", self.path.clone(), error))?;
+        }
         Ok(measured)
     }
 
     /// Once the results are out, the same command is to measure anew.
     pub fn finish(self) {
         drop(std::fs::remove_file(self.path));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_second_run_finds_what_was_measured_but_not_what_failed() {
+        let folder = tempfile::tempdir().unwrap();
+        let run = |results: [Result<u8, String>; 2], is_fresh| {
+            let mut journal = Journal::open(folder.path(), &"command", is_fresh).unwrap();
+            let turn = |(key, result)| {
+                journal
+                    .remember(&key, || Turn { seconds: 0.0, runtime: String::new(), result })
+                    .unwrap()
+                    .result
+            };
+            Vec::from_iter(results.into_iter().enumerate().map(turn))
+        };
+        run([Ok(1), Err("no memory".into())], false);
+        assert_eq!(run([Ok(2), Ok(2)], false), [Ok(1), Ok(2)]);
+        assert_eq!(run([Ok(3), Ok(3)], true), [Ok(3), Ok(3)]);
     }
 }

@@ -33,7 +33,7 @@ use sha2::{Digest, Sha256};
 pub use cases::Cases;
 use check::Check;
 pub use client::Client;
-pub use engine::ask;
+pub use engine::{answer, ask};
 pub use error::BenchError;
 pub use journal::Journal;
 pub use peer::Peer;

@@ -9,7 +9,7 @@ use crate::process::Process;
 use crate::{BenchError, Host, Settings};
 
 /// ik_llama.cpp's repacking, which helps some models and hurts others.
-const REPACK: &str = "-rtr";
+pub(crate) const REPACK: &str = "-rtr";
 
 pub struct Peer {
     pub(crate) path: PathBuf,

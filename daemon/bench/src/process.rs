@@ -3,12 +3,18 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::Host;
 
 /// Variables that would change a server's settings behind the report's back.
 const SETTING_PREFIXES: [&str; 2] = ["LLAMA_", "NUMASERVE_"];
 const KEPT_LINES: usize = 3;
+const STOP_GRACE: Duration = Duration::from_secs(60);
+const STOP_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Process {
     child: Child,
@@ -53,7 +59,15 @@ impl Process {
 }
 
 impl Drop for Process {
+    /// Asks first: a daemon that stops in order has its workers' memory free for the next to plan with.
     fn drop(&mut self) {
+        let (pid, asked) = (Pid::from_raw(self.pid().cast_signed()), Instant::now());
+        let mut is_running = || matches!(self.child.try_wait(), Ok(None));
+        if is_running() && kill(pid, Signal::SIGTERM).is_ok() {
+            while is_running() && asked.elapsed() < STOP_GRACE {
+                std::thread::sleep(STOP_INTERVAL);
+            }
+        }
         drop(self.child.kill().and_then(|()| self.child.wait()));
     }
 }

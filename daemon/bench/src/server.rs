@@ -128,6 +128,13 @@ impl Server {
             if self.get(if self.is_ours() { "/ready" } else { "/health" }).is_some() {
                 return Ok(());
             }
+            // The daemon would restart such a worker without end.
+            let status = self.is_ours().then(|| self.get("/status")).flatten().unwrap_or_default();
+            let replicas = status["replicas"].as_array().into_iter().flatten();
+            let mut causes = replicas.filter_map(|replica| replica["last_failure"].as_str());
+            if let Some(cause) = causes.find(|cause| ["misplaced", "stalled"].contains(cause)) {
+                return Err(self.error(format!("a replica was {cause} while it loaded")));
+            }
         }
     }
 

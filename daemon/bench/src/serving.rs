@@ -23,11 +23,14 @@ pub struct Serving {
 
 impl Serving {
     pub fn run(&self, host: &dyn Host, journal: &mut Journal) -> Result<Results, BenchError> {
-        let (subject, label, arguments) = match &self.target {
-            Target::Config(setup) => (setup.for_trial(), setup.label(), setup.arguments()),
-            Target::Url(Client { url, model, .. }) => {
-                (format!("{url} {model}"), url.clone(), vec![model.clone(), "--url".into(), url.clone()])
-            }
+        let (subject, label, arguments, stamps) = match &self.target {
+            Target::Config(setup) => (setup.for_trial(), setup.label(), setup.arguments(), setup.stamps()),
+            Target::Url(Client { url, model, .. }) => (
+                format!("{url} {model}"),
+                url.clone(),
+                vec![model.clone(), "--url".into(), url.clone()],
+                Vec::new(),
+            ),
         };
         let workload = self.cases.digest();
         let id = |clients: usize| crate::digest(&(&subject, &workload, clients));
@@ -40,7 +43,7 @@ impl Serving {
                     self.rounds,
                     self.cases.0.len()
                 );
-                turns.push(journal.remember(&(id(clients), round), || self.turn(host, clients))?);
+                turns.push(journal.remember(&(id(clients), &stamps, round), || self.turn(host, clients))?);
             }
         }
         let row = |(&clients, turns): (&usize, &Vec<Turn<Pass>>)| {
@@ -57,7 +60,7 @@ impl Serving {
             Target::Config(setup) => serve_cases(host, setup, &self.cases.0, Some(clients)),
             Target::Url(client) => {
                 let pass = client.pass(&self.cases.0, clients);
-                Turn { seconds: pass.seconds, runtime: "unknown".into(), result: Ok(pass) }
+                Turn { seconds: pass.seconds, runtime: "unknown".into(), result: pass.if_any_answered() }
             }
         }
     }
@@ -69,6 +72,8 @@ pub(crate) struct Tally {
     pub scored: usize,
     pub right: usize,
     pub errors: usize,
+    /// In answers to cases that expect nothing.
+    pub unscored_tokens: u64,
 }
 
 pub(crate) fn tallies<'a>(samples: impl Iterator<Item = &'a Sample>) -> BTreeMap<&'a str, Tally> {
@@ -77,6 +82,7 @@ pub(crate) fn tallies<'a>(samples: impl Iterator<Item = &'a Sample>) -> BTreeMap
         let tally = tallies.entry(sample.category.as_str()).or_default();
         tally.scored += usize::from(sample.is_right.is_some());
         tally.right += usize::from(sample.is_right == Some(true));
+        tally.unscored_tokens += sample.is_right.map_or(sample.tokens, |_| 0);
         tally.errors += usize::from(sample.error.is_some());
     }
     tallies
@@ -89,7 +95,8 @@ pub(crate) fn row(id: String, label: String, words: Vec<String>, turns: &[Turn<P
     let rate = |name, each: fn(&Sample) -> f64| {
         let done =
             |pass: &Pass| pass.samples.iter().filter(|sample| sample.error.is_none()).map(each).sum::<f64>();
-        Figure::mean(name, passes().map(|pass| done(pass).abs() / pass.seconds))
+        // A server that reports no usage has no rate of tokens.
+        Figure::mean(name, passes().map(|pass| done(pass) / pass.seconds)).filter(|rate| rate.value > 0.0)
     };
     let share =
         |name: &str, part: f64, whole: f64| (whole > 0.0).then(|| Figure::new(name, 100.0 * part / whole));

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, Value};
 
 use crate::BenchError;
+use crate::journal::{Stamp, stamp};
 
 /// A trial is reached over plain loopback, with no key, and must leave no prompt for the next.
 const NOT_IN_TRIALS: [&str; 9] = [
@@ -64,13 +65,13 @@ pub struct Setup {
 impl Setup {
     pub fn read(config: Option<&Path>, model: Option<&str>) -> Result<Self, BenchError> {
         let mut setup = Self::default();
+        setup.document["version"] = toml_edit::value(1);
         if let Some(path) = config {
             let parse = |text: String| text.parse().map_err(std::io::Error::other);
             let document = std::fs::read_to_string(path).and_then(parse);
             setup.document = document.map_err(|error| BenchError::File("read", path.into(), error))?;
             setup.arguments.extend(["--config".into(), path.display().to_string()]);
         }
-        setup.document.entry("version").or_insert(toml_edit::value(1));
         let tables = setup.document.remove("model").and_then(|tables| tables.into_array_of_tables().ok());
         let tables = tables.filter(|tables| !tables.is_empty());
         setup.document["model"] = tables.unwrap_or_else(|| ArrayOfTables::from_iter([Table::new()])).into();
@@ -113,7 +114,7 @@ impl Setup {
     }
 
     /// The user's whole file, comments and all.
-    pub(crate) fn text(&self) -> String {
+    pub fn text(&self) -> String {
         self.document.to_string()
     }
 
@@ -121,7 +122,14 @@ impl Setup {
     pub fn for_trial(&self) -> String {
         let mut table: toml::Table = self.text().parse().expect("it was parsed before");
         table.retain(|key, _| !NOT_IN_TRIALS.contains(&key));
+        table.entry("version").or_insert(1.into());
         table.to_string()
+    }
+
+    /// Changes when a file that it names does: the model, a runtime, a template.
+    pub(crate) fn stamps(&self) -> Vec<Option<Stamp>> {
+        let values = self.document["model"][0].as_table().into_iter().flatten();
+        values.filter_map(|(_, value)| value.as_str()).map(stamp).collect()
     }
 }
 
@@ -145,5 +153,6 @@ mod tests {
         assert_eq!(changed.label(), "threads= kv_cache=q8_0 batch_tokens=128");
         let same = setup("\u{feff}model = [{batch_tokens=128, source='m', kv_cache='q8_0'}]\r\n");
         assert_eq!(changed.for_trial(), same.for_trial());
+        assert_eq!(setup("# Mine\n[[model]]\n").text(), "# Mine\n[[model]]\n");
     }
 }

@@ -106,7 +106,9 @@ impl Sweep {
                     let question = Measurement::Vocabulary { model: point.model.1.clone() };
                     ask(host, "read the vocabulary", &question).map_err(|error| error.to_string())
                 });
-                turns.push(journal.remember(&(point.id(), round), || point.measure(host, vocabulary))?);
+                turns.push(journal.remember(&(point.id(), point.setup.stamps(), round), || {
+                    point.measure(host, vocabulary)
+                })?);
             }
         }
         let rows = points.iter().zip(&turns).map(|(point, turns)| point.row(turns, self.rounds));

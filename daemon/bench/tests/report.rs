@@ -1,6 +1,6 @@
-//! The JSON format stays readable, and its text says the same. The fixture's numbers are made up.
+//! The JSON formats stay readable, and their text says the same. The fixtures' numbers are made up.
 
-use numaserve_bench::Report;
+use numaserve_bench::{Report, Results};
 use serde_json::Value;
 
 const VERSION_1: &str = include_str!("fixtures/report-v1.json");
@@ -44,4 +44,15 @@ fn a_report_reads_as_tables() {
     ] {
         assert!(lines.iter().any(|line| line == expected), "no `{expected}` in\n{text}");
     }
+}
+
+#[test]
+fn version_1_results_are_written_back_whole_and_read_as_tables() {
+    let path = "tests/fixtures/results-v1.json";
+    let results = Results::read(path.as_ref()).unwrap();
+    let [old, new] = [std::fs::read_to_string(path).unwrap(), results.to_json()];
+    assert!(keeps(&serde_json::from_str(&old).unwrap(), &serde_json::from_str(&new).unwrap()), "{new}");
+    let text = results.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(text.contains("0a1b2c3d 1.50 ±0.25 900 ±50 0 75 4e5f6a7b - - - -"), "{text}");
+    assert!(text.contains("4e5f6a7b failed; the model has no prediction heads"), "{text}");
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod modes;
+mod output;
 mod rates;
 
 use std::io;
@@ -42,7 +43,7 @@ pub fn bench(BenchArguments { mode, rates }: BenchArguments) -> Result<String, E
     until_stopped(move |scratch| match mode {
         Some(Mode::Sweep(arguments)) => modes::sweep(arguments, scratch),
         Some(Mode::Serving(arguments)) => modes::serving(arguments, scratch),
-        Some(Mode::Show { file, formats }) => modes::present(&Results::read(&file)?, &formats),
+        Some(Mode::Show { file, formats }) => output::present(&Results::read(&file)?, &formats),
         None if rates.json => Ok(rates::measure(rates, scratch)?.to_json()),
         None => Ok(rates::measure(rates, scratch)?.to_string()),
     })

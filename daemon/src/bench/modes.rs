@@ -1,24 +1,19 @@
-//! Turns the command lines of `bench sweep`, `bench serving` and `tune` into runs, and their results into output.
+//! Turns the command lines of `bench sweep`, `bench serving` and `tune` into runs.
 
-use std::fs::OpenOptions;
-use std::io::Write;
 use std::num::NonZeroUsize;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::ValueEnum;
 use numaserve_bench::{
-    BenchError, Cases, Client, Journal, Options, Peer, Place, Results, Serving, Setting, Setup, Sweep,
-    Target, Tuning,
+    BenchError, Cases, Client, Options, Peer, Place, Serving, Setting, Setup, Sweep, Target, Tuning,
 };
 use numaserve_models::ModelSource;
 use numaserve_protocol::KvCache;
 
 use super::BoundHost;
-use super::arguments::{
-    Formats, Placing, RunFlags, ServingArguments, Subject, SweepArguments, TuneArguments,
-};
+use super::arguments::{Placing, ServingArguments, Subject, SweepArguments, TuneArguments};
+use super::output::{ConfigOutput, journaled};
 use crate::cli::{ServeArguments, Sources};
 use crate::config::{Config, ConfigError, Secrets};
 use crate::display::ranges;
@@ -85,9 +80,7 @@ pub(super) fn serving(arguments: ServingArguments, scratch: PathBuf) -> Result<S
 pub(super) fn tune(arguments: TuneArguments, scratch: PathBuf) -> Result<String, Error> {
     let TuneArguments { subject, budget, baseline, runtime, draft_model, candidates, output, force, run } =
         arguments;
-    if output.symlink_metadata().is_ok() && !force {
-        return Err(BenchError::WouldReplace(output).into());
-    }
+    let output = ConfigOutput::reserve(output, force)?;
     let (cases, machine) = (Cases::read(&subject.workload, None)?, Machine::detect()?);
     let host = anywhere(&machine, scratch)?;
     let peer = |path| Peer::ask(&host, path);
@@ -101,42 +94,51 @@ pub(super) fn tune(arguments: TuneArguments, scratch: PathBuf) -> Result<String,
     // With few cores there is no memory bus to fill, and all of them win.
     let threads = [planned.prefill.len(), planned.decode.len() * 3 / 4].into_iter();
     let threads = threads.filter(|&count| count != planned.decode.len() && count >= 6).collect();
-    let options = Options { baseline, runtimes, draft_models: draft_model, threads, given: candidates };
-    let tuning = Tuning { setup, options, cases, workload_arguments: workload_arguments(&subject), budget };
+    let prefill_threads = planned.prefill.len();
+    let options = Options {
+        baseline,
+        runtimes,
+        draft_models: draft_model,
+        threads,
+        prefill_threads,
+        given: candidates,
+    };
+    let check = |setup: &Setup| config_of(setup).map(drop);
+    let tuning =
+        Tuning { setup, options, cases, workload_arguments: workload_arguments(&subject), budget, check };
     journaled(&run, |journal| {
         let (results, config) = tuning.run(&host, journal)?;
-        if let Some(config) = config {
-            write_config(&output, &config, force)
-                .map_err(|error| BenchError::File("write", output.clone(), error))?;
-            eprintln!("wrote {}", output.display());
-        }
+        config.map_or(Ok(()), |config| output.write(&config))?;
         Ok(results)
     })
 }
 
-/// It may hold the user's keys.
-fn write_config(path: &Path, text: &str, may_replace: bool) -> std::io::Result<()> {
-    let mut options = OpenOptions::new();
-    options.write(true).create(true).truncate(true).create_new(!may_replace).mode(0o600);
-    options.open(path)?.write_all(text.as_bytes())
+fn resolve(model: Option<String>, config: Option<PathBuf>) -> Result<Config, ConfigError> {
+    Config::resolve(
+        ServeArguments { sources: Sources { model, config }, ..Default::default() },
+        Secrets::Skip,
+    )
+}
+
+fn config_of(setup: &Setup) -> Result<Config, String> {
+    let file = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?;
+    std::fs::write(&file, setup.text()).map_err(|error| error.to_string())?;
+    let without_path =
+        |error: ConfigError| error.to_string().replace(&*file.path().to_string_lossy(), "the config");
+    resolve(None, Some(file.path().into())).map_err(without_path)
 }
 
 /// Checks the config and fetches its models, which a trial would do unseen.
 fn prepared(subject: &Subject, settings: Vec<Setting>) -> Result<(Setup, Config), Error> {
-    let resolve = |model, config| {
-        Config::resolve(
-            ServeArguments { sources: Sources { model, config }, ..Default::default() },
-            Secrets::Skip,
-        )
-    };
-    let config = resolve(subject.model.clone(), subject.config.clone())?;
-    if config.models.is_empty() {
+    if resolve(subject.model.clone(), subject.config.clone())?.models.is_empty() {
         return Err(ConfigError::NoModel.into());
     }
+    let setup = Setup::read(subject.config.as_deref(), subject.model.as_deref())?.with(settings);
+    let config = config_of(&setup).map_err(BenchError::BadSetting)?;
     for model in &config.models {
         Materials::fetch(&model.source, &model.engine)?;
     }
-    Ok((Setup::read(subject.config.as_deref(), subject.model.as_deref())?.with(settings), config))
+    Ok((setup, config))
 }
 
 fn workload_arguments(subject: &Subject) -> Vec<String> {
@@ -151,29 +153,4 @@ fn counts(given: &[NonZeroUsize]) -> Vec<usize> {
 fn anywhere(machine: &Machine, scratch: PathBuf) -> Result<BoundHost, Error> {
     let launcher = Launcher::new(&Arc::new(Binder::new()?), &machine.cpus(), &[]);
     Ok(BoundHost { launcher, scratch, works_in_scratch: false })
-}
-
-fn journaled(
-    flags: &RunFlags,
-    run: impl FnOnce(&mut Journal) -> Result<Results, Error>,
-) -> Result<String, Error> {
-    let words = std::env::args_os().skip(1).filter(|word| word != "--fresh");
-    let command = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
-    let folder = numaserve_models::cache_folder()?.join("journals");
-    let mut journal = Journal::open(&folder, &(command, std::env::current_dir().ok()), flags.fresh)?;
-    let shown = present(&run(&mut journal)?, &flags.formats)?;
-    journal.finish();
-    Ok(shown)
-}
-
-pub(super) fn present(results: &Results, formats: &Formats) -> Result<String, Error> {
-    if let Some(path) = &formats.html {
-        std::fs::write(path, results.to_html())
-            .map_err(|error| BenchError::File("write", path.clone(), error))?;
-    }
-    Ok(match formats {
-        Formats { json: true, .. } => results.to_json(),
-        Formats { csv: true, .. } => results.to_csv(),
-        _ => results.to_string(),
-    })
 }

@@ -63,6 +63,7 @@ fn version_1_opens_whole_however_it_was_saved() {
         );
         assert_eq!((spec.speculation, spec.draft_tokens), (Some(Speculation::Mtp), Some(4)));
         assert_eq!(draft_model.as_ref().unwrap().name(), "org/heads");
+        assert_eq!(spec.projector, Some("models/mmproj.gguf".into()));
         let runtime = models[2].engine.spec.runtime.as_ref().unwrap();
         assert_eq!(
             (runtime.program.to_str(), &runtime.arguments[..]),
@@ -135,7 +136,10 @@ fn the_shipped_example_holds_the_defaults() {
 #[test]
 fn a_flag_overrides_every_table_and_a_model_the_first() {
     let flags = ModelFlags { kernels: Some(Kernels::Off), ..Default::default() };
-    let config = resolve(VERSION_1, ServeArguments { queue: Some(0), flags, ..naming("org/new") }).unwrap();
+    let built_in_only =
+        VERSION_1.replace("[[model]]\nsource = \"org/third\"", "").replace("\nruntime", "\n#");
+    let config =
+        resolve(&built_in_only, ServeArguments { queue: Some(0), flags, ..naming("org/new") }).unwrap();
     assert_eq!((config.queue.places, config.queue.max_wait.as_secs()), (0, 11));
     let models: Vec<_> =
         config.models.iter().map(|model| (model.source.name(), model.engine.spec.kernels)).collect();

@@ -262,6 +262,12 @@ impl Supervisor {
             "replica {} is ready",
             self.id,
         );
+        if let Some(reason) = &loaded.unfit_projector {
+            tracing::warn!(
+                "replica {} sees no images, for the projector beside its model failed: {reason}",
+                self.id
+            );
+        }
     }
 
     fn settings(&self) -> Supervision {

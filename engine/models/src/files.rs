@@ -12,8 +12,6 @@ pub struct ModelFiles {
     /// The model loads from the first.
     pub parts: Vec<PathBuf>,
     pub bytes: u64,
-    /// The tensors alone, as they are stored.
-    pub weight_bytes: u64,
     /// The weights that decoding one token reads.
     pub active_bytes: u64,
     /// The codes of the tensor formats that only a fork of llama.cpp can load.
@@ -40,10 +38,9 @@ impl ModelFiles {
         }
         let foreign_formats =
             tensors.iter().map(|tensor| tensor.format).filter(|&format| gguf::is_foreign(format)).collect();
-        let weight_bytes = tensors.iter().map(|tensor| tensor.bytes).fold(0, u64::saturating_add);
         let tensors = tensors.into_iter().map(|tensor| (tensor.name, tensor.bytes)).collect();
         let active_bytes = active_bytes(&tensors, experts.map(|count| count.unwrap_or(1).max(1)));
-        Ok(Self { parts, bytes, weight_bytes, active_bytes, foreign_formats, outline_folder: None })
+        Ok(Self { parts, bytes, active_bytes, foreign_formats, outline_folder: None })
     }
 
     pub fn is_outline(&self) -> bool {

@@ -71,6 +71,8 @@ pub struct Loaded {
     pub tool_mode: String,
     pub reasons: bool,
     pub sees: bool,
+    /// Why one that was found beside the model is not used.
+    pub unfit_projector: Option<String>,
 }
 
 /// What a worker is doing.

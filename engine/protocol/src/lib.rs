@@ -32,5 +32,10 @@ pub const PROGRESS_PATH: &str = "/progress";
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 /// Prompts are hashed and cached in blocks of this many tokens.
 pub const BLOCK_TOKENS: usize = 64;
+/// Of all of a request's inputs to an encoder, since it holds its replica to the end.
+pub const MOST_INPUT_TOKENS: usize = 300_000;
+pub const MOST_IMAGE_PIXELS: u64 = 4096 * 4096;
+/// One image is read while another is computed, and each takes 12 bytes a pixel to decode, turn and copy.
+pub const IMAGE_DECODING_BYTES: u64 = 2 * 12 * MOST_IMAGE_PIXELS;
 /// The last event of a stream. The worker has stopped computing before it sends this.
 pub const END_OF_STREAM: &str = "[DONE]";

@@ -22,7 +22,7 @@ use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec};
 
 use crate::chat::ChatFormat;
 use crate::prompt::PromptReader;
-use crate::worker::{StartError, report};
+use crate::start::{StartError, report};
 use crate::{Catalog, Identity, api};
 use link::Link;
 use relay::Relay;
@@ -123,6 +123,7 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
         tool_mode: if format.tool_mode() == "native" { "native" } else { "none" }.into(),
         reasons: format.reasons(),
         sees: false,
+        unfit_projector: None,
     }));
     let mut relay = Relay::new(link, &format, &catalog, spec.context);
     next_job.into_iter().for_each(|job| tasks.block_on(relay.run(job)));

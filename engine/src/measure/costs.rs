@@ -6,7 +6,7 @@ use numaserve_llama::{BATCH_TOKENS, Context, DecodeError, Model, Token};
 use numaserve_protocol::measure::{Cost, Costs, Subject};
 
 use super::MeasureError;
-use crate::worker::{choose_kernels, context_settings};
+use crate::start::{choose_kernels, context_settings};
 
 /// Tokens, and how many of them need logits.
 type Batch<'a> = (&'a [Token], usize);

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use numaserve_llama::{ContextSettings, Encoder, Extent, MemoryUse, Projector, Purpose};
 use numaserve_protocol::measure::Footprint;
-use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, EngineSpec, KernelChoice};
+use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, EngineSpec, IMAGE_DECODING_BYTES, KernelChoice};
 
 use super::MeasureError;
 use crate::chat::ChatFormat;
 use crate::prompt::PromptReader;
-use crate::worker::StartError;
-use crate::{Drafting, Models, external, picture};
+use crate::start::StartError;
+use crate::{Drafting, Models, external};
 
 /// A context that nobody chose is at least this long, or as long as the model's own.
 const SHORTEST_CONTEXT: usize = 4096;
@@ -56,9 +56,10 @@ pub(super) fn footprints(
     };
 
     let checkpoint = if generates { checkpoint_bytes(models)? } else { 0 };
-    // One image may be read while another is computed.
-    let images =
-        models.with_projector(Projector::bytes)?.map_or(0, |bytes| bytes + 2 * picture::MOST_DECODING_BYTES);
+    let images = models
+        .with_projector(Projector::bytes)?
+        .and_then(Result::ok)
+        .map_or(0, |bytes| bytes + IMAGE_DECODING_BYTES);
     let (processes, checkpoints) = match engine.runtime {
         Some(_) => (2, external::CHECKPOINTS),
         None => (1, u64::from(engine.speculation.is_some())),

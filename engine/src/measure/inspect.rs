@@ -8,7 +8,7 @@ use numaserve_llama::{Context, ContextSettings, Model, Token};
 use numaserve_protocol::measure::{Barriers, Divergence, Inspection, Subject, Vocabulary};
 
 use super::{MeasureError, divergence};
-use crate::worker::{choose_kernels, context_settings};
+use crate::start::{choose_kernels, context_settings};
 
 const PASSAGE: &str = include_str!("passage.txt");
 const PROMPT_TOKENS: usize = 192;

@@ -12,7 +12,7 @@ use numaserve_llama::{DecodeError, LlamaError, Model};
 use numaserve_protocol::measure::Measurement;
 use serde_json::{Value, json};
 
-use crate::worker::StartError;
+use crate::start::StartError;
 pub use divergence::divergence;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,12 +1,9 @@
 //! The inputs of an encoder, as tokens one after another.
 
 use numaserve_llama::{Purpose, Token};
-use numaserve_protocol::{ErrorDetail, Prompt, Text, TokenizedPrompt};
+use numaserve_protocol::{ErrorDetail, MOST_INPUT_TOKENS, Prompt, Text, TokenizedPrompt};
 
 use super::PromptReader;
-
-/// Of all of a request's inputs together, since it holds its replica to the end.
-const MOST_TOKENS: usize = 300_000;
 
 impl PromptReader {
     pub(super) fn check_purpose(&self, prompt: &Prompt) -> Result<(), ErrorDetail> {
@@ -38,8 +35,9 @@ impl PromptReader {
         documents: &[String],
     ) -> Result<TokenizedPrompt, ErrorDetail> {
         let query = self.tokenize_input(query, "query")?;
-        // BERT parts the two by one separator, and RoBERTa by two.
-        let separator = query.last().copied().filter(|_| !self.model.has_segments());
+        // BERT and ModernBERT part the two by one separator, and RoBERTa by two.
+        let is_modern = self.model.metadata(c"general.architecture") == Some("modern-bert".to_owned());
+        let separator = query.last().copied().filter(|_| !self.model.has_segments() && !is_modern);
         let pair = |(index, document): (usize, &String)| {
             let document = self.tokenize_input(document, &format!("documents[{index}]"))?;
             Ok(query.iter().copied().chain(separator).chain(document.into_iter().skip(1)).collect())
@@ -74,9 +72,10 @@ impl PromptReader {
             } else if input.len() > self.context {
                 let with_query = if list == "documents" { " with the query" } else { "" };
                 return Err(self.input_too_long(&param(), &format!("{} tokens{with_query}", input.len())));
-            } else if prompt.tokens.len() + input.len() > MOST_TOKENS {
-                let message =
-                    format!("`{list}` has over {MOST_TOKENS} tokens in all; send it in several requests");
+            } else if prompt.tokens.len() + input.len() > MOST_INPUT_TOKENS {
+                let message = format!(
+                    "`{list}` has over {MOST_INPUT_TOKENS} tokens in all; send it in several requests"
+                );
                 return Err(ErrorDetail::invalid(message).with_param(list));
             }
             prompt.tokens.extend(input);

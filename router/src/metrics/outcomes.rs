@@ -41,7 +41,7 @@ pub(crate) struct Outcomes {
 impl Outcomes {
     pub(crate) fn new(registry: &Registry, model: &str) -> Self {
         let options = |name, help| options(name, help).const_label("model", model);
-        let requests = options("requests_total", "Generation requests, by how they ended.");
+        let requests = options("requests_total", "Requests to a model, by how they ended.");
         let refusals =
             options("refused_requests_total", "Requests that were told to try later, by the error's code.");
         Self {

@@ -7,10 +7,10 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use numaserve_protocol::{Generation, Prompt, Text};
+use numaserve_protocol::{Generation, MOST_INPUT_TOKENS, Prompt, Text};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use serde_json::{Value, from_str, json};
 
 use super::{Fields, find_model};
 use crate::body::Body;
@@ -46,10 +46,9 @@ struct Embedding {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged)]
-enum Document {
-    Text(String),
-    Object { text: String },
+#[serde(deny_unknown_fields)]
+struct Document {
+    text: String,
 }
 
 /// What both routes answer with.
@@ -105,10 +104,9 @@ pub(crate) async fn rerank(
     body: Body,
 ) -> Response {
     let read = |fields: &mut Fields| {
-        let documents: Vec<Document> = list(fields, "documents", "a list of strings")?;
-        let documents = Vec::from_iter(
-            documents.into_iter().map(|(Document::Text(text) | Document::Object { text })| text),
-        );
+        // An untagged enum would first copy whatever the item holds.
+        let text = |item: &str| from_str(item).or_else(|_| from_str(item).map(|Document { text }| text));
+        let documents = list(fields, "documents", "a list of strings, or of objects with only `text`", text)?;
         let most =
             fields.take("top_n", "a whole number of at least 1")?.map_or(usize::MAX, NonZeroUsize::get);
         let shown = fields.flag("return_documents")?.then(|| documents.clone());
@@ -131,20 +129,27 @@ fn inputs(fields: &mut Fields) -> Result<Vec<Text>, ApiError> {
     const EXPECTED: &str = "a string, a list of token ids, or a list of either";
     let first = fields.text("input").trim_start_matches('[').trim_start().bytes().next();
     let inner = fields.text("input").strip_prefix('[').map(|rest| rest.trim_start().starts_with('['));
+    let holds_ids = inner == Some(true) || inner.is_some() && first != Some(b'"');
+    // Before they are parsed, when each takes many times its size.
+    if holds_ids && fields.text("input").matches(',').count() >= MOST_INPUT_TOKENS {
+        let problem = format_args!("has over {MOST_INPUT_TOKENS} tokens in all; send it in several requests");
+        return Err(fields.invalid("input", problem));
+    }
     Ok(match (inner, first) {
         (None, _) => vec![Text::String(fields.require("input", EXPECTED)?)],
-        (Some(true), _) => list(fields, "input", EXPECTED)?.into_iter().map(Text::Tokens).collect(),
+        (Some(true), _) => list(fields, "input", EXPECTED, |item| from_str(item).map(Text::Tokens))?,
         (Some(false), Some(b'"' | b']')) => {
-            list(fields, "input", EXPECTED)?.into_iter().map(Text::String).collect()
+            list(fields, "input", EXPECTED, |item| from_str(item).map(Text::String))?
         }
         (Some(false), _) => vec![Text::Tokens(fields.require("input", EXPECTED)?)],
     })
 }
 
-fn list<'a, T: Deserialize<'a>>(
-    fields: &mut Fields<'a>,
+fn list<T>(
+    fields: &mut Fields,
     name: &str,
     expected: &str,
+    parse: impl Fn(&str) -> serde_json::Result<T>,
 ) -> Result<Vec<T>, ApiError> {
     let items: Vec<&RawValue> = fields.require(name, expected)?;
     if !(1..=MOST_INPUTS).contains(&items.len()) {
@@ -152,7 +157,7 @@ fn list<'a, T: Deserialize<'a>>(
             fields.invalid(name, format_args!("must hold 1 to {MOST_INPUTS} items, not {}", items.len()))
         );
     }
-    let parsed = items.into_iter().map(|item| serde_json::from_str(item.get())).collect::<Result<_, _>>();
+    let parsed = items.into_iter().map(|item| parse(item.get())).collect::<Result<_, _>>();
     parsed.map_err(|_| fields.invalid(name, format_args!("must be {expected}")))
 }
 

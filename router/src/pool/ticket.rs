@@ -100,6 +100,7 @@ impl Ticket {
             most_output: prepared.most_output,
             extra_answers: request.choices() - 1,
             runs_to_limit: request.sampling.ignore_eos && request.stop.is_empty(),
+            is_batch: request.max_tokens == Some(0),
         };
         request.tokenized = Some(prepared.prompt);
         self.pool.lock().apply(Event::Checked(self.id, work));

@@ -25,6 +25,8 @@ pub(crate) struct Work {
     pub extra_answers: usize,
     /// The model may not end the answer.
     pub runs_to_limit: bool,
+    /// The prompt is many short inputs to an encoder, so none of its tokens is deep.
+    pub is_batch: bool,
 }
 
 /// In units of one token at the start of the context.
@@ -37,6 +39,9 @@ pub(super) struct Effort {
 impl Effort {
     pub(super) fn of(work: &Work, cached_tokens: usize, output_tokens: usize) -> Self {
         let length = work.prompt_tokens;
+        if work.is_batch {
+            return Self { prefill: BATCH_OVERHEAD_TOKENS + length as f64, decode: 0.0 };
+        }
         let (cached, restored) =
             (cached_tokens.min(length), cached_tokens.max(work.tokens_on_disk).min(length));
         Self {
@@ -79,7 +84,8 @@ pub(super) struct Record {
 
 impl Record {
     pub(super) fn learn(&mut self, usage: Usage, timings: Timings) {
-        let work = Work { prompt_tokens: usage.prompt_tokens, ..Work::default() };
+        let is_batch = usage.completion_tokens == 0;
+        let work = Work { prompt_tokens: usage.prompt_tokens, is_batch, ..Work::default() };
         let effort = Effort::of(&work, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens);
         self.prefill.learn(effort.prefill, timings.prompt_ms / 1e3);
         self.decode.learn(effort.decode, timings.predicted_ms / 1e3);
@@ -134,5 +140,20 @@ impl UsualOutput {
         if !work.runs_to_limit && !was_cut {
             self.0 = Some(self.0.map_or(tokens, |usual| (usual * 7 + tokens).div_ceil(8)));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_batch_of_inputs_takes_time_in_proportion() {
+        let mut record = Record::default();
+        let usage = Usage { prompt_tokens: 2_000, ..Usage::default() };
+        record.learn(usage, Timings { prompt_ms: 1e3, ..Timings::default() });
+        let batch = Work { prompt_tokens: 200_000, is_batch: true, ..Work::default() };
+        let seconds = record.pace(Pace::GUESS).seconds(Effort::of(&batch, 0, 0));
+        assert!((99.0..101.0).contains(&seconds), "{seconds}");
     }
 }

@@ -1,5 +1,6 @@
 //! What is worth trying, the likeliest gains first: a short budget drops the last.
 
+use crate::peer::REPACK;
 use crate::{Peer, Setting, Setup};
 
 /// They are set afresh for another engine.
@@ -21,6 +22,7 @@ pub struct Options {
     pub draft_models: Vec<String>,
     /// Counts of decode threads other than the plan's.
     pub threads: Vec<usize>,
+    pub prefill_threads: usize,
     /// In place of all that would be tried otherwise.
     pub given: Vec<Vec<Setting>>,
 }
@@ -37,7 +39,9 @@ impl Options {
     /// Without a stock binary, llama.cpp's own arithmetic in our engine stands for it.
     pub(super) fn baseline(&self, setup: &Setup) -> Setup {
         let own_code = || plain(setup).with([Setting::new("kernels", "off")]);
-        self.baseline.as_ref().map_or_else(own_code, |stock| on(setup, stock))
+        self.baseline
+            .as_ref()
+            .map_or_else(own_code, |stock| on(setup, stock).with([Setting::new("projector", "")]))
     }
 
     pub(super) fn candidates(&self, setup: &Setup) -> Vec<Setup> {
@@ -54,11 +58,12 @@ impl Options {
         all.extend(self.runtimes.iter().map(|peer| on(setup, peer)));
         all.extend(self.draft_models.iter().map(|model| speculating(setup, "draft", model)));
         all.push(speculating(setup, "mtp", ""));
-        all.extend(self.threads.iter().map(|count| setting("threads", count)));
+        let same_prefill = || [Setting::new("prefill_threads", self.prefill_threads)];
+        all.extend(self.threads.iter().map(|count| setting("threads", count).with(same_prefill())));
         all.extend(["q8_0", "q4_0"].map(|name| setting("kv_cache", &name)));
         for peer in &self.runtimes {
             let offered = [
-                peer.help.lists("-rtr").then(|| Setting::new("runtime_arguments", r#"["-rtr"]"#)),
+                peer.help.lists(REPACK).then(|| Setting::new("runtime_arguments", format!("{:?}", [REPACK]))),
                 peer.help.offers("--cache-type-k", "turbo3").then(|| Setting::new("kv_cache", "turbo3")),
             ];
             all.extend(offered.into_iter().flatten().map(|setting| on(setup, peer).with([setting])));

@@ -23,9 +23,8 @@ pub(super) struct SpeedUp {
 impl SpeedUp {
     /// Each round gave both the same cases. `None` with too few rounds.
     pub(super) fn of(candidate: &[&Pass], other: &[&Pass]) -> Option<Self> {
-        let busy = |pass: &Pass| pass.samples.iter().map(|sample| sample.total).sum::<f64>();
         let logs =
-            Vec::from_iter(candidate.iter().zip(other).map(|(own, other)| (busy(other) / busy(own)).ln()));
+            Vec::from_iter(candidate.iter().zip(other).filter_map(|(own, other)| log_ratio(own, other)));
         let t = T_BY_ROUNDS.get(logs.len().checked_sub(FEWEST_ROUNDS)?)?;
         let (log, deviation) = mean_and_deviation(&logs);
         let (mean, margin) = (log.exp(), (t * deviation? / (logs.len() as f64).sqrt()).exp());
@@ -48,6 +47,15 @@ impl SpeedUp {
     }
 }
 
+/// Of the cases that both answered. Each request's own time counts, for a share is too short to keep all clients busy.
+fn log_ratio(own: &Pass, other: &Pass) -> Option<f64> {
+    let pairs = own.samples.iter().zip(&other.samples);
+    let answered = pairs.filter(|(own, other)| own.error.is_none() && other.error.is_none());
+    let (own_seconds, other_seconds) =
+        answered.map(|(own, other)| (own.total, other.total)).reduce(|a, b| (a.0 + b.0, a.1 + b.1))?;
+    Some((other_seconds * own.clients as f64 / (own_seconds * other.clients as f64)).ln())
+}
+
 /// The categories in which `candidate` does worse, in words.
 pub(super) fn regressions(candidate: &[&Pass], other: &[&Pass]) -> Option<String> {
     let rounds = candidate.len().min(other.len());
@@ -56,6 +64,8 @@ pub(super) fn regressions(candidate: &[&Pass], other: &[&Pass]) -> Option<String
     let worse = own.iter().zip(others.values()).filter_map(|((category, own), other)| {
         if own.errors > other.errors {
             Some(format!("{category} has {} errors, not {}", own.errors, other.errors))
+        } else if own.unscored_tokens * 2 < other.unscored_tokens {
+            Some(format!("{category} has answers of under half the length"))
         } else {
             (own.right < other.right)
                 .then(|| format!("{category} falls from {} to {} of {}", other.right, own.right, own.scored))
@@ -76,7 +86,11 @@ mod tests {
             is_right: Some(is_right),
             ..Sample::default()
         };
-        Pass { seconds: total, samples: ["parallel", "single"].into_iter().zip(right).map(sample).collect() }
+        Pass {
+            seconds: total,
+            clients: 1,
+            samples: ["parallel", "single"].into_iter().zip(right).map(sample).collect(),
+        }
     }
 
     #[test]
@@ -99,5 +113,21 @@ mod tests {
         let (before, after) = (pass(2.0, [true, false]), pass(1.0, [false, true]));
         assert_eq!(regressions(&[&after], &[&before]).unwrap(), "parallel falls from 1 to 0 of 1");
         assert_eq!(regressions(&[&before], &[&before]), None);
+    }
+
+    #[test]
+    fn speed_is_throughput_on_the_cases_that_both_answered() {
+        let (two_replicas, mut one) = (Pass { clients: 2, ..pass(3.0, [true; 2]) }, pass(2.0, [true; 2]));
+        one.samples[0] = Sample { error: Some("refused".into()), ..Sample::default() };
+        let speed_up = SpeedUp::of(&[&two_replicas; 3], &[&one; 3]).unwrap().mean;
+        assert!((speed_up - 4.0 / 3.0).abs() < 1e-9, "{speed_up}");
+    }
+
+    #[test]
+    fn stopping_early_is_no_gain() {
+        let [long, short] = [100, 3]
+            .map(|tokens| Pass { samples: vec![Sample { tokens, ..Sample::default() }], ..Pass::default() });
+        assert!(regressions(&[&short], &[&long]).unwrap().contains("half the length"));
+        assert_eq!(regressions(&[&long], &[&short]), None);
     }
 }

@@ -41,12 +41,11 @@ impl Context<'_> {
         let length = self.hidden.1 * self.model.output_width();
         // SAFETY: the context is live.
         let start = unsafe { numaserve_hidden_states(self.raw.as_ptr()) };
-        // SAFETY: the batch left that many rows. They stay until the next one, which `&self` holds off.
         if length == 0 || start.is_null() {
-            &[]
-        } else {
-            unsafe { std::slice::from_raw_parts(start, length) }
+            return &[];
         }
+        // SAFETY: the batch left that many rows. They stay until the next one, which `&self` holds off.
+        unsafe { std::slice::from_raw_parts(start, length) }
     }
 }
 

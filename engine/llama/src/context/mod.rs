@@ -137,6 +137,11 @@ impl<'model> Context<'model> {
     }
 
     /// The most tokens that one [`Self::decode`] takes.
+    /// An encoder's has none, and cannot generate.
+    pub fn has_memory(&self) -> bool {
+        !self.memory().is_null()
+    }
+
     pub fn batch_tokens(&self) -> usize {
         self.batch_tokens
     }

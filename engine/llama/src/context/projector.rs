@@ -11,8 +11,11 @@ use crate::log::{TextSink, explained};
 use crate::{LlamaError, Model, c_path, sys};
 
 unsafe extern "C" {
-    fn numaserve_projector_new(path: *const c_char, model: *const sys::llama_model)
-    -> *mut sys::mtmd_context;
+    fn numaserve_projector_new(
+        path: *const c_char,
+        model: *const sys::llama_model,
+        batch: usize,
+    ) -> *mut sys::mtmd_context;
     fn numaserve_projector_bytes(path: *const c_char) -> u64;
     fn numaserve_image_tokens(
         projector: *const sys::mtmd_context,
@@ -48,7 +51,8 @@ impl Projector {
     pub fn load(path: &Path, model: Arc<Model>, batch_tokens: usize) -> Result<Self, LlamaError> {
         let path = c_path(path)?;
         // SAFETY: the path is terminated, and the projector keeps the model that it points at.
-        let load = || NonNull::new(unsafe { numaserve_projector_new(path.as_ptr(), model.as_ptr()) });
+        let load =
+            || NonNull::new(unsafe { numaserve_projector_new(path.as_ptr(), model.as_ptr(), batch_tokens) });
         let raw = explained("llama.cpp could not load it", load)?;
         let projector = Self { raw, model, batch_tokens, encoding: Mutex::default() };
         // SAFETY: the projector is live.

@@ -45,8 +45,6 @@ fn llama_cpp_opens_the_outline_of_a_forks_file() {
 
         let files = ModelFiles::of(home.resolve_local("fork.gguf").unwrap()).unwrap();
         assert_eq!(files.foreign_formats, [FORK].into());
-        let data_start = Header::read(&path).unwrap().length.next_multiple_of(32);
-        assert_eq!(files.weight_bytes, foreign.len() as u64 - data_start);
 
         let outline = files.write_outline(&home.path("")).unwrap();
         assert!(fs::read(path).unwrap() == foreign);
@@ -91,7 +89,7 @@ fn a_forks_split_model_is_outlined_from_the_hub_and_then_downloaded() {
     let remote = hub::outline("org/repo", None, &online).unwrap();
     assert!(remote.is_outline());
     for files in [remote, ModelFiles::of(home.pull("org/repo", &hub).unwrap()).unwrap()] {
-        assert_eq!((files.weight_bytes, files.foreign_formats.len()), (2 * 128, 1));
+        assert_eq!((files.active_bytes, files.foreign_formats.len()), (2 * 128, 1));
         let first = super::check(&files.write_outline(&home.path("out")).unwrap()).unwrap();
         let outline = ModelFiles::of(first).unwrap();
         assert_eq!((outline.parts.len(), outline.foreign_formats.len()), (2, 0));

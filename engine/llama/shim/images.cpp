@@ -1,23 +1,10 @@
-// Inputs other than plain tokens: images, and the two texts of a pair. No exception leaves this file.
+// Images, through mtmd. No exception leaves this file.
 
 #include "caught.h"
-#include "llama-model.h"
 #include "mtmd-helper.h"
 #include "mtmd.h"
 
 #include <stdexcept>
-#include <vector>
-
-static std::vector<float> row_of(const ggml_tensor * table, size_t index) {
-    const size_t       bytes = ggml_row_size(table->type, table->ne[0]);
-    std::vector<float> stored(table->ne[0]), row(table->ne[0]);
-    ggml_backend_tensor_get(table, stored.data(), index * bytes, bytes);
-    if (table->type == GGML_TYPE_F32) {
-        return stored;
-    }
-    ggml_get_type_traits(table->type)->to_float(stored.data(), row.data(), table->ne[0]);
-    return row;
-}
 
 static mtmd_context_params projector_params(bool reserves_buffers) {
     auto params          = mtmd_context_params_default();
@@ -42,26 +29,14 @@ static mtmd::input_chunks_ptr chunks_of(const mtmd_context * projector, uint32_t
 
 extern "C" {
 
-bool numaserve_has_segments(const llama_model * model) noexcept {
-    return model->type_embd && model->type_embd->ne[1] > 1;
-}
-
-// llama.cpp adds the first segment's embedding to every row, so the later rows get the difference.
-bool numaserve_embed_pair(const llama_model * model, const llama_token * tokens, size_t count, size_t in_first,
-                          float * rows, text_sink sink) noexcept {
-    return caught(sink, [&] {
-        const auto first = row_of(model->type_embd, 0), second = row_of(model->type_embd, 1);
-        for (size_t at = 0; at < count; at++) {
-            const auto row = row_of(model->tok_embd, tokens[at]);
-            for (size_t column = 0; column < row.size(); column++) {
-                *rows++ = row[column] + (at < in_first ? 0 : second[column] - first[column]);
-            }
-        }
-    });
-}
-
-mtmd_context * numaserve_projector_new(const char * path, const llama_model * model) noexcept {
-    return mtmd_init_from_file(path, model, projector_params(false));
+mtmd_context * numaserve_projector_new(const char * path, const llama_model * model, size_t batch) noexcept {
+    auto       params = projector_params(false);
+    const auto needs  = mtmd_get_memory_usage(path, params);
+    // Such an image must fit one batch, so a larger one is scaled down.
+    if (needs.use_non_causal && needs.image_max_tokens > int(batch)) {
+        params.image_max_tokens = batch;
+    }
+    return mtmd_init_from_file(path, model, params);
 }
 
 uint64_t numaserve_projector_bytes(const char * path) noexcept {
@@ -94,8 +69,6 @@ bool numaserve_decode_image(mtmd_context * projector, llama_context * context, u
         const auto chunks = chunks_of(projector, width, height, pixels);
         llama_pos  next   = llama_memory_seq_pos_max(llama_get_memory(context), 0) + 1;
         if (mtmd_helper_eval_chunks(projector, context, chunks.get(), next, 0, llama_n_batch(context), false, &next)) {
-            // It leaves this off when it fails.
-            llama_set_causal_attn(context, true);
             throw std::runtime_error("llama.cpp could not compute the image");
         }
     });

@@ -1,0 +1,85 @@
+//! Where a run's measurements, results and config go. A path that will not do is refused before the run.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use numaserve_bench::{BenchError, Journal, Results};
+use tempfile::NamedTempFile;
+
+use super::arguments::{Formats, RunFlags};
+use crate::error::Error;
+
+pub(super) struct ConfigOutput {
+    path: PathBuf,
+    may_replace: bool,
+}
+
+impl ConfigOutput {
+    pub(super) fn reserve(path: PathBuf, may_replace: bool) -> Result<Self, BenchError> {
+        if path.symlink_metadata().is_ok() && !may_replace {
+            return Err(BenchError::WouldReplace(path));
+        }
+        check_folder_of(&path)?;
+        Ok(Self { path, may_replace })
+    }
+
+    /// Whole or not at all, and for its owner alone: it may hold the user's keys.
+    pub(super) fn write(&self, text: &str) -> Result<(), BenchError> {
+        let write = || -> io::Result<()> {
+            let mut file = beside(&self.path)?;
+            file.write_all(text.as_bytes())?;
+            if self.may_replace { file.persist(&self.path) } else { file.persist_noclobber(&self.path) }?;
+            Ok(())
+        };
+        write().map_err(|error| BenchError::File("write", self.path.clone(), error))?;
+        eprintln!("wrote {}", self.path.display());
+        Ok(())
+    }
+}
+
+fn beside(path: &Path) -> io::Result<NamedTempFile> {
+    NamedTempFile::new_in(path.with_file_name("."))
+}
+
+fn check_folder_of(path: &Path) -> Result<(), BenchError> {
+    beside(path).map(drop).map_err(|error| BenchError::File("write", path.into(), error.kind().into()))
+}
+
+pub(super) fn journaled(
+    flags: &RunFlags,
+    run: impl FnOnce(&mut Journal) -> Result<Results, Error>,
+) -> Result<String, Error> {
+    flags.formats.html.as_deref().map_or(Ok(()), check_folder_of)?;
+    let command =
+        what_is_measured(std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()));
+    let folder = numaserve_models::cache_folder()?.join("journals");
+    let mut journal = Journal::open(&folder, &(command, std::env::current_dir().ok()), flags.fresh)?;
+    let shown = present(&run(&mut journal)?, &flags.formats)?;
+    journal.finish();
+    Ok(shown)
+}
+
+/// The command without the flags that only say where its results go.
+fn what_is_measured(mut words: impl Iterator<Item = String>) -> Vec<String> {
+    let mut kept = Vec::new();
+    while let Some(word) = words.next() {
+        match word.split_once('=').map_or((&*word, false), |(flag, _)| (flag, true)) {
+            ("--html" | "--output", false) => _ = words.next(),
+            ("--html" | "--output" | "--json" | "--csv" | "--force" | "--fresh", _) => {}
+            _ => kept.push(word),
+        }
+    }
+    kept
+}
+
+pub(super) fn present(results: &Results, formats: &Formats) -> Result<String, Error> {
+    if let Some(path) = &formats.html {
+        std::fs::write(path, results.to_html())
+            .map_err(|error| BenchError::File("write", path.clone(), error))?;
+    }
+    Ok(match formats {
+        Formats { json: true, .. } => results.to_json(),
+        Formats { csv: true, .. } => results.to_csv(),
+        _ => results.to_string(),
+    })
+}

@@ -1,0 +1,61 @@
+//! What every way of starting a model shares: its settings, its errors and its report.
+
+use numaserve_kernels::Kernels;
+use numaserve_llama::{ContextSettings, DecodeError, LlamaError};
+use numaserve_protocol::{KernelChoice, StartReport, Threads};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("this CPU lacks AVX2, FMA or F16C, which numaserve needs")]
+    OldCpu,
+    #[error("{0}")]
+    Load(LlamaError),
+    #[error("cannot set up a context of {0} tokens ({1}); try a smaller --context")]
+    Context(usize, LlamaError),
+    #[error("the model cannot be computed: {0}")]
+    FirstToken(DecodeError),
+    #[error("cannot listen on the worker's socket ({0}); set TMPDIR to a short, writable path")]
+    Socket(std::io::Error),
+    #[error("{0}")]
+    Chat(String),
+    #[error("its `projector` cannot be used: {0}; name another, or set `projector = \"none\"`")]
+    Projector(LlamaError),
+    #[error("it gives embeddings or ranks, {0}")]
+    Encoder(&'static str),
+    #[error("speculation cannot start, because {0}")]
+    Draft(String),
+    #[error("{0}")]
+    Runtime(String),
+    #[error("cannot set up the prompt cache: {0}")]
+    Cache(std::io::Error),
+}
+
+pub(crate) fn context_settings(tokens: usize, threads: &Threads) -> ContextSettings {
+    let decode_cpus = Some(threads.decode.clone());
+    ContextSettings {
+        decode_cpus,
+        are_pinned: !threads.are_loose,
+        ..ContextSettings::new(tokens, threads.prefill.clone())
+    }
+}
+
+/// The name of the kernels that `auto` takes on this CPU.
+pub fn fastest_kernels() -> Option<&'static str> {
+    Kernels::available().first().map(|kernels| kernels.name())
+}
+
+pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {
+    let available = Kernels::available();
+    let (Some(&fastest), Some(&avx2)) = (available.first(), available.last()) else {
+        return Err(StartError::OldCpu);
+    };
+    Ok(match choice {
+        KernelChoice::Auto => Some(fastest),
+        KernelChoice::Avx2 => Some(avx2),
+        KernelChoice::Off => None,
+    })
+}
+
+pub(crate) fn report(report: &StartReport) {
+    println!("{}", serde_json::json!(report));
+}
