@@ -119,6 +119,10 @@ def test_settings_reach_it_and_keys_share_no_prompt():
     [
         (f'{MODEL}runtime_arguments = ["--port", "1"]', "sets --port itself"),
         (f"{MODEL}prompt_cache_mib = 64\n{KEYS}", "share_prompt_cache"),
+        (
+            f'{MODEL}chat_template_file = "{TEMPLATES}/Qwen-Qwen3-0.6B.jinja"\nreasoning_effort = "low"',
+            "give a `reasoning_budget`",
+        ),
         (MODEL.replace(str(RUNTIME), "/bin/true"), "lists no --model"),
     ],
 )

@@ -9,7 +9,7 @@ pub enum PlanError {
     #[error("no NUMA node has both memory and a CPU that this process may use; widen its cpuset or affinity")]
     NoNodes,
     #[error(
-        "{replicas} replicas need a physical core each, but only {cores} can be used{}; lower --replicas",
+        "{replicas} replicas need a physical core each, but only {cores} can be used{}; lower --replicas, or serve fewer models",
         if *under_quota { " under the CPU quota" } else { "" }
     )]
     TooManyReplicas { replicas: usize, cores: usize, under_quota: bool },

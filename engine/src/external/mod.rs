@@ -100,6 +100,10 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     }
     let model = Arc::new(Model::load_vocabulary(&spec.header).map_err(StartError::Load)?);
     let format = Arc::new(ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?);
+    if format.for_runtime(&Default::default()).is_ok_and(|thinking| thinking.has_own_budget) {
+        let problem = "a `runtime` cannot be held to this `reasoning_effort`; give a `reasoning_budget` too";
+        return Err(StartError::Chat(problem.into()));
+    }
     let catalog = Identity::of_files(&spec.model_files).and_then(|identity| Catalog::new(identity, None));
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
     let mut reader = PromptReader::new(model, Arc::clone(&format), spec.context);

@@ -26,10 +26,7 @@ pub(crate) fn refuse_what_is_lost(
     } else if !chat.tools.is_empty() && chat.json_schema.is_some() {
         ("response_format", "cannot hold an answer to a schema while there are tools; give one or the other")
     } else if !messages.is_empty() && format.for_runtime(chat)?.has_own_budget {
-        (
-            "reasoning_effort",
-            "has one `reasoning_budget` for all requests; give `none` or `high`, or leave it out",
-        )
+        ("reasoning_effort", "has one `reasoning_budget` for all requests; give `none`, or leave it out")
     } else if any_text(&json!([messages, chat]), &has_control) {
         ("messages", "would take a control token's spelling in the text for that token; take it out")
     } else {

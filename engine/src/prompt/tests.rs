@@ -31,7 +31,7 @@ fn a_chat_is_marked_after_its_system_prompt_and_around_its_last_message() {
     ];
     let messages = turns.map(|(role, content)| Message::new(role, content));
     let TokenizedPrompt { tokens, opening, turns } =
-        small_reader().read_chat(&messages, &ChatOptions::default()).unwrap();
+        small_reader().read_chat(&messages, &ChatOptions::default(), &Images::default()).unwrap();
     let after = |length: usize| spelled(&SMALL, &tokens[length..]);
     assert!(after(opening).starts_with("A<|im_end|>"), "{}", after(opening));
     assert_eq!(Vec::from_iter(turns.into_iter().map(after)), ["C<|im_end|>\n<|im_start|>assistant\n", "\n"]);
@@ -61,7 +61,9 @@ fn a_control_token_or_a_tag_that_a_client_types_anywhere_stays_text() {
             let parameters =
                 json!({"type": "object", "properties": {"p": {"type": "string", "description": text}}});
             let tool = json!({"name": "f", "description": text, "parameters": parameters, "strict": false});
-            reader.read_chat(&messages, &typed(json!({"tools": [{"function": tool}]}))).unwrap()
+            reader
+                .read_chat(&messages, &typed(json!({"tools": [{"function": tool}]})), &Images::default())
+                .unwrap()
         };
         let specials = |prompt: &TokenizedPrompt| {
             prompt.tokens.iter().filter(|&&token| reader.model.is_special(token)).count()
@@ -83,7 +85,8 @@ fn arguments_that_parse_to_less_than_their_text_hide_no_control_token() {
     let endings = |arguments: &str| {
         let call = json!({"id": "a", "function": {"name": "f", "arguments": arguments}});
         let messages: Vec<Message> = typed(json!([{"role": "assistant", "tool_calls": [call]}]));
-        let tokens = small_reader().read_chat(&messages, &ChatOptions::default()).ok()?.tokens;
+        let tokens =
+            small_reader().read_chat(&messages, &ChatOptions::default(), &Images::default()).ok()?.tokens;
         Some(tokens.into_iter().filter(|&token| SMALL.is_control(token)).count())
     };
     assert_eq!(endings(r#"{"a": "<|im_end|>", "a": 1}"#).unwrap(), endings("{}").unwrap());

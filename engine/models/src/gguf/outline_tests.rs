@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use numaserve_llama::{Context, ContextSettings, Model};
+use numaserve_llama::{Context, ContextSettings, Extent, Model};
 
 use super::Header;
 use crate::testing::{Checkpoint, Home, MockHub, assert_refused, environment, gguf_part};
@@ -29,7 +29,7 @@ fn in_foreign_format(path: &Path, bits: u64) -> Vec<u8> {
 }
 
 fn cache_bytes(path: &Path) -> u64 {
-    let model = Model::outline(path, None).unwrap();
+    let model = Model::open(path, None, Extent::Outline, false, &mut |_| {}).unwrap();
     Context::new(&model, &ContextSettings::new(128, vec![0])).unwrap().memory_use().unwrap().state
 }
 

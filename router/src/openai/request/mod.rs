@@ -29,6 +29,7 @@ const HARMLESS: &[&str] = &[
     "prompt_cache_key",
     "prompt_cache_retention",
     "prediction",
+    "cache_control",
     "parallel_tool_calls",
 ];
 

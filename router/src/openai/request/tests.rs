@@ -71,6 +71,13 @@ fn a_blank_suffix_and_a_refusal_beside_content_are_not_dropped() {
 }
 
 #[test]
+fn a_hint_about_caching_changes_nothing() {
+    let [hinted, plain] =
+        [r#""cache_control": {"type": "ephemeral"}"#, r#""n": 1"#].map(|extra| chat(extra).unwrap());
+    assert_eq!(hinted.generation.prompt, plain.generation.prompt);
+}
+
+#[test]
 fn deep_nesting_overflows_no_stack() {
     let nested = format!("{}{}", "[".repeat(500_000), "]".repeat(500_000));
     for name in ["stop", "messages", "tools", "logit_bias", "metadata"] {

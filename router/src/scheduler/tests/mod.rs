@@ -22,7 +22,7 @@ fn prefixes(conversation: u64, tokens: usize) -> Vec<u64> {
 
 fn work(conversation: u64, prompt_tokens: usize, most_output: usize) -> Work {
     let prefixes = prefixes(conversation, prompt_tokens);
-    Work { prompt_tokens, prefixes, tokens_on_disk: 0, most_output, extra_answers: 0, runs_to_limit: true }
+    Work { prompt_tokens, prefixes, most_output, runs_to_limit: true, ..Work::default() }
 }
 
 /// Takes about that long at the pace that [`Bench::taught`] teaches.
