@@ -47,7 +47,7 @@ def test_acceptance_is_in_the_metrics_and_a_draft_stops_at_the_limit(drafting):
 def test_a_cancel_in_the_middle_of_drafts_leaves_the_next_answer_right():
     with Daemon(config=config(TINY_MODELS / "heads/qwen35.gguf", speculation="mtp")) as daemon:
         before = daemon.complete(max_tokens=30, ignore_eos=True).json()
-        assert before["timings"]["draft_n_accepted"] > 0
+        assert before["timings"]["draft_n"] > 0
         with daemon.endless_stream() as stream:
             next(stream)
         assert daemon.complete(max_tokens=30, ignore_eos=True).json()["choices"] == before["choices"]

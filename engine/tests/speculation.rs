@@ -29,6 +29,7 @@ fn converse(
     let mut sequence = Sequence::new(&models.main, context, cache).unwrap();
     if let Some(drafting) = drafting {
         sequence = sequence.speculating(drafting, spec.most_drafted()).unwrap();
+        sequence.schedule_drafts(|length| length % 9);
     }
     let (mut text, mut all_logits) = (random_tokens(&models.main, 1, 90), Vec::new());
     for _turn in 0..2 {
@@ -64,7 +65,7 @@ fn assert_unchanged(name: &str, spec: EngineSpec, follow: fn(&[Token], &[f32]) -
     println!(
         "{name}: {accepted} of {checked} guesses were right; divergence {worst:.1e}, unrelated {unrelated:.1e}"
     );
-    assert!(0 < accepted && accepted < checked && worst < unrelated / 100.0, "{name}");
+    assert!(10 < accepted && accepted < checked && worst < unrelated / 100.0, "{name}");
 }
 
 fn copy(text: &[Token], _: &[f32]) -> Token {

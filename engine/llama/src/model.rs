@@ -152,10 +152,10 @@ impl Model {
     pub fn metadata<T: std::str::FromStr>(&self, key: &CStr) -> Option<T> {
         let mut text = [0u8; 64];
         // SAFETY: the model is live, and llama.cpp writes a terminated string within the given length.
-        unsafe {
+        let length = unsafe {
             sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), text.as_mut_ptr().cast(), text.len())
         };
-        CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
+        CStr::from_bytes_until_nul(&text).ok().filter(|_| length >= 0)?.to_str().ok()?.parse().ok()
     }
 
     pub fn vocabulary_size(&self) -> usize {

@@ -40,6 +40,13 @@ impl<'model> Sequence<'model> {
         Ok(self)
     }
 
+    /// For tests, whose drafts must not depend on the clock: each is as long as `schedule` says for the text's length.
+    pub fn schedule_drafts(&mut self, schedule: fn(usize) -> usize) {
+        if let Some(speculation) = &mut self.speculation {
+            speculation.drafter.schedule = Some(schedule);
+        }
+    }
+
     /// Since the last call. `None` without speculation.
     pub fn take_drafted(&mut self) -> Option<Drafted> {
         self.speculation.is_some().then(|| std::mem::take(&mut self.drafted))

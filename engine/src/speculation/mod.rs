@@ -44,6 +44,8 @@ pub(crate) struct Drafter<'model> {
     model: &'model Model,
     source: Source<'model>,
     governor: Governor,
+    /// In place of the governor's lengths, by the length of the text.
+    pub(crate) schedule: Option<fn(usize) -> usize>,
     most_tokens: usize,
     /// By kind of guess.
     odds: Vec<Mean>,
@@ -89,7 +91,16 @@ impl<'model> Drafter<'model> {
             _ => MODEL_ODDS.map(Mean::guessed).into(),
         };
         let governor = Governor::new(most_tokens);
-        Ok(Self { model, source, governor, most_tokens, odds, text: Vec::new(), prompt_tokens: 0 })
+        Ok(Self {
+            model,
+            source,
+            governor,
+            schedule: None,
+            most_tokens,
+            odds,
+            text: Vec::new(),
+            prompt_tokens: 0,
+        })
     }
 
     /// Nothing that was read for one scope is reused for another.
@@ -132,7 +143,10 @@ impl<'model> Drafter<'model> {
         let (text, most, mut started) = (&self.text, room.min(self.most_tokens), Instant::now());
         let length_for = |kinds: &[usize], catch_up_seconds| {
             let odds = Vec::from_iter(kinds.iter().take(most).map(|&kind| self.odds[kind].value));
-            self.governor.length(&odds, catch_up_seconds)
+            match self.schedule {
+                None => self.governor.length(&odds, catch_up_seconds),
+                Some(schedule) => schedule(text.len()).min(odds.len()),
+            }
         };
         let mut kinds = Vec::from_iter((0..most).map(|index| usize::from(index > 0)));
         let (tokens, length) = match &mut self.source {

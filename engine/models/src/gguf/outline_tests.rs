@@ -51,6 +51,7 @@ fn llama_cpp_opens_the_outline_of_a_forks_file() {
         let vocabulary = Model::load_vocabulary(&outline).unwrap();
         assert_eq!(vocabulary.tokenize("<s>Hell12", true, true).unwrap(), [1, 261, 262]);
         assert_eq!(vocabulary.metadata(c"tokenizer.chat_template"), Some("inline".to_owned()));
+        assert_eq!(vocabulary.metadata::<String>(c"absent"), None);
         assert_eq!(cache_bytes(&outline), cache_bytes(&standard));
     }
 }
