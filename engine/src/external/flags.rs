@@ -126,8 +126,13 @@ pub(super) fn translate(
         &["--timeout", "86400"],
         &["--threads-http", "4"],
         &["--no-webui"],
-        &["--fit", "off"],
     ]));
+    // One fork's --fit takes no value, and another's --webui takes none.
+    for [flag, value] in [["--fit", "off"], ["--webui", "none"]] {
+        if help.offers(flag, value) {
+            flags.words.extend([flag, value].map(String::from));
+        }
+    }
     if help.lists("--log-new") {
         // It would write prompts to a file in its working directory.
         flags.words.extend(help.known(&[&["--log-disable"]]));

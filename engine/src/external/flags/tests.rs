@@ -11,6 +11,7 @@ const COMMON: &str = "-m, --model FNAME\n--port PORT\n-t, --threads N\n-tb, --th
 const UPSTREAM: &str = "--host HOST   or a path that ends in\n                     .sock\n--jinja, --no-jinja\n\
     -fa, --flash-attn [on|off|auto]\n--context-shift, --no-context-shift\n--spec-draft-n-max N\n\
     --spec-draft-model, -md, --model-draft FNAME\n--spec-ngram-simple-size-m N\n\
+    -fit, --fit [on|off]\n--webui, --no-webui\n\
     --spec-type none,draft-simple,draft-eagle3,draft-mtp,ngram-simple,ngram-mod\n\
     --draft, --draft-n, --draft-max N   the argument has been removed\n";
 const STOCK: &str =
@@ -19,6 +20,7 @@ const FORK: &str =
     "--mmap, --no-mmap\n-ctk, --cache-type-k TYPE\n                     f16, q8_0, q4_0, turbo2, turbo3\n";
 const IK: &str = "         --host HOST\n         --jinja\n  -fa, --flash-attn (auto|on|off|0|1)\n         --no-mmap\n  \
     -ptcall, --parallel-tool-calls\n         --no-context-shift\n  -ctk,  --cache-type-k TYPE\n         --log-new\n  \
+    --fit\n  --webui NAME\n                     - none\n  \
     -md,   --model-draft FNAME\n  --spec-type SPEC[:k=v,...]\n                     none, draft, mtp, ngram-simple\n\
     \x20                    --model-draft FILE --spec-type mtp:n_max=1\n";
 
@@ -56,6 +58,13 @@ fn harmful_defaults_are_corrected_in_each_runtimes_spelling() {
         json!({}),
         &["--no-mmap", "--parallel-tool-calls", "--log-disable", "--port 9000 --api-key-file 0.key"],
     );
+}
+
+#[test]
+fn a_switch_gets_no_value() {
+    assert_has(STOCK, json!({}), &["--no-webui --fit off --cache-ram 0"]);
+    assert_has(IK, json!({}), &["--webui none"]);
+    assert!(!translated(IK, json!({})).unwrap().contains("--fit"));
 }
 
 #[test]
