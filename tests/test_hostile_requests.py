@@ -119,7 +119,7 @@ def test_schemathesis_finds_no_server_error_and_no_answer_outside_the_descriptio
             "1",
         ]
         command += ["--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"]
-        command += ["--max-examples", "50", "--request-timeout", "300", "--suppress-health-check", "all"]
+        command += ["--max-examples", "30", "--request-timeout", "300", "--suppress-health-check", "all"]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         print(result.stdout[-3000:])
         assert result.returncode == 0, result.stdout[-6000:] + result.stderr

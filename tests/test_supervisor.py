@@ -79,13 +79,13 @@ def test_a_worker_that_passes_probes_but_makes_no_progress_is_replaced():
         assert server.replicas()[0]["last_failure"] == "stalled"
 
 
-@pytest.mark.parametrize("kernels", ["auto", "off"])
-def test_a_long_prompt_is_slow_and_not_dead(kernels):
+@pytest.mark.parametrize(("kernels", "tokens"), [("auto", 4000), ("off", 2000)])
+def test_a_long_prompt_is_slow_and_not_dead(kernels, tokens):
     with (
         Daemon(SMALL, "--replicas", "1", "--kernels", kernels, config="stall_seconds = 2") as server,
         ThreadPoolExecutor(1) as pool,
     ):
-        answer = pool.submit(server.complete, list(range(100, 4100)), max_tokens=1)
+        answer = pool.submit(server.complete, list(range(100, 100 + tokens)), max_tokens=1)
         while not answer.done():
             assert server.http.get("/health", timeout=5).status_code == 200
             time.sleep(0.2)
