@@ -68,6 +68,9 @@ impl Case {
                 r#"it needs `messages`, a list such as [{"role": "user", "content": "Hello"}]"#.into()
             );
         }
+        if let Some(tools) = request.get("tools").and_then(Value::as_array) {
+            expected_calls.iter().flatten().try_for_each(|call| call.check_against(tools))?;
+        }
         request.entry("temperature").or_insert(json!(0));
         if !request.contains_key("max_completion_tokens") {
             request.entry("max_tokens").or_insert(json!(USUAL_MAX_TOKENS));

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use unicode_normalization::UnicodeNormalization;
 
 /// An expected value that is an object with only this key gives a choice. `null` among it lets a field be absent.
 pub(super) const CHOICE: &str = "one_of";
@@ -11,6 +12,31 @@ pub(super) const CHOICE: &str = "one_of";
 pub(crate) struct Call {
     pub name: String,
     pub arguments: super::Object,
+}
+
+impl Call {
+    /// A call that its tools rule out would count against every candidate, unnoticed.
+    pub(super) fn check_against(&self, tools: &[Value]) -> Result<(), String> {
+        let Self { name, arguments } = self;
+        let tool = tools.iter().map(|tool| &tool["function"]).find(|tool| tool["name"] == **name);
+        let tool =
+            tool.ok_or_else(|| format!("it expects a call of `{name:.60}`, which is not in `tools`"))?;
+        for (argument, value) in arguments {
+            let declared = tool["parameters"]["properties"][argument]["type"].as_str().unwrap_or_default();
+            let is_ruled_out = |value: &Value| match value {
+                Value::String(_) => ["integer", "number", "boolean", "array", "object"].contains(&declared),
+                Value::Number(_) | Value::Bool(_) => ["string", "array", "object"].contains(&declared),
+                _ => false,
+            };
+            let choices = value[CHOICE].as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            if choices.iter().all(is_ruled_out) {
+                return Err(format!(
+                    "the tool takes `{argument:.60}` as the type {declared}; write the expected value as one"
+                ));
+            }
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -28,7 +54,7 @@ impl Expected {
     /// `calls` are names and arguments. `None` if nothing is expected.
     pub(crate) fn is_met(&self, text: &str, calls: &[(String, String)]) -> Option<bool> {
         let has_calls = self.calls.as_ref().map(|expected| self.can_pair(expected, calls));
-        let has_text = self.text.as_ref().map(|part| text.to_lowercase().contains(&part.to_lowercase()));
+        let has_text = self.text.as_ref().map(|part| folded(text).contains(&folded(part)));
         let has_any_call = self.has_any_call.then_some(!calls.is_empty());
         [has_calls, has_text, has_any_call].into_iter().flatten().reduce(|a, b| a && b)
     }
@@ -60,9 +86,8 @@ impl Expected {
     }
 
     fn is_same(&self, expected: &Value, found: &Value) -> bool {
-        let plain = |text: &str| {
-            text.trim().to_lowercase().replace(|letter| self.ignored_letters.contains(letter), "")
-        };
+        let plain =
+            |text: &str| folded(text.trim()).replace(|letter| self.ignored_letters.contains(letter), "");
         match (expected, found) {
             (Value::Object(fields), _) => match fields.get(CHOICE).and_then(Value::as_array) {
                 Some(choices) if fields.len() == 1 => {
@@ -78,4 +103,9 @@ impl Expected {
             _ => expected == found,
         }
     }
+}
+
+/// Some systems save an accent apart from its letter, and models write the two as one.
+fn folded(text: &str) -> String {
+    text.to_lowercase().nfc().collect()
 }

@@ -73,6 +73,33 @@ fn calls_are_scored_by_structure_in_any_order() {
 }
 
 #[test]
+fn an_expected_call_that_its_tool_rules_out_is_refused() {
+    let case = |name, arguments: Value| {
+        let properties = json!({"days": {"type": "integer"}, "zip": {"type": "string"}});
+        let line = json!({
+            "messages": [{"role": "user", "content": "Go"}],
+            "tools": [{"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}}],
+            "expected_calls": [{"name": name, "arguments": arguments}],
+        });
+        Case::of(from_value(line).unwrap(), "all")
+    };
+    assert!(case("f", json!({"days": {"one_of": ["2", 2, null]}, "zip": "0150"})).is_ok());
+    assert!(case("F", json!({})).unwrap_err().contains("`F`, which is not in `tools`"));
+    assert!(case("f", json!({"days": "2"})).unwrap_err().contains("`days` as the type integer"));
+    assert!(case("f", json!({"zip": {"one_of": [150]}})).unwrap_err().contains("`zip` as the type string"));
+}
+
+#[test]
+fn an_accent_saved_apart_is_the_same_letter() {
+    let call = json!([{"name": "f", "arguments": {"a": "CAFE\u{301}"}}]);
+    let text = Some("cafe\u{301}".into());
+    let expected = Expected { calls: from_value(call).unwrap(), text, ..Expected::default() };
+    let is_met = |text, argument| expected.is_met(text, &calls(json!([["f", {"a": argument}]]))).unwrap();
+    assert!(is_met("A café.", "café"));
+    assert!(!is_met("A cafe.", "café") && !is_met("A café.", "cafe"));
+}
+
+#[test]
 fn the_leaderboards_files_are_read_with_their_answers() {
     let folder = tempfile::tempdir().unwrap();
     let parameters =
