@@ -45,6 +45,7 @@ def test_it_streams_counts_and_reuses_as_the_engine_does(external):
     assert summed.usage.prompt_tokens_details.cached_tokens >= summed.usage.prompt_tokens - 2
     answer = external.complete(max_tokens=5).json()
     assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (5, "length")
+    assert external.chat(question, max_tokens=2)["choices"][0]["finish_reason"] == "length"
 
 
 def test_a_named_tool_and_a_schema_are_honoured(external):

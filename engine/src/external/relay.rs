@@ -100,13 +100,7 @@ impl<'a> Relay<'a> {
 
     fn conclude(&self, job: &Job, heard: Heard) -> Result<Chunk, ErrorDetail> {
         let (chat, mut invalid_calls) = (&job.request.chat, 0);
-        let reason = match heard
-            .reason
-            .ok_or_else(|| ErrorDetail::server("the runtime left its answer unfinished"))?
-        {
-            FinishReason::Stop if !heard.calls.is_empty() => FinishReason::ToolCalls,
-            reason => reason,
-        };
+        let reason = heard.finish_reason(job.request.most_output(&job.prompt, self.context))?;
         if let (Prompt::Chat(messages), false) = (&job.request.prompt, reason == FinishReason::Length) {
             let syntax = self.format.syntax(messages, chat)?;
             invalid_calls = syntax.count_invalid(&heard.calls, &chat.tools)?;
@@ -117,10 +111,8 @@ impl<'a> Relay<'a> {
                 return Err(ErrorDetail::server(message).with_code("invalid_answer"));
             }
         }
-        let count = |value: &Value| from_value::<usize>(value.clone()).ok();
-        let timings = heard.timings.unwrap_or_default();
-        let prompt_tokens = count(&heard.usage["prompt_tokens"]).unwrap_or(job.prompt.tokens.len());
-        let completion_tokens = count(&heard.usage["completion_tokens"]).unwrap_or(timings.predicted_n);
+        let prompt_tokens = heard.count("prompt_tokens").unwrap_or(job.prompt.tokens.len());
+        let completion_tokens = heard.completion_tokens();
         let cached_tokens = heard.timings.map_or(0, |timings| prompt_tokens.saturating_sub(timings.prompt_n));
         Ok(Chunk {
             choices: vec![ChunkChoice { finish_reason: Some(reason), ..ChunkChoice::default() }],
@@ -147,6 +139,24 @@ fn failure(error: &Value) -> ErrorDetail {
 }
 
 impl Heard {
+    fn count(&self, name: &str) -> Option<usize> {
+        from_value(self.usage[name].clone()).ok()
+    }
+
+    fn completion_tokens(&self) -> usize {
+        self.count("completion_tokens").unwrap_or(self.timings.unwrap_or_default().predicted_n)
+    }
+
+    fn finish_reason(&self, most_output: usize) -> Result<FinishReason, ErrorDetail> {
+        match self.reason {
+            None => Err(ErrorDetail::server("the runtime left its answer unfinished")),
+            // ik_llama.cpp calls an answer complete even when the limit cut it off.
+            Some(_) if self.completion_tokens() >= most_output => Ok(FinishReason::Length),
+            Some(FinishReason::Stop) if !self.calls.is_empty() => Ok(FinishReason::ToolCalls),
+            Some(reason) => Ok(reason),
+        }
+    }
+
     /// Gives what the client is to see of a chunk.
     fn add(&mut self, chunk: Value) -> Result<ChunkChoice, ErrorDetail> {
         if let Some(error) = chunk.get("error") {
@@ -180,5 +190,28 @@ impl Heard {
             delta: Some(Delta { content, reasoning_content, tool_calls }),
             ..ChunkChoice::default()
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_answer_that_reaches_its_limit_is_cut_off_whatever_the_runtime_says() {
+        let call = json!({"tool_calls": [{"index": 0, "function": {"name": "f", "arguments": "{"}}]});
+        for (delta, said, within_limit) in [
+            (&json!({"content": "a"}), "stop", FinishReason::Stop),
+            (&call, "stop", FinishReason::ToolCalls),
+            (&call, "tool_calls", FinishReason::ToolCalls),
+        ] {
+            let mut heard = Heard::default();
+            let choices = json!([{"delta": delta, "finish_reason": said}]);
+            heard.add(json!({"choices": choices, "usage": {"completion_tokens": 5}})).unwrap();
+            assert_eq!(heard.finish_reason(5).unwrap(), FinishReason::Length);
+            assert_eq!(heard.finish_reason(6).unwrap(), within_limit);
+        }
     }
 }
