@@ -52,6 +52,7 @@ PROSE = [
     "Explain to a child why the seasons change.",
     "Describe a busy market in a port town at dawn.",
 ]
+TASKS = {"copying": COPY, "prose": PROSE}
 
 
 def same_until_a_tie(plain: list[Any], drafted: list[Any]) -> int:
@@ -105,13 +106,14 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("settings", nargs="+", help="lines of a [[model]] table")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     args = parser.parse_args()
     flags = [args.model, "--replicas", "1", "--context", "2048", "--prompt-cache-mib", "0"]
     with contextlib.ExitStack() as stack:
         configs = [f"[[model]]\n{lines}" for lines in ["", *args.settings]]
         urls = [stack.enter_context(served.numaserve(args.binary, *flags, config=one)) for one in configs]
-        for name, prompts in {"copying": COPY, "prose": PROSE}.items():
-            for settings, line in zip(args.settings, race(urls, prompts, args.rounds), strict=True):
+        for name in args.tasks:
+            for settings, line in zip(args.settings, race(urls, TASKS[name], args.rounds), strict=True):
                 print(f"{name}, {settings}: {line}", flush=True)
 
 
