@@ -84,9 +84,10 @@ fn baseline_failed(problem: String) -> BenchError {
 
 /// How many cases and entrants to take. `places` gives how many could race on a number of cases.
 fn affordable(cases: usize, entrants: usize, places: impl Fn(usize) -> f64) -> (usize, usize) {
-    let fits = |entrants: usize, cases| (entrants + FINALISTS) as f64 <= places(cases);
+    let fits = |entrants: usize, cases| entrants as f64 <= places(cases);
     let fewest = FEWEST_CASES.min(cases);
-    let cases = (fewest..=cases).rfind(|&cases| fits(entrants, cases)).unwrap_or(fewest);
+    // No candidate gives way to the final, which takes place only if several gain.
+    let cases = (fewest..=cases).rfind(|&cases| fits(entrants + FINALISTS, cases)).unwrap_or(fewest);
     (cases, (2..=entrants).rfind(|&entrants| fits(entrants, cases)).unwrap_or(entrants.min(2)))
 }
 
@@ -95,8 +96,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_short_budget_drops_cases_first_and_then_candidates() {
+    fn a_short_budget_drops_cases_first_then_the_final_and_then_candidates() {
         let with = |seconds: f64| affordable(60, 7, |cases| seconds / cases as f64);
-        assert_eq!([600.0, 400.0, 200.0, 1.0].map(with), [(60, 7), (40, 7), (25, 5), (25, 2)]);
+        assert_eq!(
+            [600.0, 400.0, 175.0, 125.0, 1.0].map(with),
+            [(60, 7), (40, 7), (25, 7), (25, 5), (25, 2)]
+        );
     }
 }
