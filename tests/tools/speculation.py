@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import served
@@ -74,24 +75,37 @@ def ask(url: str, prompt: str, **fields: Any) -> tuple[float, served.Json]:
     return time.perf_counter() - started, answer
 
 
-def race(urls: list[str], prompts: list[str], rounds: int) -> list[str]:
-    seconds = [[0.0] * rounds for _ in urls]
-    counts = [{"completion_tokens": 0, "draft_n": 0, "draft_n_accepted": 0} for _ in urls]
+@contextlib.contextmanager
+def servers(binary: str, model: str, settings: list[str]) -> Iterator[list[str]]:
+    """One without speculation, and then one for each of `settings`."""
+    flags = [model, "--replicas", "1", "--context", "2048", "--prompt-cache-mib", "0"]
+    with contextlib.ExitStack() as stack:
+        configs = [f"[[model]]\n{lines}" for lines in ["", *settings]]
+        yield [stack.enter_context(served.numaserve(binary, *flags, config=one)) for one in configs]
+
+
+def race(binary: str, model: str, settings: list[str], prompts: list[str], rounds: int) -> list[str]:
+    seconds = [[0.0] * rounds for _ in range(1 + len(settings))]
+    counts = [{"completion_tokens": 0, "draft_n": 0, "draft_n_accepted": 0} for _ in seconds]
     for turn in range(rounds):
-        for number, prompt in enumerate(prompts):
-            for place in range(len(urls)):
-                server = (place + turn + number) % len(urls)
-                took, answer = ask(urls[server], prompt)
-                seconds[server][turn] += took
-                for name in counts[server]:
-                    counts[server][name] += {**answer["usage"], **answer["timings"]}.get(name, 0)
+        # New processes, so that one that happens to be slow counts in one round alone.
+        with servers(binary, model, settings) as urls:
+            for number, prompt in enumerate(prompts):
+                for place in range(len(urls)):
+                    server = (place + turn + number) % len(urls)
+                    took, answer = ask(urls[server], prompt)
+                    seconds[server][turn] += took
+                    for name in counts[server]:
+                        counts[server][name] += {**answer["usage"], **answer["timings"]}.get(name, 0)
 
     def tokens(url: str) -> list[Any]:
         return [ask(url, prompt, logprobs=True)[1]["choices"][0]["logprobs"]["content"] for prompt in prompts]
 
-    plain, lines = tokens(urls[0]), []
-    for url, own, count in zip(urls[1:], seconds[1:], counts[1:], strict=True):
-        same = [same_until_a_tie(*pair) for pair in zip(plain, tokens(url), strict=True)]
+    with servers(binary, model, settings) as urls:
+        plain, *others = map(tokens, urls)
+    lines = []
+    for answers, own, count in zip(others, seconds[1:], counts[1:], strict=True):
+        same = [same_until_a_tie(*pair) for pair in zip(plain, answers, strict=True)]
         ties = sum(agreed < len(answer) for agreed, answer in zip(same, plain, strict=True))
         ratios = served.spread([theirs / ours for theirs, ours in zip(seconds[0], own, strict=True)], 3)
         lines.append(
@@ -104,17 +118,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("binary")
     parser.add_argument("model")
-    parser.add_argument("settings", nargs="+", help="lines of a [[model]] table")
+    parser.add_argument("settings", nargs="+", help="lines of a [[model]] table; '' shows the noise")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     args = parser.parse_args()
-    flags = [args.model, "--replicas", "1", "--context", "2048", "--prompt-cache-mib", "0"]
-    with contextlib.ExitStack() as stack:
-        configs = [f"[[model]]\n{lines}" for lines in ["", *args.settings]]
-        urls = [stack.enter_context(served.numaserve(args.binary, *flags, config=one)) for one in configs]
-        for name in args.tasks:
-            for settings, line in zip(args.settings, race(urls, TASKS[name], args.rounds), strict=True):
-                print(f"{name}, {settings}: {line}", flush=True)
+    for name in args.tasks:
+        lines = race(args.binary, args.model, args.settings, TASKS[name], args.rounds)
+        for settings, line in zip(args.settings, lines, strict=True):
+            print(f"{name}, {settings}: {line}", flush=True)
 
 
 if __name__ == "__main__":
