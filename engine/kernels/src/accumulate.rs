@@ -160,28 +160,46 @@ fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
     let mut dots = [[isa.splat(0); V]; N];
     unrolled!(step in 8 => {
         let mut weights = [isa.splat(0); V];
-        for v in 0..V {
-            weights[v] = W::word(for_words[v], group, step);
+        unrolled!(v in V => { weights[v] = W::word(for_words[v], group, step) });
+        unrolled!(n in N => { add_step::<I, W, V>(isa, weights, &inputs[n][group], step, &mut dots[n]) });
+        if (step + 1).is_multiple_of(steps) {
+            unrolled!(v in V => { add_dots::<I, W, V, N>(isa, blocks[v], [group, step / steps, v], &dots, block_sums) });
         }
-        for n in 0..N {
-            let input = &inputs[n][group];
-            if step.is_multiple_of(steps) {
-                dots[n] = [isa.splat(input.start::<I>(W::BYTES, step / steps)); V];
-            }
-            let word = isa.splat(input.words[step]);
-            for v in 0..V {
-                dots[n][v] = isa.pin(isa.dot_step(W::BYTES, dots[n][v], weights[v], word));
-            }
-        }
-        for v in (0..V).filter(|_| (step + 1).is_multiple_of(steps)) {
-            for n in 0..N {
-                block_sums[n][v] = if W::GROUPS == 1 {
-                    isa.dot_finish(W::BYTES, dots[n][v])
-                } else {
-                    isa.pin(isa.add_scaled(W::BYTES, block_sums[n][v], dots[n][v], W::scale(blocks[v], group, step / steps)))
-                };
-            }
-        }
+    });
+}
+
+/// Adds the products of one word of each vector with one input.
+#[inline(always)]
+fn add_step<I: Isa, W: Weights, const V: usize>(
+    isa: I,
+    weights: [I::Int; V],
+    input: &InputBlock,
+    step: usize,
+    dots: &mut [I::Int; V],
+) {
+    let steps = I::dot_steps(W::BYTES);
+    if step.is_multiple_of(steps) {
+        *dots = [isa.splat(input.start::<I>(W::BYTES, step / steps)); V];
+    }
+    let word = isa.splat(input.words[step]);
+    unrolled!(v in V => { dots[v] = isa.pin(isa.dot_step(W::BYTES, dots[v], weights[v], word)) });
+}
+
+/// Adds the full accumulators of vector `v`, for one half of a group, to its block's sums.
+#[inline(always)]
+fn add_dots<I: Isa, W: Weights, const V: usize, const N: usize>(
+    isa: I,
+    block: Block<I>,
+    [group, half, v]: [usize; 3],
+    dots: &[[I::Int; V]; N],
+    block_sums: &mut [[I::Int; V]; N],
+) {
+    unrolled!(n in N => {
+        block_sums[n][v] = if W::GROUPS == 1 {
+            isa.dot_finish(W::BYTES, dots[n][v])
+        } else {
+            isa.pin(isa.add_scaled(W::BYTES, block_sums[n][v], dots[n][v], W::scale(block, group, half)))
+        };
     });
 }
 

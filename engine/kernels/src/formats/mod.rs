@@ -144,5 +144,13 @@ const NON_LINEAR: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 2
 
 #[inline(always)]
 fn non_linear<I: Isa>(isa: I, nibbles: I::Int) -> I::Int {
-    isa.look_up(isa.table(NON_LINEAR.map(|weight| weight ^ i8::MIN)), nibbles)
+    const ABOVE_128: [i8; 16] = {
+        let (mut table, mut nibble) = (NON_LINEAR, 0);
+        while nibble < table.len() {
+            table[nibble] ^= i8::MIN;
+            nibble += 1;
+        }
+        table
+    };
+    isa.look_up(isa.table(ABOVE_128), nibbles)
 }

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{Block, Bytes, Weights};
-use crate::isa::Isa;
+use crate::isa::{Isa, unrolled};
 use crate::layout::{Format, WORD};
 
 /// Each group's eight words and its scales; then the factor; then any minimums' factor and their four pairs.
@@ -28,12 +28,12 @@ impl<W: Weights> Unpacked<W> {
         let word = |index: usize| target.wrapping_add(index * WORD + 4 * block.first_row).cast::<I::Int>();
         // SAFETY: each word is among those that `BLOCK_BYTES` counts, and the rows are within the tile.
         unsafe {
-            for step in 0..8 {
+            unrolled!(step in 8 => {
                 word(group * Self::GROUP_WORDS + step).write_unaligned(W::word(block, group, step));
-            }
-            for half in 0..Self::SCALES {
+            });
+            unrolled!(half in Self::SCALES => {
                 word(group * Self::GROUP_WORDS + 8 + half).write_unaligned(W::scale(block, group, half));
-            }
+            });
             if group == 0 {
                 word(Self::FACTOR).write_unaligned(block.isa.float_bits(W::factor(block)));
             }

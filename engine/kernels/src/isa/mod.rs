@@ -40,6 +40,9 @@ macro_rules! with_constant {
 pub(crate) use with_constant;
 
 /// Repeats `$body` up to eight times. With `$name` a constant, every shift and offset is an immediate.
+///
+/// Code that is itself repeated should use this in place of a loop: the compiler's time grows with the square
+/// of the loops in a function.
 macro_rules! unrolled {
     ($name:ident in $count:expr => $body:block) => {
         unrolled!($name, $count, $body, 0 1 2 3 4 5 6 7)
@@ -154,14 +157,12 @@ pub(crate) trait Isa: Copy {
 
     /// Fills each lane with the given bytes of its own, or with zeros.
     #[inline(always)]
-    fn pick_bytes(self, word: Self::Int, bytes: [Option<usize>; 4]) -> Self::Int {
-        let mut indexes = [-1; 16];
-        for (place, index) in indexes.iter_mut().enumerate() {
-            if let Some(byte) = bytes[place % 4] {
-                *index = (place / 4 * 4 + byte).to_le_bytes()[0].cast_signed();
-            }
-        }
-        self.look_up(word, self.table(indexes))
+    fn pick_bytes(self, word: Self::Int, [a, b, c, d]: [Option<usize>; 4]) -> Self::Int {
+        // An index with its top bit set gives zero.
+        let index = |byte: Option<usize>| byte.map_or(0x80, |byte| byte.to_le_bytes()[0]);
+        let in_first_lane = i32::from_le_bytes([index(a), index(b), index(c), index(d)]);
+        let lane_starts = self.table([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
+        self.look_up(word, self.add_int(self.splat(in_first_lane), lane_starts))
     }
 }
 
