@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tokio::net::TcpListener;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 
 use crate::body::MOST_BYTES_ARRIVING;
@@ -55,12 +56,20 @@ impl App {
         })
     }
 
-    /// Serves until `shutdown` completes, and then until every open request has its answer.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
-        let mut chores: JoinSet<()> =
-            self.fleet.pools.iter().map(|pool| Arc::clone(pool).keep_time()).collect();
-        chores.spawn(History::keep(Arc::clone(&self)));
-        connections::serve(&self, listener, shutdown).await;
+    /// Serves until `shutdown` is sent or dropped, and then until every open request has its answer.
+    ///
+    /// Boxed, so that it is compiled here and not in the caller's crate, which is optimized less.
+    pub fn serve(
+        self: Arc<Self>,
+        listener: TcpListener,
+        shutdown: oneshot::Receiver<()>,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let mut chores: JoinSet<()> =
+                self.fleet.pools.iter().map(|pool| Arc::clone(pool).keep_time()).collect();
+            chores.spawn(History::keep(Arc::clone(&self)));
+            connections::serve(&self, listener, shutdown).await;
+        })
     }
 
     /// Answers HAProxy's agent checks, for ever.

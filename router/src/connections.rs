@@ -11,7 +11,7 @@ use hyper_util::service::TowerToHyperService;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::{App, Tls, routes};
@@ -33,12 +33,12 @@ struct Terms {
     is_refused: bool,
 }
 
-pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, shutdown: impl Future<Output = ()>) {
-    let (all, when_full, mut shutdown) = (routes::all(app), routes::when_full(app), pin!(shutdown));
+pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, mut shutdown: oneshot::Receiver<()>) {
+    let (all, when_full) = (routes::all(app), routes::when_full(app));
     let (admitted, refused) = (watch::Sender::new(false), watch::Sender::new(false));
     loop {
         let stream = tokio::select! {
-            () = &mut shutdown => break,
+            _ = &mut shutdown => break,
             () = app.knock.notified() => {
                 app.pulse.notify_waiters();
                 continue;

@@ -21,6 +21,8 @@ mod replica;
 mod routes;
 mod scheduler;
 mod streaming;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod worker;
 

@@ -89,7 +89,7 @@ async fn run(
     router.spawn(async move {
         // In systemd's socket, clients can wait out a restart.
         if !is_inherited || starting.until_serving().await {
-            serving.serve(public, async { drop(told_to_close.await) }).await;
+            serving.serve(public, told_to_close).await;
         }
     });
 

@@ -1,6 +1,7 @@
 //! One thread's rate in each hot kernel, for tuning: `cargo bench -p numaserve-kernels [FILTER]`.
 
-#[path = "../tests/support/mod.rs"]
+#[allow(dead_code, reason = "the tests use the rest of it")]
+#[path = "../tests/kernels/support/mod.rs"]
 mod support;
 
 use std::time::{Duration, Instant};

@@ -67,7 +67,8 @@ struct State {
 
 impl State {
     fn apply(&mut self, event: Event) {
-        for decision in self.scheduler.handle(event, Instant::now()) {
+        // By the clock that also rings the alarms, which a test can move.
+        for decision in self.scheduler.handle(event, tokio::time::Instant::now().into_std()) {
             match decision {
                 Decision::Start { ticket, replica } => {
                     let worker = self.worker(replica).expect("only a ready replica is idle");

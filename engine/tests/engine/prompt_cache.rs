@@ -1,16 +1,14 @@
 //! What the prompt cache restores is what was computed, whatever happens to its memory and its files.
 
-mod support;
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use crate::support::cached::*;
+use crate::support::*;
 use numaserve_engine::divergence;
 use numaserve_llama::{Model, Token};
 use numaserve_protocol::DiskSpec;
-use support::cached::*;
-use support::*;
 use tempfile::TempDir;
 
 /// Plain attention, a sliding window, recurrent layers beside attention, and recurrent layers alone.

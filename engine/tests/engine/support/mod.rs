@@ -1,5 +1,4 @@
 //! What the tests on real models share.
-#![allow(dead_code, reason = "each test file uses a part of this")]
 
 pub mod cached;
 
@@ -14,7 +13,7 @@ use numaserve_llama::{BATCH_TOKENS, ContextSettings, Model, Token};
 use numaserve_models::ModelSource;
 
 pub const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-pub const PROSE: &str = include_str!("../../../LICENSE-APACHE");
+pub const PROSE: &str = include_str!("../../../../LICENSE-APACHE");
 pub static NEVER: AtomicBool = AtomicBool::new(false);
 
 /// Threads that spin need their cores to themselves, so every test holds this.

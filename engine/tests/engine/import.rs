@@ -1,13 +1,11 @@
 //! Our import of the test model against the file that llama.cpp's converter makes of it.
 
-mod support;
-
+use crate::support::*;
 use numaserve_llama::{Context, Model, Token};
 use serde_json::Value;
-use support::*;
 
 fn reference() -> Value {
-    serde_json::from_str(include_str!("fixtures/smollm2-135m-reference.json")).unwrap()
+    serde_json::from_str(include_str!("../fixtures/smollm2-135m-reference.json")).unwrap()
 }
 
 #[test]

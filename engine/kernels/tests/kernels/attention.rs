@@ -1,11 +1,9 @@
 //! Both forms of attention against the textbook formula.
 
-mod support;
-
+use crate::support::*;
 use fastrand::Rng;
 use half::f16;
 use numaserve_kernels::{Attention, AttentionShape, Element, Scratch};
-use support::*;
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

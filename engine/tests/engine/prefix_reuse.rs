@@ -1,14 +1,12 @@
 //! Reuse and cancellation never change an answer, on each kind of state that a model can have.
 
-mod support;
-
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::support::cached::*;
+use crate::support::*;
 use numaserve_engine::divergence;
 use numaserve_llama::{DecodeError, Model, Token};
-use support::cached::*;
-use support::*;
 
 /// Starts from `earlier`, and cancels `prompt` part of the way through the time that it `takes`.
 fn cancel_midway<'a>(model: &'a Model, earlier: &[Token], prompt: &[Token], takes: Duration) -> Cached<'a> {

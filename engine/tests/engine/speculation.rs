@@ -1,15 +1,13 @@
 //! Drafts, right or wrong, leave every later token's logits as they would be without them.
 
-mod support;
-
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::support::cached::{AMPLE, marked};
+use crate::support::{NEVER, cores, generated, random_tokens, settings};
 use numaserve_engine::{Catalog, Drafted, Identity, Models, PromptCache, Sequence, divergence};
 use numaserve_llama::{DecodeError, Extent, Token};
 use numaserve_protocol::{EngineSpec, KvCache, Speculation};
-use support::cached::{AMPLE, marked};
-use support::{NEVER, cores, generated, random_tokens, settings};
 
 const ANSWER_TOKENS: usize = 100;
 

@@ -1,13 +1,11 @@
 //! The kernels on floats, each against a scalar loop.
 
-mod support;
-
+use crate::support::*;
 use fastrand::Rng;
 use numaserve_kernels::{
     Convolution, DeltaNet, Element, FloatProduct, Format, Gate, INPUT_BLOCK, InputBlock, Norm, Product,
     Routing, Scratch, Shape,
 };
-use support::*;
 
 fn doubles(values: &[f32]) -> Vec<f64> {
     values.iter().map(|&value| value.into()).collect()

@@ -1,5 +1,4 @@
 //! What the kernel tests share.
-#![allow(dead_code, reason = "each test file uses a part of this")]
 
 pub mod formats;
 

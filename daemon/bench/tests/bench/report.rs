@@ -3,7 +3,7 @@
 use numaserve_bench::{Report, Results};
 use serde_json::Value;
 
-const VERSION_1: &str = include_str!("fixtures/report-v1.json");
+const VERSION_1: &str = include_str!("../fixtures/report-v1.json");
 
 /// Whether `new` has all that `old` has. It may have more fields.
 fn keeps(old: &Value, new: &Value) -> bool {

@@ -1,13 +1,11 @@
 //! Whole models on our kernels against the same files on llama.cpp's own code.
 
-mod support;
-
 use std::path::Path;
 
+use crate::support::*;
 use numaserve_engine::divergence;
 use numaserve_kernels::Kernels;
 use numaserve_llama::{Context, Model};
-use support::*;
 
 struct Run {
     vocabulary: usize,

@@ -3,13 +3,11 @@
 //! `tests/tools/tiny_models.py` writes them so that rounding cannot change a choice of experts. The
 //! bounds therefore hold for every token, and one wrong row at the edge of a tile fails.
 
-mod support;
-
 use std::path::Path;
 
+use crate::support::*;
 use numaserve_kernels::Kernels;
 use numaserve_llama::{Context, ContextSettings, Model};
-use support::*;
 
 /// The most [`relative_error`] that rounding explains, over a phase's tokens: about twice what it gives.
 #[derive(Clone, Copy)]

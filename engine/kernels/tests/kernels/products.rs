@@ -1,14 +1,12 @@
 //! Every product kernel against a scalar loop.
 
-mod support;
-
+use crate::support::formats::{dequantize, factor_offsets};
+use crate::support::{bits, cells, kernels_under_test, rounded_to_eight_bits, shares};
 use fastrand::Rng;
 use half::f16;
 use numaserve_kernels::{
     Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape,
 };
-use support::formats::{dequantize, factor_offsets};
-use support::{bits, cells, kernels_under_test, rounded_to_eight_bits, shares};
 
 struct Case {
     format: Format,

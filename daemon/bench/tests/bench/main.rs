@@ -1,0 +1,4 @@
+//! Stored reports and results.
+
+mod report;
+mod veto;

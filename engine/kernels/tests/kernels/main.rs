@@ -1,0 +1,6 @@
+//! Each kernel against a scalar loop.
+
+mod attention;
+mod float_operators;
+mod products;
+mod support;

@@ -1,0 +1,9 @@
+//! The engine on whole models: real ones, stand-ins and tiny ones.
+
+mod agreement;
+mod architectures;
+mod import;
+mod prefix_reuse;
+mod prompt_cache;
+mod speculation;
+mod support;

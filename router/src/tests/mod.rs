@@ -1,0 +1,11 @@
+//! The router as its clients see it: real sockets in front, and scripted workers behind.
+
+mod browsers;
+mod connections;
+mod dialects;
+mod fields;
+mod keys;
+mod monitoring;
+mod queue;
+mod retry;
+mod support;
