@@ -14,8 +14,9 @@ TINY_MODELS := target/tiny-models/written
 TEMPLATES := target/llama-cpp-models/unpacked
 STOCK := target/stock/bin/llama-server
 NODE_MODULES := tests/node/node_modules/.package-lock.json
+PREREQUISITES := $(addsuffix -prerequisites,build deb test test-all lint)
 
-.PHONY: run build deb test test-runtime lint build-prerequisites deb-prerequisites test-prerequisites
+.PHONY: run build deb test test-all test-avx512 test-system test-runtime test-programs lint $(PREREQUISITES)
 .DELETE_ON_ERROR:
 
 run: build
@@ -27,21 +28,33 @@ build: build-prerequisites
 deb: build deb-prerequisites
 	@scripts/build-deb target/release/numaserve target/deb
 
-# Not after `build`: the tests' features would have much of it compiled twice.
-test: build-prerequisites $(VENV)/installed $(STAND_INS) $(TINY_MODELS) $(TEMPLATES) $(NODE_MODULES)
-	env cargo build $(CARGO_FLAGS) --bins --tests
+test: test-prerequisites
+	@$(MAKE) --no-print-directory --jobs 2 test-programs $(STAND_INS) $(TINY_MODELS) $(TEMPLATES) $(NODE_MODULES)
 	env cargo test $(CARGO_FLAGS)
-	scripts/test-avx512
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --ignore tests/system
 
-# Apart from `test`, because it needs micromamba.
+test-all: test test-all-prerequisites $(VENV)/system-installed
+	@$(MAKE) --no-print-directory --jobs 2 test-avx512 test-system
+
+# The emulator counts instructions and not seconds, so it can take just the time that the other tests leave.
+test-avx512:
+	nice -n 19 scripts/test-avx512
+
+test-system:
+	$(VENV)/bin/pytest tests/system
+
+# Without make's flags, or cargo would share its two jobs.
+test-programs:
+	env --unset MAKEFLAGS --unset MFLAGS cargo build $(CARGO_FLAGS) --bins --tests
+
+# Apart from `test-all`, because it needs micromamba.
 test-runtime: $(VENV)/installed $(TEMPLATES) $(STOCK)
 	$(VENV)/bin/pytest tests/check_runtimes.py
 
 $(STOCK):
 	micromamba create --quiet --yes --prefix $(abspath target/stock) --channel conda-forge 'llama.cpp=9222=cpu*'
 
-lint: $(VENV)/installed $(NODE_MODULES)
+lint: lint-prerequisites $(VENV)/lint-installed $(NODE_MODULES)
 	env cargo fmt --check
 	env cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(VENV)/bin/ruff check
@@ -49,13 +62,19 @@ lint: $(VENV)/installed $(NODE_MODULES)
 	$(VENV)/bin/mypy
 	tests/node/node_modules/.bin/eslint --config tests/node/eslint.config.js router/page tests/node
 	tests/node/node_modules/.bin/tsc --project router/page
-	shellcheck .ci/run scripts/* tests/*.sh deploy/debian/*.p*rm tests/tools/*-vm
+	shellcheck .ci/run scripts/* tests/system/*.sh deploy/debian/*.p*rm tests/tools/*-vm
 
-build-prerequisites deb-prerequisites test-prerequisites: %-prerequisites:
+$(PREREQUISITES): %-prerequisites:
 	@scripts/install-prerequisites $*
 
 $(VENV)/installed: tests/requirements.txt | test-prerequisites
 	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(VENV)/system-installed: tests/system/requirements.txt
+$(VENV)/lint-installed: tests/lint-requirements.txt
+$(VENV)/system-installed $(VENV)/lint-installed: | $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --requirement $<
 	touch $@
 
@@ -68,10 +87,15 @@ $(TEMPLATES): | $(VENV)/installed
 	tar -xzf $(@D)/*.tar.gz -C $(@D) --strip-components 4 --wildcards '*/vendor/llama.cpp/models/*'
 	touch $@
 
-# As few layers as hold every kind of layer.
+# As few layers as hold every kind of layer, and mostly fewer experts, so that they load quickly.
+SIZE.qwen3-30b-a3b := --layers 2
+SIZE.qwen3.5-35b-a3b := --layers 4 --experts 48
+SIZE.qwen3-next-80b-a3b := --layers 4 --experts 64
+SIZE.qwen3.5-2b := --layers 4
+SIZE.gpt-oss-20b := --layers 2 --experts 8
 target/stand-ins/%.gguf: tests/tools/stand_in_model.py tests/tools/random_gguf.py | $(VENV)/installed
 	mkdir -p $(@D)
-	$(VENV)/bin/python $< $* $@ --layers $(if $(filter gpt-oss-20b qwen3-30b-a3b,$*),2,4)
+	$(VENV)/bin/python $< $* $@ $(SIZE.$*)
 
 $(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_projector.py tiny_layers.py random_gguf.py) | $(VENV)/installed
 	rm -rf $(@D)

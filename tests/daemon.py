@@ -88,7 +88,7 @@ def steady_load(ask, clients):
     results, done = [], threading.Event()
 
     def keep_asking(client):
-        while not done.is_set():
+        while not done.wait(0.01):
             results.append(ask(client))
 
     with ThreadPoolExecutor(clients) as pool:

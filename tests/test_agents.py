@@ -8,19 +8,12 @@ import subprocess
 import agents
 import openai
 import pydantic
-import pytest
 from chatting import WEATHER, named, record, streamed, tool, user
 
-from daemon import GRANITE, ROOT, Daemon
+from daemon import ROOT
 
 TEMPERATURES = {"Paris": 17, "Tokyo": 29, "Oslo": 23}
 TWO_CITIES = user("What is the weather in Paris and in Tokyo?")
-
-
-@pytest.fixture(scope="module")
-def server():
-    with Daemon(GRANITE, "--replicas", "1", config="[[model]]\naliases = ['*']") as daemon:
-        yield daemon
 
 
 def run_loop(server, messages, tools, functions):
@@ -48,18 +41,18 @@ def weather(city):
     return {"city": city, "temperature_celsius": TEMPERATURES[city]}
 
 
-def test_the_mode_is_in_the_status_and_the_log(server):
-    assert (server.replicas()[0]["tool_mode"], server.replicas()[0]["reasoning"]) == ("generic", False)
-    assert "tool_mode=generic" in server.log()
+def test_the_mode_is_in_the_status_and_the_log(granite):
+    assert (granite.replicas()[0]["tool_mode"], granite.replicas()[0]["reasoning"]) == ("generic", False)
+    assert "tool_mode=generic" in granite.log()
 
 
-def test_two_cities_give_two_calls_and_both_results_are_used(server):
-    steps, answer = run_loop(server, list(TWO_CITIES), [WEATHER], {"get_weather": weather})
+def test_two_cities_give_two_calls_and_both_results_are_used(granite):
+    steps, answer = run_loop(granite, list(TWO_CITIES), [WEATHER], {"get_weather": weather})
     assert steps == [[("get_weather", {"city": "Paris"}), ("get_weather", {"city": "Tokyo"})]]
     assert "17" in answer and "29" in answer
 
 
-def test_a_loop_of_three_steps_finishes_and_each_uses_the_last_ones_result(server):
+def test_a_loop_of_three_steps_finishes_and_each_uses_the_last_ones_result(granite):
     number, messages = {"type": "integer"}, []
     tools = [
         tool("get_order", "Get an order, with its customer_id", record(order_id=number)),
@@ -78,15 +71,15 @@ def test_a_loop_of_three_steps_finishes_and_each_uses_the_last_ones_result(serve
         ("Get the current weather in that customer's city.", ("get_weather", {"city": "Oslo"})),
     ]:
         messages += user(task)
-        steps, answer = run_loop(server, messages, tools, functions)
+        steps, answer = run_loop(granite, messages, tools, functions)
         assert steps == [[call]], answer
     assert "23" in answer
 
 
-def test_two_streamed_calls_have_their_own_indexes_and_ids_and_add_up_to_the_whole_answer(server):
-    server.chat(TWO_CITIES, tools=[WEATHER])  # so that both runs below reuse the same prefix
-    [whole] = server.chat(TWO_CITIES, tools=[WEATHER])["choices"]
-    total, chunks = streamed(server, TWO_CITIES, tools=[WEATHER])
+def test_two_streamed_calls_have_their_own_indexes_and_ids_and_add_up_to_the_whole_answer(granite):
+    granite.chat(TWO_CITIES, tools=[WEATHER])  # so that both runs below reuse the same prefix
+    [whole] = granite.chat(TWO_CITIES, tools=[WEATHER])["choices"]
+    total, chunks = streamed(granite, TWO_CITIES, tools=[WEATHER])
     deltas = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
     firsts = [delta for delta in deltas if delta.id]
     assert [(first.index, first.type) for first in firsts] == [(0, "function"), (1, "function")]
@@ -100,13 +93,13 @@ def test_two_streamed_calls_have_their_own_indexes_and_ids_and_add_up_to_the_who
     assert whole["message"]["content"] is None
 
 
-def test_the_choice_of_tools_is_honoured_against_the_models_own(server):
+def test_the_choice_of_tools_is_honoured_against_the_models_own(granite):
     history = tool(
         "get_climate", "Get the average weather of a city in past years", record(city={"type": "string"})
     )
 
     def called(messages=TWO_CITIES, **fields):
-        [choice] = server.chat(messages, tools=[WEATHER, history], max_tokens=120, **fields)["choices"]
+        [choice] = granite.chat(messages, tools=[WEATHER, history], max_tokens=120, **fields)["choices"]
         return [call["function"]["name"] for call in choice["message"].get("tool_calls", [])]
 
     subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named("get_climate")]}}
@@ -117,14 +110,14 @@ def test_the_choice_of_tools_is_honoured_against_the_models_own(server):
     assert called(user("Hello!"), tool_choice="required")
 
 
-def test_the_python_sdks_stream_helper_parses_a_strict_tool(server):
+def test_the_python_sdks_stream_helper_parses_a_strict_tool(granite):
     class GetWeather(pydantic.BaseModel):
         """Get the current weather in a city"""
 
         city: str
 
     tools = [openai.pydantic_function_tool(GetWeather)]
-    with server.client.chat.completions.stream(
+    with granite.client.chat.completions.stream(
         model="any", messages=TWO_CITIES, tools=tools, temperature=0
     ) as stream:
         done = [
@@ -133,8 +126,8 @@ def test_the_python_sdks_stream_helper_parses_a_strict_tool(server):
     assert done == [GetWeather(city="Paris"), GetWeather(city="Tokyo")]
 
 
-def test_the_node_sdk(server):
-    environment = {**os.environ, "OPENAI_BASE_URL": f"{server.url}/v1"}
+def test_the_node_sdk(granite):
+    environment = {**os.environ, "OPENAI_BASE_URL": f"{granite.url}/v1"}
     command = ["node", "--test", "--test-reporter=tap", "client.test.js"]
     result = subprocess.run(
         command, cwd=ROOT / "tests/node", env=environment, capture_output=True, text=True, check=False
@@ -142,7 +135,7 @@ def test_the_node_sdk(server):
     assert result.returncode == 0 and "# pass 4" in result.stdout, result.stdout + result.stderr
 
 
-def test_the_agents_sdk_runs_plain_streamed_and_with_tools_and_a_typed_output(server):
+def test_the_agents_sdk_runs_plain_streamed_and_with_tools_and_a_typed_output(granite):
     class Report(pydantic.BaseModel):
         temperature_celsius: int
 
@@ -153,7 +146,7 @@ def test_the_agents_sdk_runs_plain_streamed_and_with_tools_and_a_typed_output(se
         return json.dumps(weather(city))
 
     async def check():
-        client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none")
+        client = openai.AsyncOpenAI(base_url=f"{granite.url}/v1", api_key="none")
         model, settings = (
             agents.OpenAIChatCompletionsModel("any", client),
             agents.ModelSettings(temperature=0),

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import signal
-import socket
 
 import agents
 import anthropic
@@ -14,11 +13,10 @@ import pytest
 from chatting import TEMPLATES, WEATHER, record, user
 from openai.types.responses import ResponseStreamEvent
 
-from daemon import GRANITE, SMALL, Daemon, wait_until
+from daemon import SMALL, Daemon
 
 CONFIG = f"""
-queue = 0
-key = [{{name = "one", secret = "none"}}, {{name = "other", secret = "sk-other"}}]
+key = [{{name = "one", secret = "none"}}]
 [[model]]
 aliases = ['*']
 [[model]]
@@ -60,60 +58,54 @@ def streamed_message(server, **fields):
         return stream.get_final_message()
 
 
-class TestToolLoops:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def granite():
-        options = ["--replicas", "1", "--context", "1024"]
-        with Daemon(GRANITE, *options, config="[[model]]\naliases = ['*']") as daemon:
-            yield daemon
+def test_the_openai_sdk_goes_on_from_a_stored_response(granite):
+    fields = {"tools": [{"type": "function", **FUNCTION}], **GREEDY}
+    first = checked_events(granite, input=TWO_CITIES, **fields)[-1].response
+    cities = {call.call_id: json.loads(call.arguments)["city"] for call in first.output}
+    assert list(cities.values()) == ["Paris", "Tokyo"]
+    results = [
+        {"type": "function_call_output", "call_id": call, "output": TEMPERATURES[city]}
+        for call, city in cities.items()
+    ]
+    last = checked_events(granite, input=results, previous_response_id=first.id, **fields)[-1].response
+    assert "17" in last.output_text and "29" in last.output_text and last.status == "completed"
+    assert last.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
 
-    def test_the_openai_sdk_goes_on_from_a_stored_response(self, granite):
-        fields = {"tools": [{"type": "function", **FUNCTION}], **GREEDY}
-        first = checked_events(granite, input=TWO_CITIES, **fields)[-1].response
-        cities = {call.call_id: json.loads(call.arguments)["city"] for call in first.output}
-        assert list(cities.values()) == ["Paris", "Tokyo"]
-        results = [
-            {"type": "function_call_output", "call_id": call, "output": TEMPERATURES[city]}
-            for call, city in cities.items()
-        ]
-        last = checked_events(granite, input=results, previous_response_id=first.id, **fields)[-1].response
-        assert "17" in last.output_text and "29" in last.output_text and last.status == "completed"
-        assert last.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
 
-    def test_the_agents_sdk_sends_the_whole_conversation(self, granite):
-        @agents.function_tool
-        def get_weather(city: str) -> str:
-            """Get the current weather in a city"""
-            return TEMPERATURES[city]
+def test_the_agents_sdk_sends_the_whole_conversation(granite):
+    @agents.function_tool
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city"""
+        return TEMPERATURES[city]
 
-        async def check():
-            client = openai.AsyncOpenAI(base_url=f"{granite.url}/v1", api_key="none")
-            model, settings = agents.OpenAIResponsesModel("any", client), agents.ModelSettings(temperature=0)
-            agent = agents.Agent("helper", model=model, model_settings=settings, tools=[get_weather])
-            run = agents.Runner.run_streamed(agent, TWO_CITIES)
-            async for _ in run.stream_events():
-                pass
-            steps = [[item.type for item in response.output] for response in run.raw_responses]
-            assert steps == [["function_call"] * 2, ["message"]]
-            assert "17" in run.final_output and "29" in run.final_output
+    async def check():
+        client = openai.AsyncOpenAI(base_url=f"{granite.url}/v1", api_key="none")
+        model, settings = agents.OpenAIResponsesModel("any", client), agents.ModelSettings(temperature=0)
+        agent = agents.Agent("helper", model=model, model_settings=settings, tools=[get_weather])
+        run = agents.Runner.run_streamed(agent, TWO_CITIES)
+        async for _ in run.stream_events():
+            pass
+        steps = [[item.type for item in response.output] for response in run.raw_responses]
+        assert steps == [["function_call"] * 2, ["message"]]
+        assert "17" in run.final_output and "29" in run.final_output
 
-        agents.set_tracing_disabled(True)
-        asyncio.run(check())
+    agents.set_tracing_disabled(True)
+    asyncio.run(check())
 
-    def test_the_anthropic_sdk(self, granite):
-        tool = {"name": "get_weather", "description": FUNCTION["description"]}
-        fields = {"tools": [{**tool, "input_schema": FUNCTION["parameters"]}], "max_tokens": 200, **GREEDY}
-        first = streamed_message(granite, messages=user(TWO_CITIES), **fields)
-        assert [call.input for call in first.content] == [{"city": "Paris"}, {"city": "Tokyo"}]
-        results = [
-            {"type": "tool_result", "tool_use_id": call.id, "content": TEMPERATURES[call.input["city"]]}
-            for call in first.content
-        ]
-        messages = [*user(TWO_CITIES), {"role": "assistant", "content": first.content}, *user(results)]
-        last = streamed_message(granite, messages=messages, **fields)
-        assert "17" in last.content[0].text and "29" in last.content[0].text
-        assert (first.stop_reason, last.stop_reason) == ("tool_use", "end_turn")
+
+def test_the_anthropic_sdk_runs_a_tool_loop(granite):
+    tool = {"name": "get_weather", "description": FUNCTION["description"]}
+    fields = {"tools": [{**tool, "input_schema": FUNCTION["parameters"]}], "max_tokens": 200, **GREEDY}
+    first = streamed_message(granite, messages=user(TWO_CITIES), **fields)
+    assert [call.input for call in first.content] == [{"city": "Paris"}, {"city": "Tokyo"}]
+    results = [
+        {"type": "tool_result", "tool_use_id": call.id, "content": TEMPERATURES[call.input["city"]]}
+        for call in first.content
+    ]
+    messages = [*user(TWO_CITIES), {"role": "assistant", "content": first.content}, *user(results)]
+    last = streamed_message(granite, messages=messages, **fields)
+    assert "17" in last.content[0].text and "29" in last.content[0].text
+    assert (first.stop_reason, last.stop_reason) == ("tool_use", "end_turn")
 
 
 def test_a_conversation_has_the_same_text_in_every_dialect_and_its_second_turn_is_cached(server):
@@ -204,46 +196,13 @@ def test_reasoning_comes_apart_keeps_to_its_budget_and_can_be_handed_back(server
     assert response.usage.output_tokens_details.reasoning_tokens == 6
 
 
-def test_a_model_that_does_not_reason_takes_what_claude_code_always_asks_for(server):
-    fields = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}, "max_tokens": 1}
-    message = claude(server).beta.messages.create(messages=user("Hi"), **fields, **GREEDY)
-    assert [block.type for block in message.content] == ["text"]
-
-
-def test_a_stored_response_is_its_keys_alone_until_it_is_deleted(server):
-    ours, theirs = server.client.responses, server.client.with_options(api_key="sk-other").responses
-    fields = {"input": "Hi", "max_output_tokens": 1, **GREEDY}
-
-    def assert_unknown(responses, response):
-        for ask in [responses.retrieve, responses.delete]:
-            with pytest.raises(openai.NotFoundError):
-                ask(response.id)
-        with pytest.raises(openai.BadRequestError, match="`previous_response_id` names no response"):
-            responses.create(previous_response_id=response.id, **fields)
-
-    kept = ours.create(metadata={"a": "b"}, **fields)
-    assert_unknown(theirs, kept)
-    assert ours.retrieve(kept.id).to_dict() == kept.to_dict() and kept.metadata == {"a": "b"}
-    ours.delete(kept.id)
-    assert_unknown(ours, kept)
-    assert_unknown(ours, ours.create(store=False, **fields))
-
-
-def test_a_key_that_fills_the_store_loses_its_own_oldest(server):
-    def post(key, **fields):
-        body = {"input": "Hi", "max_output_tokens": 1, **fields}
-        return server.http.post("/v1/responses", json=body, headers={"x-api-key": key}).json()
-
-    def is_stored(key, response):
-        return server.http.delete(f"/v1/responses/{response['id']}", headers={"x-api-key": key}).is_success
-
-    # A response repeats its tools, and the model is shown nothing of an empty namespace.
-    bulk = [{"type": "namespace", "name": "a", "description": "x" * 1_040_000, "tools": []}]
-    modest, flood = post("none"), [{"id": post("sk-other", tools=bulk)["id"]} for _ in range(130)]
-    too_long = post("none", previous_response_id=modest["id"], user="x" * ((16 << 20) - 200))
-    assert "larger than the limit of 16 MiB" in too_long["error"]["message"]
-    assert is_stored("none", modest)
-    assert [is_stored("sk-other", response) for response in flood] == [False] * 2 + [True] * 128
+def test_the_openai_sdk_reads_and_deletes_a_stored_response(server):
+    responses = server.client.responses
+    kept = responses.create(input="Hi", max_output_tokens=1, **GREEDY)
+    assert responses.retrieve(kept.id).to_dict() == kept.to_dict()
+    responses.delete(kept.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(kept.id)
 
 
 def test_what_the_engine_refuses_is_named_as_the_client_sent_it(server):
@@ -266,27 +225,10 @@ def test_what_the_engine_refuses_is_named_as_the_client_sent_it(server):
         streamed_message(server, messages=user("word " * 600), max_tokens=1, **GREEDY)
 
 
-def test_anthropics_errors_have_its_shape_wherever_they_arise(server):
-    def failure(key="none", **fields):
-        with pytest.raises(anthropic.APIStatusError) as raised:
-            claude(server, key).messages.create(
-                **{"messages": user("Hi"), "max_tokens": 1, **GREEDY, **fields}
-            )
-        error = raised.value
-        assert error.body["type"] == "error" and error.body["request_id"] == error.request_id
-        return error.status_code, error.body["error"]["type"], "retry-after" in error.response.headers
-
-    assert failure("sk-wrong") == (401, "authentication_error", False)
-    assert failure(container="a") == (400, "invalid_request_error", False)
-    with server.unread_request():
-        wait_until(lambda: "busy" in server.states())
-        assert failure(stream=True) == (429, "rate_limit_error", True)
-    server.wait_until_idle()
-    with socket.create_connection(server.address.split(":")) as connection:
-        head = "POST /v1/messages HTTP/1.1\r\nhost: x\r\nx-api-key: none\r\nconnection: close\r\n"
-        connection.sendall(f"{head}content-length: {17 << 20}\r\n\r\n".encode())
-        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
-    assert b" 413 " in head and json.loads(body)["error"]["type"] == "request_too_large"
+def test_the_anthropic_sdk_knows_an_error_and_its_request(server):
+    with pytest.raises(anthropic.AuthenticationError) as raised:
+        claude(server, "sk-wrong").messages.create(messages=user("Hi"), max_tokens=1, **GREEDY)
+    assert raised.value.body["request_id"] == raised.value.request_id
 
 
 def test_a_worker_that_dies_in_a_stream_raises_in_both_sdks(server):

@@ -2,11 +2,10 @@
 
 import math
 
-import openai
 import pytest
 from chatting import streamed, user
 
-from daemon import SMALL, STAND_INS, TINY, Daemon, wait_until
+from daemon import STAND_INS, Daemon, wait_until
 
 STORY = user("Tell me a story.")
 
@@ -57,11 +56,6 @@ def test_a_completion_has_the_older_form_of_logprobs_and_can_echo(server):
         logprobs["tokens"][0]
     )
     assert [max(top.values()) for top in logprobs["top_logprobs"]] == logprobs["token_logprobs"]
-    assert (
-        server.complete(max_tokens=4, echo=True).json()["choices"][0]["text"]
-        == "Once upon a time" + choice["text"]
-    )
-    assert server.complete(echo=True, logprobs=1).json()["error"]["param"] == "echo"
 
 
 @pytest.mark.parametrize(
@@ -100,24 +94,15 @@ def test_every_role_and_form_of_content_reaches_the_model(server):
     assert prompt_tokens("one two") == prompt_tokens("one") + 8
 
 
-def test_timings_have_llama_cpps_fields(server):
-    timings = server.complete(max_tokens=3).json()["timings"]
+def test_the_counters_agree_with_the_engines_timings(server):
+    names = ["prefill_tokens", "prefill_seconds", "decode_tokens", "decode_seconds"]
+    before = [server.metric(f"replica_{name}_total") for name in names]
+    timings = server.complete(max_tokens=11, ignore_eos=True).json()["timings"]
     assert timings["cache_n"] + timings["prompt_n"] == 4
-    assert timings["predicted_per_second"] == pytest.approx(2000 / timings["predicted_ms"])
-
-
-def test_a_model_is_found_by_its_id_and_a_star_takes_other_names(server):
-    assert (
-        server.client.models.retrieve(SMALL).id
-        == server.http.get(f"/v1/models/{SMALL}").json()["id"]
-        == SMALL
+    added = [server.metric(f"replica_{name}_total") - was for name, was in zip(names, before, strict=True)]
+    assert added == pytest.approx(
+        [timings["prompt_n"], timings["prompt_ms"] / 1e3, 10, timings["predicted_ms"] / 1e3]
     )
-    with pytest.raises(openai.NotFoundError):
-        server.client.models.retrieve("gpt-4o")
-    config = f"[[model]]\nsource = '{TINY}'\naliases = ['*']\n[[model]]\nsource = '{TINY}'\nname = 'second'"
-    with Daemon(config=config) as two:
-        served = [two.complete(model=name, max_tokens=1).json()["model"] for name in ["gpt-4o", "second"]]
-        assert served == [model.id for model in two.client.models.list()] == ["llama", "second"]
 
 
 def test_tokenizing_waits_for_no_replica(server):

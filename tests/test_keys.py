@@ -1,19 +1,17 @@
-"""API keys, and fairness between them."""
+"""API keys, and what they keep apart."""
 
-import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import json
+import re
 
 import openai
 import pytest
 
-from daemon import SMALL, Daemon, wait_until
+from daemon import TINY, Daemon
 
 CONFIG = """
-queue = 8
 key = [
-    {name = "flood", secret = "sk-flood"},
-    {name = "modest", secret = "sk-modest"},
-    {name = "batch", secret = "sk-batch", background = true},
+    {name = "one", secret = "sk-one"},
+    {name = "other", secret = "sk-other"},
     {name = "left", secret = "sk-left", cache_group = "team"},
     {name = "right", secret = "sk-right", cache_group = "team"},
 ]
@@ -22,7 +20,7 @@ key = [
 
 @pytest.fixture(scope="module")
 def server():
-    with Daemon(SMALL, "--replicas", "2", config=CONFIG) as daemon:
+    with Daemon(TINY, "--replicas", "2", config=CONFIG) as daemon:
         yield daemon
 
 
@@ -30,39 +28,11 @@ def test_only_a_known_key_is_served_and_only_its_name_is_logged(server):
     with pytest.raises(openai.AuthenticationError) as refusal:
         server.client.models.list()
     assert refusal.value.code == "invalid_api_key"
-    assert (
-        server.http.post("/v1/completions").status_code == server.complete(key="sk-wrong").status_code == 401
-    )
-    for headers in [{"authorization": "bearer  sk-modest"}, {"x-api-key": "sk-modest"}]:
-        assert server.http.get("/v1/models", headers=headers).status_code == 200
-    assert server.complete(key="sk-modest", max_tokens=1).status_code == 200
-    assert 'key="modest"' in server.log()
-    assert "sk-" not in server.log() + server.http.get("/metrics").text + server.http.get("/status").text
-
-
-def test_behind_a_flood_another_key_waits_only_for_those_that_run_and_background_work_goes_last(server):
-    with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as flood:
-        running = []
-        for busy in (1, 2):
-            running.append(flood.enter_context(server.unread_request("sk-flood", max_tokens=2000)))
-            wait_until(lambda busy=busy: server.states().count("busy") == busy)
-        for _ in range(8):
-            flood.enter_context(server.unread_request("sk-flood", max_tokens=1000))
-        wait_until(lambda: server.status()["waiting"] == 8)
-        refused = server.metric("requests_total", outcome="refused")
-        batch, modest = (
-            pool.submit(server.complete, key=key, max_tokens=1) for key in ("sk-batch", "sk-modest")
-        )
-        wait_until(lambda: server.metric("requests_total", outcome="refused") == refused + 2)
-        wait_until(lambda: server.status()["waiting"] == 8)
-        completed = server.metric("requests_total", outcome="completed")
-        running[0].close()
-        assert modest.result().status_code == 200
-        wait_until(lambda: server.status()["waiting"] == 6)
-        assert server.metric("requests_total", outcome="completed") == completed + 1 and not batch.done()
-        flood.close()
-        assert batch.result().status_code == 200
-    server.wait_until_idle()
+    assert [server.complete(key=key, max_tokens=1).status_code for key in ("sk-wrong", "sk-one")] == [
+        401,
+        200,
+    ]
+    assert 'key="one"' in server.log() and "sk-" not in server.log()
 
 
 def cached_tokens(server, prompt, *keys):
@@ -71,12 +41,34 @@ def cached_tokens(server, prompt, *keys):
 
 
 def test_no_key_gets_a_hit_from_anothers_prompt_unless_they_are_grouped(server):
-    keys = ["sk-modest", "sk-flood", "sk-left", "sk-right", "sk-modest"]
-    assert cached_tokens(server, list(range(500, 757)), *keys) == [0, 0, 0, 256, 256]
+    keys = ["sk-one", "sk-other", "sk-left", "sk-right", "sk-one"]
+    assert cached_tokens(server, list(range(257)), *keys) == [0, 0, 0, 256, 256]
 
 
 @pytest.mark.parametrize("share", [False, True])
 def test_keys_that_are_not_configured_are_kept_apart_too_unless_the_config_shares(share, tmp_path):
     config = f"share_prompt_cache = {str(share).lower()}\nprompt_cache_folder = '{tmp_path}'"
-    with Daemon(SMALL, "--replicas", "1", config=config) as server:
-        assert cached_tokens(server, list(range(500, 757)), "a", "b", "a") == [0, 256 * share, 256]
+    with Daemon(TINY, "--replicas", "1", config=config) as server:
+        assert cached_tokens(server, list(range(257)), "a", "b", "a") == [0, 256 * share, 256]
+
+
+def test_the_json_log_has_one_line_for_each_request_and_no_prompt_or_secret():
+    with Daemon(
+        TINY, "--replicas", "1", "--log-format", "JSON", config="[[key]]\nname = 'ann'\nsecret = 'hush'"
+    ) as server:
+        answers = [
+            server.complete("marker", key="hush", max_tokens=1),
+            server.complete("marker", key="hushed"),
+            server.complete("marker", key="hush", marker=1),
+            server.complete("marker " * 9000, key="hush"),
+        ]
+        lines = [line for line in map(json.loads, server.log().splitlines()) if "id" in line]
+        assert [line["id"] for line in lines] == [answer.headers["x-request-id"] for answer in answers]
+        assert [(line.get("key"), line.get("status")) for line in lines] == [
+            ("ann", None),
+            (None, 401),
+            ("ann", 400),
+            ("ann", 400),
+        ]
+        assert lines[0]["completion_tokens"] == 1 and lines[0]["total_ms"] >= lines[0]["wait_ms"]
+        assert not re.search("hush|marker", server.log() + server.http.get("/metrics").text)

@@ -25,6 +25,13 @@ from daemon import (
 )
 
 
+@pytest.fixture(scope="module")
+def server():
+    """Not the shared one, whose memory has grown since it was last proved."""
+    with Daemon(SMALL, "--replicas", "1", "--context", "4096") as daemon:
+        yield daemon
+
+
 def threads_of(pid):
     return [int(task.name) for task in Path(f"/proc/{pid}/task").iterdir()]
 
@@ -53,7 +60,7 @@ def test_each_compute_thread_has_a_cpu_of_its_own():
 
 def test_taskset_is_respected():
     cpu = max(os.sched_getaffinity(0))
-    with Daemon(SMALL, preexec_fn=lambda: os.sched_setaffinity(0, {cpu})) as server:
+    with Daemon(TINY, preexec_fn=lambda: os.sched_setaffinity(0, {cpu})) as server:
         assert [replica["cpus"] for replica in server.replicas()] == [[cpu]]
 
 
@@ -141,7 +148,7 @@ def test_under_strict_placement_a_moved_worker_finishes_its_request_and_is_repla
     own, *_, other = sorted(os.sched_getaffinity(0))
     config = f'placement = "strict"\nplacement_check_seconds = 1\n[[model]]\ncpus = [{own}]'
     with Daemon(SMALL, config=config) as server:
-        pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=600)
+        pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=200)
         next(stream)
         os.sched_setaffinity(pid, {other})
         assert list(stream)[-1].choices[0].finish_reason == "length"

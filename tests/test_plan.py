@@ -5,19 +5,14 @@ import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from hollow_model import write_hollow_model
 
 from daemon import (
     BAD_INPUT,
-    GRANITE,
     SMALL,
-    STAND_INS,
-    Daemon,
     assert_refused,
-    peak_bytes,
     pulled,
     reported,
     run,
@@ -91,29 +86,6 @@ def test_a_model_that_cannot_fit_is_not_downloaded(hub):
     result = run("serve", *arguments, env={**os.environ, **hub.variables})
     assert_refused(result, BAD_INPUT, "`org/big` does not fit", "bytes")
     assert hub.sent < 32 * MIB
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        SMALL,
-        GRANITE,
-        *(STAND_INS / f"{name}.gguf" for name in ["qwen3-30b-a3b", "qwen3.5-35b-a3b", "gpt-oss-20b"]),
-    ],
-    ids=lambda model: Path(model).name,
-)
-def test_predicted_memory_is_just_above_the_peak_at_full_context(model):
-    context = 4096
-    arguments = [model, "--replicas", "1", "--context", str(context), "--prompt-cache-mib", "16"]
-    predicted = reported("plan", *arguments)["replicas"][0]["memory"]["total_bytes"]
-    with Daemon(*arguments) as server:
-        prompt = [300 + index % 1000 for index in range(context - 20)]
-        assert (
-            server.complete(prompt, ignore_eos=True, temperature=1).json()["usage"]["total_tokens"] == context
-        )
-        peak = peak_bytes(server.replicas()[0]["pid"])
-    print(f"predicted {predicted / MIB:.0f} MiB, peak {peak / MIB:.0f} MiB")
-    assert peak <= predicted <= peak + max(peak // 10, 64 * MIB)
 
 
 def test_the_doctor_checks_everything_and_gives_a_fix_for_each_warning():

@@ -11,10 +11,10 @@ from agent_turns import Agents, prose
 
 from daemon import (
     BAD_INPUT,
-    GRANITE,
     SMALL,
     STAND_INS,
     TINY,
+    TINY_MODELS,
     Daemon,
     assert_refused,
     peak_bytes,
@@ -22,7 +22,7 @@ from daemon import (
     wait_until,
 )
 
-HYBRID, WINDOWED = STAND_INS / "qwen3.5-35b-a3b.gguf", STAND_INS / "gpt-oss-20b.gguf"
+HYBRID, WINDOWED = TINY_MODELS / "qwen35moe.gguf", TINY_MODELS / "gpt-oss.gguf"
 MIB = 1 << 20
 
 
@@ -44,7 +44,7 @@ def conversation(system, *turns):
     ]
 
 
-@pytest.mark.parametrize("model", [GRANITE, HYBRID], ids=["granite", "qwen3.5"])
+@pytest.mark.parametrize("model", [SMALL, HYBRID], ids=["attention", "recurrent"])
 def test_eight_interleaved_agents_compute_within_a_tenth_of_the_minimum(model):
     with Daemon(model, "--replicas", "1") as server:
         # The benchmark has the full size, which takes minutes.
@@ -103,12 +103,14 @@ def test_a_model_that_cannot_rewind_computes_little_more_than_what_is_new(model)
         assert cost("first question", "not the answer that it gave", "an edited question") < 60
 
 
-@pytest.mark.parametrize("model", [SMALL, HYBRID], ids=["attention", "recurrent"])
-def test_a_budget_smaller_than_one_conversation_is_kept(model):
+@pytest.mark.parametrize(
+    ("model", "words"), [(SMALL, 250), (STAND_INS / "qwen3.5-2b.gguf", 60)], ids=["attention", "recurrent"]
+)
+def test_a_budget_smaller_than_one_conversation_is_kept(model, words):
     def peak_with(mib):
         with Daemon(model, "--replicas", "1", "--prompt-cache-mib", str(mib)) as server:
             for seed in range(3):
-                server.chat(conversation(prose(random.Random(seed), 250), "a question"), max_tokens=10)
+                server.chat(conversation(prose(random.Random(seed), words), "a question"), max_tokens=10)
                 held = server.metric("replica_prompt_cache_bytes")
                 assert (
                     held == server.replicas()[0]["prompt_cache_bytes"] and mib * MIB / 4 <= held <= mib * MIB

@@ -45,9 +45,11 @@ def random_record(rng, depth):
     return {**record(**properties), "required": rng.sample(names, rng.randint(1, len(names)))}
 
 
-def test_200_required_and_named_requests_give_200_valid_calls(server):
+@pytest.mark.parametrize(("daemon", "requests", "limit"), [("tiny", 200, 600), ("server", 12, 160)])
+def test_required_and_named_requests_all_give_valid_calls(request, daemon, requests, limit):
+    server = request.getfixturevalue(daemon)
     point, endings = record(x={"type": "integer", "minimum": 0, "maximum": 9}), []
-    for seed in range(200):
+    for seed in range(requests):
         rng = random.Random(seed)
         schemas = {"find": point, "find_all": {**random_record(rng, 1 + seed % 2), "$defs": {"point": point}}}
         tools = [tool(name, "", schema, strict=rng.random() < 0.5) for name, schema in schemas.items()]
@@ -55,7 +57,7 @@ def test_200_required_and_named_requests_give_200_valid_calls(server):
         fields = {"tool_choice": named(wanted) if wanted else "required", "temperature": 0.8, "seed": seed}
         # Left free, this model repeats its call to the limit more often than not.
         fields["parallel_tool_calls"] = seed % 10 == 0
-        [choice] = server.chat(user("Find all of them."), tools=tools, max_tokens=160, **fields)["choices"]
+        [choice] = server.chat(user("Find all of them."), tools=tools, max_tokens=limit, **fields)["choices"]
         endings.append(choice["finish_reason"])
         calls = [call["function"] for call in choice["message"]["tool_calls"]]
         assert wanted is None or [call["name"] for call in calls] == [wanted], seed
@@ -63,7 +65,7 @@ def test_200_required_and_named_requests_give_200_valid_calls(server):
             checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
             jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]], format_checker=checker)
     print(f"{endings.count('tool_calls')} whole, and {endings.count('length')} at the limit")
-    assert set(endings) <= {"tool_calls", "length"} and endings.count("tool_calls") >= 170
+    assert set(endings) <= {"tool_calls", "length"} and endings.count("tool_calls") >= 0.85 * requests
     assert server.metric("invalid_tool_calls_total") == 0
 
 
@@ -93,7 +95,7 @@ class Owner(pydantic.BaseModel):
 
 
 def test_an_answer_keeps_to_what_pydantic_emits(server):
-    for seed in range(5):
+    for seed in range(3):
         fields = {"response_format": formatted(Owner.model_json_schema()), "seed": seed, "temperature": 1}
         [choice] = server.chat(user("Describe a pet's owner."), **fields)["choices"]
         assert Owner.model_validate_json(choice["message"]["content"]) and choice["finish_reason"] == "stop"

@@ -1,12 +1,13 @@
 """What cannot be served ends the daemon with one line, and with no restart loop."""
 
+import math
 import os
 import socket
 
 import gguf
 import pytest
 
-from daemon import BAD_INPUT, SMALL, Daemon, assert_refused, pulled, run
+from daemon import BAD_INPUT, SMALL, TINY, Daemon, assert_refused, pulled, run
 
 
 def serve(*arguments, **options):
@@ -70,9 +71,11 @@ def test_a_pulled_model_needs_no_hub():
     assert result.stdout == f"{path}\n"
 
 
-def test_a_split_model_is_served_whole_and_a_missing_part_is_named(tmp_path):
-    reader = gguf.GGUFReader(pulled(SMALL))
-    writer = gguf.GGUFWriter(tmp_path / "small.gguf", "llama", split_max_tensors=100)
+def test_a_split_model_is_served_whole_and_a_missing_part_is_named(tmp_path, tiny):
+    reader = gguf.GGUFReader(TINY)
+    writer = gguf.GGUFWriter(
+        tmp_path / "small.gguf", "llama", split_max_tensors=math.ceil(len(reader.tensors) / 3)
+    )
     for name, field in reader.fields.items():
         if not name.startswith("GGUF.") and name != "general.architecture":
             writer.add_key_value(name, field.contents(), field.types[0], sub_type=field.types[-1])
@@ -83,10 +86,9 @@ def test_a_split_model_is_served_whole_and_a_missing_part_is_named(tmp_path):
     writer.write_tensors_to_file()
     writer.close()
 
-    with Daemon(tmp_path / "small-00001-of-00003.gguf") as server:
+    with Daemon(tmp_path / "small-00001-of-00003.gguf", "--replicas", "1") as server:
         assert server.model == "small"
-        assert (
-            "Paris" in server.complete("The capital of France is", max_tokens=3).json()["choices"][0]["text"]
-        )
+        split, whole = (one.complete(key="split", max_tokens=8, logprobs=1).json() for one in (server, tiny))
+        assert split["choices"] == whole["choices"]
     (tmp_path / "small-00002-of-00003.gguf").unlink()
     assert_refused(serve(tmp_path / "small-00001-of-00003.gguf"), BAD_INPUT, "small-00002-of-00003.gguf")

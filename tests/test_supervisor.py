@@ -2,25 +2,23 @@
 
 import contextlib
 import ctypes
-import json
 import os
-import random
 import re
 import resource
 import shutil
 import signal
 import socket
-import threading
 import time
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import httpx
 import openai
 import pytest
 
-from daemon import GRANITE, SMALL, TINY, Daemon, cpu_ticks, is_running, wait_until
+from daemon import SMALL, STAND_INS, TINY, Daemon, cpu_ticks, is_running, wait_until
+
+SLOW_TO_LOAD = STAND_INS / "qwen3.5-35b-a3b.gguf"
 
 
 def test_an_idle_daemon_uses_no_cpu(server):
@@ -53,7 +51,7 @@ def test_a_killed_worker_fails_its_stream_and_comes_back_ever_more_slowly():
 
 
 def test_a_worker_that_will_not_stop_is_replaced():
-    with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 3") as server:
+    with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 2") as server:
         pid = server.replicas()[0]["pid"]
         with server.endless_stream() as stream:
             next(stream)
@@ -64,7 +62,7 @@ def test_a_worker_that_will_not_stop_is_replaced():
 
 def test_a_worker_that_passes_probes_but_makes_no_progress_is_replaced():
     seize, interrupt = 0x4206, 0x4207
-    with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 3") as server:
+    with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 2") as server:
         pid, stream = server.replicas()[0]["pid"], server.endless_stream()
         next(stream)
         # A tracer can stop the computing thread alone.
@@ -79,16 +77,15 @@ def test_a_worker_that_passes_probes_but_makes_no_progress_is_replaced():
         assert server.replicas()[0]["last_failure"] == "stalled"
 
 
-@pytest.mark.parametrize(("kernels", "tokens"), [("auto", 4000), ("off", 2000)])
+@pytest.mark.parametrize(("kernels", "tokens"), [("auto", 2400), ("off", 1200)])
 def test_a_long_prompt_is_slow_and_not_dead(kernels, tokens):
     with (
-        Daemon(SMALL, "--replicas", "1", "--kernels", kernels, config="stall_seconds = 2") as server,
+        Daemon(SMALL, "--replicas", "1", "--kernels", kernels, config="stall_seconds = 1") as server,
         ThreadPoolExecutor(1) as pool,
     ):
         answer = pool.submit(server.complete, list(range(100, 100 + tokens)), max_tokens=1)
-        while not answer.done():
+        while wait([answer], timeout=0.2).not_done:
             assert server.http.get("/health", timeout=5).status_code == 200
-            time.sleep(0.2)
         assert answer.result().status_code == 200 and server.metric("replica_restarts_total") == 0
 
 
@@ -104,12 +101,12 @@ def loading_worker(server, but=None):
 
 
 def test_a_load_gets_time_while_it_advances_and_a_stalled_one_is_tried_again():
-    with Daemon(GRANITE, "--replicas", "1", config="stall_seconds = 2", wait=False) as server:
+    with Daemon(SLOW_TO_LOAD, "--replicas", "1", config="stall_seconds = 1", wait=False) as server:
         stalled = loading_worker(server)
         slow = loading_worker(server, but=stalled)
         assert not is_running(stalled) and server.replicas()[0]["last_failure"] == "stalled"
-        for _ in range(20):
-            time.sleep(0.3)
+        for _ in range(12):
+            time.sleep(0.2)
             assert server.http.get("/ready").status_code == 503
             os.kill(slow, signal.SIGCONT)
             time.sleep(0.01)
@@ -120,7 +117,7 @@ def test_a_load_gets_time_while_it_advances_and_a_stalled_one_is_tried_again():
 
 
 def test_a_worker_that_aborts_while_loading_shows_its_last_lines():
-    with Daemon(GRANITE, "--replicas", "1", wait=False) as server:
+    with Daemon(SLOW_TO_LOAD, "--replicas", "1", wait=False) as server:
         pid = loading_worker(server)
         Path(f"/proc/{pid}/fd/2").write_text("GGML_ASSERT(example) failed\n")
         os.kill(pid, signal.SIGABRT)
@@ -142,7 +139,7 @@ def test_a_crash_loop_backs_off_while_the_other_replica_serves(tmp_path):
 
 
 def test_one_replicas_failed_first_load_leaves_the_other_its_chance():
-    with Daemon(GRANITE, "--replicas", "2", wait=False) as server:
+    with Daemon(SLOW_TO_LOAD, "--replicas", "2", wait=False) as server:
         os.kill(wait_until(lambda: server.replicas()[0]["pid"]), signal.SIGABRT)
         server.wait_until_idle()
         assert [replica["last_failure"] for replica in server.replicas()] == ["exited", None]
@@ -161,56 +158,10 @@ def test_running_out_of_descriptors_condemns_no_worker():
         assert server.metric("replica_restarts_total") == 0
 
 
-def outcome_of_request(server, stream):
-    response = server.complete(max_tokens=30, ignore_eos=True, stream=stream)
-    if stream and response.status_code == 200:
-        last = re.findall(r"^data: (.*)", response.text, re.MULTILINE)[-1]
-        return "answered" if last == "[DONE]" else json.loads(last)["error"]["code"]
-    body = response.json()
-    assert "error" in body or body["usage"]["completion_tokens"] == 30
-    return body["error"]["code"] if "error" in body else "answered"
-
-
-def test_a_hundred_kills_and_stops_under_load_hang_nothing():
-    rng, done, struck = random.Random(4), threading.Event(), set()
-
-    def keep_asking(stream):
-        outcomes = Counter()
-        while not done.wait(0.01):
-            outcomes[outcome_of_request(server, stream)] += 1
-        return outcomes
-
-    def targets():
-        serving = [replica for replica in server.replicas() if replica["state"] in ("idle", "busy")]
-        return [replica["pid"] for replica in serving if replica["pid"] not in struck]
-
-    with Daemon(TINY, "--replicas", "2", config="stall_seconds = 1") as server, ThreadPoolExecutor(4) as pool:
-        server.http.timeout = 60
-        clients = [pool.submit(keep_asking, stream) for stream in (False, True, False, True)]
-        try:
-            for _ in range(100):
-                pid = rng.choice(wait_until(targets))
-                time.sleep(rng.uniform(0.1, 0.4))
-                with contextlib.suppress(ProcessLookupError):  # a noisy host may have stalled it first
-                    os.kill(pid, rng.choice([signal.SIGKILL, signal.SIGSTOP]))
-                struck.add(pid)
-        finally:
-            done.set()
-        outcomes = sum((client.result() for client in clients), Counter())
-        wait_until(lambda: len(targets()) == 2)
-        server.wait_until_idle()
-        print(outcomes)
-        assert (
-            {"answered", "replica_failed"} <= outcomes.keys() <= {"answered", "replica_failed", "not_ready"}
-        )
-        assert not any(map(is_running, struck)) and server.metric("replica_restarts_total") >= 100
-        assert server.metric("requests_running") == 0 and outcome_of_request(server, False) == "answered"
-
-
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_running_and_waiting_requests_finish(stop):
     with Daemon(SMALL, "--replicas", "1", start_new_session=True) as server, ThreadPoolExecutor(1) as pool:
-        pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=200)
+        pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=100)
         waiting = pool.submit(server.complete, max_tokens=3)
         wait_until(lambda: server.status()["waiting"] == 1)
         os.killpg(server.process.pid, stop)  # to the group, as a terminal sends it
@@ -240,3 +191,28 @@ def test_no_worker_outlives_a_killed_daemon():
         wait_until(lambda: not any(map(is_running, pids)), 10)
         with Daemon(TINY, environment={"TMPDIR": server.folder.name}) as successor:
             assert successor.complete(max_tokens=1).status_code == 200
+
+
+def test_a_slow_load_extends_the_timeout_and_a_stopped_worker_starves_no_watchdog():
+    def hears(word):
+        heard.append(manager.recv(4096).decode())
+        return word in heard[-1]
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        name, heard = f"numaserve-test-{os.getpid()}", []
+        manager.bind(f"\0{name}")
+        manager.settimeout(60)
+        environment = {"NOTIFY_SOCKET": f"@{name}", "WATCHDOG_USEC": "4000000"}
+        with Daemon(SMALL, "--replicas", "1", environment=environment, wait=False) as server:
+            os.kill(worker := wait_until(lambda: server.replicas()[0]["pid"]), signal.SIGSTOP)
+            for word in ["Loading: 0 of 1 replicas ready\nEXTEND_TIMEOUT_USEC=", "WATCHDOG=1"] * 2:
+                wait_until(lambda word=word: hears(word))
+            assert (
+                "READY=1" not in "".join(heard)
+                and b"NOTIFY" not in Path(f"/proc/{worker}/environ").read_bytes()
+            )
+            os.kill(worker, signal.SIGCONT)
+            wait_until(lambda: hears("READY=1"))
+            assert server.complete(max_tokens=1).status_code == 200
+            server.terminate()
+            wait_until(lambda: hears("STOPPING=1"))

@@ -32,8 +32,8 @@ class Guest:
 
 
 def run_in_guest(job, *arguments, options=()):
-    machine = [ROOT / "tests/tools/two-node-vm", "--node-memory", "1G", "--timeout", "1500", *options]
-    command = [*machine, "--", "bash", ROOT / "tests" / job, *arguments]
+    machine = [ROOT / "tests/tools/two-node-vm", "--timeout", "1500", *options]
+    command = [*machine, "--", "bash", ROOT / "tests/system" / job, *arguments]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr
     return Guest(result.stdout)

@@ -1,4 +1,4 @@
-"""Metrics under the real Prometheus, the files that read them, and the log."""
+"""Metrics under the real Prometheus, and the files that read them."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pytest
 import yaml
 from served import fetch, free_port, running
 
-from daemon import ROOT, SMALL, TINY, Daemon, steady_load, wait_until
+from daemon import ROOT, TINY, Daemon, steady_load, wait_until
 
 PROMETHEUS = ROOT / "deploy/prometheus"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/numaserve.json").read_text())
@@ -87,51 +87,3 @@ def test_the_dashboard_fits_grafanas_schema_and_can_be_provisioned():
     assert {panel["datasource"]["uid"] for panel in DASHBOARD["panels"] if panel["type"] != "row"} == {
         "${datasource}"
     }
-
-
-def test_the_counters_agree_with_the_answers_and_say_why_requests_ended():
-    with Daemon(SMALL, "--replicas", "1", "--queue", "1", "--context", "2000") as server:
-        timings = server.complete(max_tokens=11, ignore_eos=True).json()["timings"]
-        assert (
-            server.metric("replica_prefill_tokens_total"),
-            server.metric("replica_decode_tokens_total"),
-        ) == (4, 10)
-        assert server.metric("replica_prefill_seconds_total") == pytest.approx(timings["prompt_ms"] / 1000)
-        assert server.metric("time_per_output_token_seconds_sum") == pytest.approx(
-            timings["predicted_ms"] / 10_000
-        )
-        with server.unread_request(prompt=[300] * 200):
-            wait_until(lambda: server.metric("kv_cache_usage_ratio") > 0.1)
-            with server.unread_request():
-                wait_until(lambda: server.metric("requests_waiting") == 1)
-                assert server.complete().status_code == 429
-            wait_until(lambda: server.metric("cancelled_requests_total", reason="left_waiting") == 1)
-        wait_until(lambda: server.metric("cancelled_requests_total", reason="left_running") == 1)
-        assert (
-            server.metric("refused_requests_total", reason="queue_full")
-            == server.metric("refused_requests_total")
-            == 1
-        )
-        assert server.metric("kv_cache_usage_ratio") == 0
-
-
-def test_the_json_log_has_one_line_for_each_request_and_no_prompt_or_secret():
-    with Daemon(
-        TINY, "--replicas", "1", "--log-format", "JSON", config="[[key]]\nname = 'ann'\nsecret = 'hush'"
-    ) as server:
-        answers = [
-            server.complete("marker", key="hush", max_tokens=1),
-            server.complete("marker", key="hushed"),
-            server.complete("marker", key="hush", marker=1),
-            server.complete("marker " * 9000, key="hush"),
-        ]
-        lines = [line for line in map(json.loads, server.log().splitlines()) if "id" in line]
-        assert [line["id"] for line in lines] == [answer.headers["x-request-id"] for answer in answers]
-        assert [(line.get("key"), line.get("status")) for line in lines] == [
-            ("ann", None),
-            (None, 401),
-            ("ann", 400),
-            ("ann", 400),
-        ]
-        assert lines[0]["completion_tokens"] == 1 and lines[0]["total_ms"] >= lines[0]["wait_ms"]
-        assert not re.search("hush|marker", server.log() + server.http.get("/metrics").text)

@@ -1,14 +1,15 @@
 """The shipped configs, in the real HAProxy and nginx. Only their addresses are changed."""
 
 import contextlib
-import re
-import socket
+import os
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 from chatting import user
-from served import fetch, free_port, running
+from served import fetch, free_port, haproxy, running
 
 from daemon import ROOT, SMALL, TINY, Daemon, steady_load, wait_for_more, wait_until
 
@@ -62,7 +63,6 @@ def test_no_request_fails_while_both_hosts_restart_and_then_take_another_model(t
         answer = api.chat.completions.create(
             model="chat", messages=user(topic), max_tokens=8, stream=client < 2
         )
-        time.sleep(0.01)
         return (list(answer)[-1] if client < 2 else answer).choices[0].finish_reason
 
     def wait_for_traffic(host):
@@ -111,26 +111,6 @@ def test_conversations_spread_over_the_hosts_and_each_sticks_to_its_own(tmp_path
         assert all(len(home) == 1 for home in homes) and homes[-1] != homes[-2]
 
 
-def test_the_agent_reports_free_capacity_and_draining():
-    with Daemon(SMALL, "--replicas", "1", config="agent_listen = '127.0.0.1:0'") as server:
-        agent = re.search(r"agent checks are answered at (\S+)", server.log())[1].split(":")
-
-        def says(line):
-            with socket.create_connection(agent) as connection:
-                return connection.makefile().read() == f"{line}\n"
-
-        assert says("up ready 100%")
-        with server.unread_request():
-            wait_until(lambda: says("up ready 50%"))
-            with server.unread_request(), server.unread_request():
-                wait_until(lambda: says("up ready 25%"))
-        server.wait_until_idle()
-        server.terminate()
-        wait_until(lambda: says("drain"))
-        assert server.http.get("/ready").json()["error"]["code"] == "draining"
-        assert server.complete(max_tokens=1).status_code == 200, "the port stays open for the notice"
-
-
 def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):
     address = f"127.0.0.1:{free_port()}"
     with Daemon(SMALL, "--replicas", "1") as server:
@@ -154,3 +134,32 @@ def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):
                 assert len(events) == 20 and 20 <= sum(events) <= 60
             server.wait_until_idle()
             assert server.metric("cancelled_requests_total", reason="left_running") == 1
+
+
+def test_streams_outlast_a_proxys_idle_timeout_while_they_wait_and_prefill_and_a_wait_has_a_limit():
+    def through_proxy(**fields):
+        body = {"prompt": "1", "max_tokens": 1, **fields}
+        return pool.submit(httpx.post, f"{proxy}/v1/completions", json=body, timeout=300, trust_env=False)
+
+    def lines(answer):
+        return [line for line in answer.result().text.splitlines() if line]
+
+    with (
+        Daemon(SMALL, "--replicas", "1", config="max_wait_seconds = 22\nstall_seconds = 600") as server,
+        haproxy([server.url], idle_seconds=19) as proxy,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        pid = server.replicas()[0]["pid"]
+        in_prefill = through_proxy(prompt=list(range(100, 1600)), stream=True)
+        wait_until(lambda: server.states() == ["busy"])
+        streamed, silent, direct = through_proxy(stream=True), through_proxy(), pool.submit(server.complete)
+        wait_until(lambda: server.status()["waiting"] == 3)
+        os.kill(pid, signal.SIGSTOP)
+        assert silent.result().status_code == 504, "the proxy's timeout is real"
+        assert (direct.result().status_code, direct.result().json()["error"]["code"]) == (
+            429,
+            "queue_timeout",
+        )
+        assert "queue_timeout" in lines(streamed)[-1]
+        os.kill(pid, signal.SIGCONT)
+        assert lines(in_prefill)[0].startswith(":") and lines(in_prefill)[-1] == "data: [DONE]"

@@ -3,21 +3,22 @@
 import json
 import os
 import re
-import signal
-import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 from guest import run_in_guest
 
-from daemon import BINARY, ROOT, SMALL, TINY, Daemon, wait_until
+from daemon import BINARY, ROOT, TINY
 
 
 @pytest.fixture(scope="module")
 def package():
     command = [ROOT / "scripts/build-deb", BINARY, ROOT / "target/deb"]
-    environment = {**os.environ, "DEB_MAINTAINER": "numaserve maintainers <numaserve@example.org>"}
+    environment = {
+        **os.environ,
+        "DEB_MAINTAINER": "numaserve maintainers <numaserve@example.org>",
+        "DPKG_DEB_COMPRESSOR_LEVEL": "1",
+    }
     return subprocess.run(
         command, env=environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout.strip()
@@ -25,7 +26,7 @@ def package():
 
 @pytest.fixture(scope="module")
 def guest(package):
-    return run_in_guest("service_job.sh", package, TINY, options=["--systemd"])
+    return run_in_guest("service_job.sh", package, TINY, options=["--node-memory", "1G", "--systemd"])
 
 
 def test_lintian_has_no_errors_and_the_manual_is_there(package):
@@ -88,28 +89,3 @@ def test_a_purge_stops_it_and_removes_the_saved_prompts(guest):
 
 def test_a_bad_config_is_not_tried_again(guest):
     assert guest.lines("bad config") == ["failed 78 0"]
-
-
-def test_a_slow_load_extends_the_timeout_and_a_stopped_worker_starves_no_watchdog():
-    def hears(word):
-        heard.append(manager.recv(4096).decode())
-        return word in heard[-1]
-
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        name, heard = f"numaserve-test-{os.getpid()}", []
-        manager.bind(f"\0{name}")
-        manager.settimeout(60)
-        environment = {"NOTIFY_SOCKET": f"@{name}", "WATCHDOG_USEC": "4000000"}
-        with Daemon(SMALL, "--replicas", "1", environment=environment, wait=False) as server:
-            os.kill(worker := wait_until(lambda: server.replicas()[0]["pid"]), signal.SIGSTOP)
-            for word in ["Loading: 0 of 1 replicas ready\nEXTEND_TIMEOUT_USEC=", "WATCHDOG=1"] * 2:
-                wait_until(lambda word=word: hears(word))
-            assert (
-                "READY=1" not in "".join(heard)
-                and b"NOTIFY" not in Path(f"/proc/{worker}/environ").read_bytes()
-            )
-            os.kill(worker, signal.SIGCONT)
-            wait_until(lambda: hears("READY=1"))
-            assert server.complete(max_tokens=1).status_code == 200
-            server.terminate()
-            wait_until(lambda: hears("STOPPING=1"))

@@ -12,7 +12,7 @@ import sys
 import pytest
 from chatting import TEMPLATES, WEATHER, user
 
-from daemon import BAD_INPUT, BINARY, GRANITE, ROOT, SMALL, TINY, Daemon, assert_refused, reported, run
+from daemon import BAD_INPUT, BINARY, ROOT, SMALL, TINY, assert_refused, reported, run
 
 
 def figures(row):
@@ -31,7 +31,7 @@ def weather(category, *cities):
 
 
 @pytest.fixture(scope="module")
-def proxies(tmp_path_factory):
+def proxies(tmp_path_factory, granite):
     """The arguments of a `tune`, and a maker of runtimes that all give the Granite model's answers."""
     folder = tmp_path_factory.mktemp("proxies")
     cases = written(folder / "cases.jsonl", weather("parallel", "Paris", "Tokyo"), weather("single", "Oslo"))
@@ -39,23 +39,22 @@ def proxies(tmp_path_factory):
         f'# Mine\n[[model]]\nsource = "{TINY}"\nreplicas = 1\ncontext = 4096\n'
         f'chat_template_file = "{TEMPLATES}/Qwen-Qwen2.5-7B-Instruct.jinja"\n'
     )
-    with Daemon(GRANITE, "--replicas", "1", "--context", "2048") as real:
 
-        def runtime(name, delay, calls="keep"):
-            words = [
-                sys.executable,
-                "-S",
-                str(ROOT / "tests/runtime_proxy.py"),
-                real.url,
-                str(folder),
-                str(delay),
-                calls,
-            ]
-            (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
-            (folder / name).chmod(0o755)
-            return folder / name
+    def runtime(name, delay, calls="keep"):
+        words = [
+            sys.executable,
+            "-S",
+            str(ROOT / "tests/system/runtime_proxy.py"),
+            granite.url,
+            str(folder),
+            str(delay),
+            calls,
+        ]
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+        (folder / name).chmod(0o755)
+        return folder / name
 
-        yield ["tune", "--config", config, "--workload", cases], runtime
+    yield ["tune", "--config", config, "--workload", cases], runtime
 
 
 def test_a_faster_runtime_that_drops_parallel_calls_is_vetoed(proxies, tmp_path):

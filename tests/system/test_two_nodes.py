@@ -1,17 +1,29 @@
-"""Placement under a real kernel with two NUMA nodes of 1 GiB, read from /proc as well as from the daemon."""
+"""Placement under a real kernel with two small NUMA nodes, read from /proc as well as from the daemon."""
 
 import re
 
 import pytest
 from guest import run_in_guest
+from hollow_model import write_hollow_model
 
-from daemon import BAD_INPUT, BINARY, GRANITE, SMALL, STAND_INS, TINY, pulled
+from daemon import BAD_INPUT, BINARY, SMALL, STAND_INS, TINY, Daemon, pulled
+
+NODE_BYTES = 512 << 20
+WIDER_THAN_A_NODE = STAND_INS / "qwen3-next-80b-a3b.gguf"
 
 
 @pytest.fixture(scope="module")
-def guest():
-    models = [TINY, pulled(SMALL), pulled(f"{GRANITE}:Q8_0"), STAND_INS / "qwen3-next-80b-a3b.gguf"]
-    return run_in_guest("two_node_job.sh", BINARY, *models)
+def wider_than_the_host():
+    # Under `target`, because the guest sees only the root file system.
+    path = write_hollow_model(STAND_INS / "hollow.gguf", layers=3)
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="module")
+def guest(wider_than_the_host):
+    models = [TINY, pulled(SMALL), WIDER_THAN_A_NODE, wider_than_the_host]
+    return run_in_guest("two_node_job.sh", BINARY, *models, options=["--node-memory", f"{NODE_BYTES >> 20}M"])
 
 
 def test_each_node_has_a_replica_with_its_own_threads_and_weights(guest):
@@ -34,16 +46,18 @@ def test_a_model_that_fits_no_node_spans_both_and_leaves_no_page_cache(guest):
     assert (replica["nodes"], replica["cpus"], replica["placement_problems"]) == ([0, 1], [0, 1, 2, 3], [])
     assert guest.policies(f"wide map {replica['pid']}") == {replica["memory_policy"]} == {"interleave:0-1"}
     pages = guest.pages_by_node(f"wide map {replica['pid']}")
-    assert sum(pages) * 4096 > 1 << 30 and min(pages) / sum(pages) > 0.45
-    assert "Paris" in guest.answer("wide answer 0")
+    assert sum(pages) * 4096 > NODE_BYTES and min(pages) / sum(pages) > 0.45
+    with Daemon(WIDER_THAN_A_NODE, "--replicas", "1", "--context", "512", "--kernels", "avx2") as outside:
+        [expected] = outside.complete("The capital of France is", max_tokens=3).json()["choices"]
+    assert guest.answer("wide answer 0") == expected["text"] != ""
     assert guest.lines("wide cached") == ["0"]
 
 
-def test_a_model_that_fits_nowhere_is_refused_before_loading_with_the_bytes(guest):
+def test_a_model_that_fits_nowhere_is_refused_before_loading_with_the_bytes(guest, wider_than_the_host):
     message, status = guest.lines("refused")
     needed, *available = map(int, re.findall(r"(\d+) bytes", message))
     assert status == f"exit {BAD_INPUT}" and "node 0 has" in message and "node 1 has" in message
-    assert needed > (STAND_INS / "qwen3-next-80b-a3b.gguf").stat().st_size > sum(available) > 1 << 30
+    assert needed > wider_than_the_host.stat().st_size > sum(available) > NODE_BYTES
 
 
 def test_pages_that_were_moved_away_are_noticed(guest):

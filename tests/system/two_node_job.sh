@@ -12,7 +12,7 @@ label() { sed "s/^/$1 /"; }
 await() {
   until [ "$(status | grep -o "$1" | wc -l)" = "$2" ]; do
     kill -0 "$daemon"
-    sleep 1
+    sleep 0.3
   done
 }
 serve() {
@@ -36,9 +36,8 @@ report() {
   done
 }
 move_first_worker_to_node_1() {
-  python3 -S -c 'import ctypes as c, sys
-migrate_pages, mask = 256, lambda node: c.byref(c.c_ulong(1 << node))
-sys.exit(c.CDLL(None).syscall(migrate_pages, int(sys.argv[1]), 64, mask(0), mask(1)) < 0)' "$(pids | head -1)"
+  # migrate_pages(2), from the set of nodes {0} to {1}. Python would take seconds to start.
+  perl -e 'my ($from, $to) = map { pack "Q", $_ } 1, 2; exit(syscall(256, 0 + shift, 64, $from, $to) < 0)' "$(pids | head -1)"
 }
 
 taskset -c 0 cat "$small" >/dev/null # the page cache's copy is now on node 0
