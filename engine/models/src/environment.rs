@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::error::{ModelError, Result};
 
@@ -12,6 +13,8 @@ pub struct Environment {
     token_path: Option<PathBuf>,
     pub endpoint: String,
     pub offline: bool,
+    /// With a hub that fails. It counts requests in windows of five minutes.
+    pub patience: Duration,
 }
 
 impl Environment {
@@ -34,6 +37,7 @@ impl Environment {
         Self {
             hub_cache: path("HF_HUB_CACHE").or_else(|| Some(hub_home.as_ref()?.join("hub"))),
             own_cache: caches.map(|caches| caches.join("numaserve")),
+            patience: Duration::from_secs(600),
             token: text("HF_TOKEN"),
             token_path: path("HF_TOKEN_PATH").or_else(|| Some(hub_home?.join("token"))),
             endpoint: text("HF_ENDPOINT")

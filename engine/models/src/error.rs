@@ -11,6 +11,8 @@ pub(crate) type Result<T, E = ModelError> = std::result::Result<T, E>;
 pub struct ModelError {
     message: String,
     permanent: bool,
+    /// A connection broke, or could not be made.
+    pub(crate) is_of_connection: bool,
 }
 
 impl ModelError {
@@ -25,6 +27,10 @@ impl ModelError {
 
     pub(crate) fn transient(message: impl AsRef<str>) -> Self {
         Self::new(message.as_ref(), false)
+    }
+
+    pub(crate) fn of_connection(self) -> Self {
+        Self { is_of_connection: true, ..self }
     }
 
     /// A checkpoint that may be sound, but that we would import wrongly or not at all.
@@ -61,7 +67,7 @@ impl ModelError {
 
     fn new(message: &str, permanent: bool) -> Self {
         // Messages quote paths, files and servers, any of which can hold a line break.
-        Self { message: message.replace(char::is_control, " "), permanent }
+        Self { message: message.replace(char::is_control, " "), permanent, is_of_connection: false }
     }
 }
 

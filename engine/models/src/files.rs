@@ -16,6 +16,8 @@ pub struct ModelFiles {
     pub active_bytes: u64,
     /// The codes of the tensor formats that only a fork of llama.cpp can load.
     pub foreign_formats: BTreeSet<u32>,
+    /// It only guesses tokens for another model, and cannot be served.
+    pub is_drafter: bool,
     /// Holds the parts while they are only headers, with holes for their weights.
     pub(crate) outline_folder: Option<TempDir>,
 }
@@ -29,6 +31,10 @@ impl ModelFiles {
             None => vec![first.clone()],
         };
         let experts = [header.own_integer("expert_used_count"), header.own_integer("expert_count")];
+        let has_drafters_architecture = ["eagle3", "dflash", "gemma4-assistant"]
+            .iter()
+            .any(|architecture| header.integer(&format!("{architecture}.block_count")).is_some());
+        let has_heads = header.own_integer("nextn_predict_layers") > Some(0);
         let (mut tensors, mut bytes) = (header.tensors, 0);
         for (index, part) in parts.iter().enumerate() {
             bytes += part.metadata().reading(part)?.len();
@@ -38,9 +44,11 @@ impl ModelFiles {
         }
         let foreign_formats =
             tensors.iter().map(|tensor| tensor.format).filter(|&format| gguf::is_foreign(format)).collect();
+        let is_drafter = has_drafters_architecture
+            || has_heads && !tensors.iter().any(|tensor| tensor.name.starts_with(b"blk.0."));
         let tensors = tensors.into_iter().map(|tensor| (tensor.name, tensor.bytes)).collect();
         let active_bytes = active_bytes(&tensors, experts.map(|count| count.unwrap_or(1).max(1)));
-        Ok(Self { parts, bytes, active_bytes, foreign_formats, outline_folder: None })
+        Ok(Self { parts, bytes, active_bytes, foreign_formats, is_drafter, outline_folder: None })
     }
 
     pub fn is_outline(&self) -> bool {

@@ -12,16 +12,18 @@ const PRECISIONS: [&[&str]; 4] = [&["f16", "fp16"], &["bf16"], &["f32", "fp32"],
 
 /// The projectors among `paths` that may be `model`'s, the best first. All are relative to one root.
 pub fn candidates<'a>(model: &str, paths: &[&'a str]) -> Vec<&'a str> {
-    let is_named_for = |subject: &str, model: &str| words(model).concat().contains(subject);
+    let models = || paths.iter().copied().filter(|path| gguf::is_model_name(path));
     let rank = |path: &'a str| {
         // A repository may keep each quantization in a folder, and the projectors above them.
         let folder = &path[..path.rfind('/').map_or(0, |slash| slash + 1)];
         let subject = subject(path);
-        let is_ours = is_named_for(&subject, model);
-        let is_anothers =
-            !is_ours && paths.iter().any(|other| gguf::is_model_name(other) && is_named_for(&subject, other));
-        let likeness = is_ours.then_some(subject.len());
-        (model.starts_with(folder) && !is_anothers)
+        let is_named_for_it = !subject.is_empty() && words(model).concat().contains(&subject);
+        // Otherwise nothing says whose it is, unless all the models there are quantizations of one.
+        let has_no_rival = || {
+            models().all(|other| !other.starts_with(folder) || self::subject(other) == self::subject(model))
+        };
+        let likeness = is_named_for_it.then_some(subject.len());
+        (model.starts_with(folder) && (is_named_for_it || has_no_rival()))
             .then(|| (Reverse(folder.len()), Reverse(likeness), precision(path), path))
     };
     let projectors = paths.iter().copied().filter(|path| gguf::is_projector_name(path));
@@ -37,14 +39,15 @@ fn words(path: &str) -> Vec<String> {
     name.split(|letter: char| !letter.is_alphanumeric()).map(str::to_lowercase).collect()
 }
 
-/// What a projector's name says of its model, which is often nothing.
+/// What a file's name says of its model, which for a projector is often nothing.
 fn subject(path: &str) -> String {
     let is_format = |word: &str| {
-        let quantized = word.strip_prefix('q').is_some_and(|bits| bits.parse::<u8>().is_ok());
-        quantized || PRECISIONS.iter().any(|names| names.contains(&word))
+        let has_bits = |kind| word.strip_prefix(kind).is_some_and(|bits| bits.parse::<u8>().is_ok());
+        ["q", "iq", "tq", "mxfp", "nvfp"].into_iter().any(has_bits)
+            || PRECISIONS.iter().any(|names| names.contains(&word))
     };
     let before_format = words(path).into_iter().take_while(|word| !is_format(word));
-    before_format.filter(|word| !["mmproj", "model"].contains(&word.as_str())).collect()
+    before_format.filter(|word| !["mmproj", "model", "ud", "i1"].contains(&word.as_str())).collect()
 }
 
 fn precision(path: &str) -> usize {

@@ -14,6 +14,7 @@ pub struct ModelSource {
     typed: String,
     place: Place,
     quant: Option<String>,
+    is_draft: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +24,15 @@ enum Place {
 }
 
 impl ModelSource {
+    /// As the source of drafts for another model, so that it can choose a repository's drafter.
+    pub fn for_drafts(self) -> Self {
+        Self { is_draft: true, ..self }
+    }
+
+    fn wanted(&self) -> hub::Wanted<'_> {
+        hub::Wanted { quant: self.quant.as_deref(), is_draft: self.is_draft }
+    }
+
     /// The model's id in the API, which is never a path.
     pub fn name(&self) -> String {
         match &self.place {
@@ -46,9 +56,7 @@ impl ModelSource {
     pub fn outline(&self) -> Result<ModelFiles, ModelError> {
         match &self.place {
             Place::Disk(_) => self.fetch(),
-            Place::Hub(repository) => {
-                hub::outline(repository, self.quant.as_deref(), &Environment::of_process())
-            }
+            Place::Hub(repository) => hub::outline(repository, self.wanted(), &Environment::of_process()),
         }
     }
 
@@ -65,7 +73,7 @@ impl ModelSource {
     pub(crate) fn projector_in(&self, environment: &Environment) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Disk(path) => local::projector(path),
-            Place::Hub(repository) => hub::projector(repository, self.quant.as_deref(), environment),
+            Place::Hub(repository) => hub::projector(repository, self.wanted(), environment),
         }
     }
 
@@ -73,15 +81,14 @@ impl ModelSource {
         let size = |path: PathBuf| Ok(path.metadata().reading(&path)?.len());
         match &self.place {
             Place::Disk(path) => local::projector(path)?.map(size).transpose(),
-            Place::Hub(repository) => hub::projector_bytes(repository, self.quant.as_deref(), environment),
+            Place::Hub(repository) => hub::projector_bytes(repository, self.wanted(), environment),
         }
     }
 
     pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<PathBuf> {
-        let quant = self.quant.as_deref();
         match &self.place {
-            Place::Disk(path) => local::resolve(path, quant, environment),
-            Place::Hub(repository) => hub::resolve(repository, quant, environment),
+            Place::Disk(path) => local::resolve(path, self.quant.as_deref(), environment),
+            Place::Hub(repository) => hub::resolve(repository, self.wanted(), environment),
         }
     }
 }
@@ -104,7 +111,7 @@ impl FromStr for ModelSource {
         } else {
             Place::Disk(name.into())
         };
-        Ok(Self { typed: typed.to_owned(), place, quant: quant.map(str::to_owned) })
+        Ok(Self { typed: typed.to_owned(), place, quant: quant.map(str::to_owned), is_draft: false })
     }
 }
 

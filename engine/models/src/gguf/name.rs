@@ -11,17 +11,25 @@ pub fn has_extension(name: &str) -> bool {
     without_extension(name).is_some()
 }
 
-/// Image projectors and importance matrices are GGUF files too, but cannot be served.
+/// Image projectors, drafters and importance matrices are GGUF files too, but cannot be served.
 pub fn is_model_name(path: &str) -> bool {
     let name = lower_case_name(path);
     has_extension(&name)
         && !is_projector_name(&name)
+        && !is_drafter_name(path)
         && !name.starts_with("imatrix")
         && !name.ends_with("imatrix.gguf")
 }
 
 pub fn is_projector_name(path: &str) -> bool {
     has_extension(path) && lower_case_name(path).contains("mmproj")
+}
+
+/// A model that keeps its own prediction heads may have `MTP` anywhere else in its name.
+pub fn is_drafter_name(path: &str) -> bool {
+    let (name, mut folders) = (lower_case_name(path), path.rsplit('/').skip(1));
+    let is_marked = ["mtp-", "eagle3-", "dflash-", "dspark-"].iter().any(|mark| name.starts_with(mark));
+    has_extension(path) && (is_marked || folders.any(|folder| folder.eq_ignore_ascii_case("mtp")))
 }
 
 fn lower_case_name(path: &str) -> String {

@@ -87,7 +87,8 @@ fn a_forks_split_model_is_outlined_from_the_hub_and_then_downloaded() {
     let part = |index| in_foreign_format(&home.write("part.gguf", gguf_part(index, 2)), 16);
     let hub = MockHub::new([("m-00001-of-00002.gguf", part(0)), ("m-00002-of-00002.gguf", part(1))]);
     let online = environment(&[("HF_ENDPOINT", &hub.endpoint)], home.path(""));
-    let remote = hub::outline("org/repo", None, &online).unwrap();
+    let remote =
+        hub::outline("org/repo", crate::hub::Wanted { quant: None, is_draft: false }, &online).unwrap();
     assert!(remote.is_outline());
     for files in [remote, ModelFiles::of(home.pull("org/repo", &hub).unwrap()).unwrap()] {
         assert_eq!((files.active_bytes, files.foreign_formats.len()), (2 * 128, 1));

@@ -15,12 +15,31 @@ pub enum Choice {
     Checkpoint,
 }
 
-pub fn choose(repository: &str, listing: &Listing, quant: Option<&str>) -> Result<Choice> {
+/// What the part of a source after the repository's name asks for.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub quant: Option<&'a str>,
+    /// A drafter will do where no model matches.
+    pub is_draft: bool,
+}
+
+pub fn choose(repository: &str, listing: &Listing, Wanted { quant, is_draft }: Wanted) -> Result<Choice> {
     // The parts of a split model share a stem.
-    let files = listing.files.keys().filter(|name| gguf::is_model_name(name));
-    let models: BTreeMap<&str, &str> = files.map(|name| (gguf::model_stem(name), name.as_str())).collect();
-    let stems: Vec<&str> = models.keys().copied().collect();
+    let by_stem = |is_wanted: fn(&str) -> bool| {
+        let files = listing.files.keys().filter(|name| is_wanted(name));
+        BTreeMap::from_iter(files.map(|name| (gguf::model_stem(name), name.as_str())))
+    };
+    let (models, drafters) = (by_stem(gguf::is_model_name), by_stem(gguf::is_drafter_name));
     let wanted = quant.unwrap_or(DEFAULT_QUANT);
+    let has_match =
+        |files: &BTreeMap<&str, &str>| !matching(&Vec::from_iter(files.keys().copied()), wanted).is_empty();
+    let is_named = drafters.keys().any(|stem| stem.eq_ignore_ascii_case(gguf::model_stem(wanted)));
+    // With nothing else there, their headers are left to say what they are.
+    let is_alone =
+        models.is_empty() && !listing.files.contains_key(import::CONFIG) && (is_draft || listing.whole);
+    let wants_drafter = is_named || is_alone || is_draft && !has_match(&models) && has_match(&drafters);
+    let models = if wants_drafter { drafters } else { models };
+    let stems: Vec<&str> = models.keys().copied().collect();
     let has = |name: &str| listing.files.contains_key(name);
     let problem = match (&matching(&stems, wanted)[..], &stems[..]) {
         ([stem], _) => return Ok(all_parts(models[stem])),

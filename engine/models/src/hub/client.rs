@@ -3,6 +3,7 @@
 //! The clients in `hf-hub` do not serve: 0.5 ignores the system's certificates and needs headers that
 //! mirrors leave out, and 1.0 cannot resume a download.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
@@ -11,11 +12,12 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
+use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::listing::{Listing, RemoteFile, is_hash};
+use super::retry::{Retries, asked_wait, reconnecting};
 use crate::environment::Environment;
 use crate::error::{ModelError, Result};
 
@@ -29,6 +31,8 @@ pub struct Client {
     endpoint: String,
     repository: String,
     token: Option<String>,
+    pub patience: Duration,
+    has_answered: Cell<bool>,
 }
 
 #[derive(Deserialize)]
@@ -66,22 +70,34 @@ impl Client {
             endpoint: environment.endpoint.clone(),
             repository: repository.to_owned(),
             token: environment.token(),
+            patience: environment.patience,
+            has_answered: false.into(),
         }
     }
 
+    /// With a connection that fails. Until the hub has answered once, there may be no network at all.
+    pub fn first_patience(&self) -> Duration {
+        if self.has_answered.get() { self.patience } else { self.patience.min(Duration::from_secs(2)) }
+    }
+
     /// Lists the main branch. Files are then asked for by commit, so that a push cannot mix two versions.
-    pub fn list(&self) -> Result<Listing> {
+    pub fn list(&self, patience: Duration) -> Result<Listing> {
         let api = format!("api/models/{}", self.repository);
-        let Revision { sha: commit } = self.parse(self.get(&format!("{api}/revision/main"), 0)?)?;
+        let Revision { sha: commit } =
+            self.parse(self.get(&format!("{api}/revision/main"), None, patience)?)?;
         if !is_hash(&commit) {
             return Err(self.unreachable("its answer names no commit"));
         }
         let mut files = BTreeMap::new();
         let mut page = Some("recursive=true".to_owned());
         while let Some(query) = page {
-            let response = self.get(&format!("{api}/tree/{commit}?{query}"), 0)?;
-            page = header(&response, "link").and_then(next_page).filter(|next| *next != query);
-            for entry in self.parse::<Vec<TreeEntry>>(response)? {
+            let entries: Vec<TreeEntry>;
+            (page, entries) = reconnecting(patience, || {
+                let response = self.get(&format!("{api}/tree/{commit}?{query}"), None, patience)?;
+                let next = header(&response, "link").and_then(next_page).filter(|next| *next != query);
+                Ok((next, self.parse(response)?))
+            })?;
+            for entry in entries {
                 if entry.r#type == "file"
                     && entry.path.split('/').all(|step| !["", ".", ".."].contains(&step))
                 {
@@ -100,28 +116,41 @@ impl Client {
     /// Asks for a file from byte `start` on. The hub may answer with all of it.
     pub fn open(&self, commit: &str, name: &str, start: u64) -> Result<Response<Body>> {
         let name = utf8_percent_encode(name, ESCAPED_IN_PATHS);
-        self.get(&format!("{}/resolve/{commit}/{name}", self.repository), start)
+        // From byte 0 too: the hub's storage refuses a very large file without a range.
+        self.get(&format!("{}/resolve/{commit}/{name}", self.repository), Some(start), self.patience)
     }
 
-    fn get(&self, path: &str, start: u64) -> Result<Response<Body>> {
+    /// Waits out a hub that is busy. One that cannot be reached is an error at once.
+    fn get(&self, path: &str, start: Option<u64>, patience: Duration) -> Result<Response<Body>> {
+        let mut retries = Retries::within(patience);
+        loop {
+            let response = self.send(path, start)?;
+            self.has_answered.set(true);
+            let status = response.status();
+            let may_pass = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
+            if status.is_success() {
+                return Ok(response);
+            } else if !may_pass || !retries.wait(asked_wait(response.headers())) {
+                return Err(self.refusal(&response));
+            }
+        }
+    }
+
+    fn send(&self, path: &str, start: Option<u64>) -> Result<Response<Body>> {
         let mut request = self.agent.get(format!("{}/{path}", self.endpoint));
         if let Some(token) = &self.token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
-        if start > 0 {
+        if let Some(start) = start {
             request = request.header("range", format!("bytes={start}-"));
         }
-        match request.call() {
-            Ok(response) if response.status().is_success() => Ok(response),
-            Ok(response) => Err(self.refusal(&response)),
-            Err(error @ (ureq::Error::BadUri(_) | ureq::Error::Http(_))) => {
-                Err(ModelError::permanent(format!(
-                    "cannot make a request to `{}`: {error}; check HF_ENDPOINT and HF_TOKEN",
-                    self.endpoint
-                )))
-            }
-            Err(error) => Err(self.unreachable(error)),
-        }
+        request.call().map_err(|error| match error {
+            ureq::Error::BadUri(_) | ureq::Error::Http(_) => ModelError::permanent(format!(
+                "cannot make a request to `{}`: {error}; check HF_ENDPOINT and HF_TOKEN",
+                self.endpoint
+            )),
+            _ => self.unreachable(error),
+        })
     }
 
     fn parse<T: DeserializeOwned>(&self, response: Response<Body>) -> Result<T> {
@@ -156,6 +185,7 @@ impl Client {
             "cannot reach {} for `{}`: {cause}; check the network and try again",
             self.endpoint, self.repository
         ))
+        .of_connection()
     }
 }
 

@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::io::{BufReader, Read, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar};
 use ureq::http::StatusCode;
@@ -11,12 +10,11 @@ use ureq::http::StatusCode;
 use super::cache::{RepositoryCache, has_size};
 use super::client::Client;
 use super::listing::RemoteFile;
+use super::retry::Retries;
 use crate::error::{FileContext, ModelError, Result};
 use crate::gguf::Header;
 use crate::{digest, progress};
 
-/// The waits after successive attempts that gained nothing.
-const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
 const CHUNK_BYTES: usize = 1 << 20;
 
 pub fn fetch(
@@ -75,19 +73,19 @@ struct Transfer<'a> {
 
 impl Transfer<'_> {
     fn complete(&self) -> Result<()> {
-        let mut delays = RETRY_DELAYS.iter();
+        let mut retries = Retries::within(self.client.first_patience());
         let mut furthest = self.received()?;
         while furthest < self.file.size {
             let failure = match self.resume() {
-                Err(error) if error.is_permanent() => return Err(error),
+                Err(error) if !error.is_of_connection => return Err(error),
                 Err(error) => error,
                 Ok(()) => self.client.unreachable(format!("{} ended early", self.name)),
             };
             let received = self.received()?;
             if received > furthest {
-                (furthest, delays) = (received, RETRY_DELAYS.iter());
-            } else {
-                std::thread::sleep(*delays.next().ok_or(failure)?);
+                (furthest, retries) = (received, Retries::within(self.client.patience));
+            } else if !retries.wait(None) {
+                return Err(failure);
             }
         }
         Ok(())

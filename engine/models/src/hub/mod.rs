@@ -6,13 +6,16 @@ mod client;
 mod download;
 mod listing;
 mod projector;
+mod retry;
 #[cfg(test)]
 mod tests;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use cache::RepositoryCache;
 use choice::Choice;
+pub use choice::Wanted;
 use client::Client;
 use listing::{Listing, RemoteFile};
 pub use projector::{projector, projector_bytes};
@@ -22,8 +25,8 @@ use crate::error::{FileContext, ModelError, Result};
 use crate::import::{self, Blueprint, Slot};
 use crate::{ModelFiles, gguf};
 
-pub fn resolve(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {
-    let request = Request::new(repository, quant, environment)?;
+pub fn resolve(repository: &str, wanted: Wanted, environment: &Environment) -> Result<PathBuf> {
+    let request = Request::new(repository, wanted, environment)?;
     match request.find()? {
         Found::Cached(path, _) => Ok(path),
         Found::OnHub(client, listing) => request.download(&client, &listing),
@@ -31,19 +34,21 @@ pub fn resolve(repository: &str, quant: Option<&str>, environment: &Environment)
 }
 
 /// A checkpoint has no GGUF header to read, so it is downloaded and imported.
-pub fn outline(repository: &str, quant: Option<&str>, environment: &Environment) -> Result<ModelFiles> {
-    let request = Request::new(repository, quant, environment)?;
+pub fn outline(repository: &str, wanted: Wanted, environment: &Environment) -> Result<ModelFiles> {
+    let request = Request::new(repository, wanted, environment)?;
     let (client, listing) = match request.find()? {
         Found::Cached(path, _) => return ModelFiles::of(path),
         Found::OnHub(client, listing) => (client, listing),
     };
-    let Choice::Gguf { first, rest } = choice::choose(repository, &listing, quant)? else {
+    let Choice::Gguf { first, rest } = choice::choose(repository, &listing, wanted)? else {
         return ModelFiles::of(request.download(&client, &listing)?);
     };
     let folder = tempfile::Builder::new().prefix("numaserve-").tempdir().writing(&std::env::temp_dir())?;
     let path = |name: &str| folder.path().join(name.rsplit('/').next().unwrap_or(name));
     for name in rest.iter().chain([&first]) {
-        download::fetch_header(&client, &listing.commit, name, request.listed(&listing, name)?, &path(name))?;
+        let file = request.listed(&listing, name)?;
+        let fetch = || download::fetch_header(&client, &listing.commit, name, file, &path(name));
+        retry::reconnecting(client.patience, fetch)?;
     }
     let files = ModelFiles::of(gguf::check(&path(&first))?)?;
     Ok(ModelFiles { outline_folder: Some(folder), ..files })
@@ -56,14 +61,14 @@ enum Found {
 
 struct Request<'a> {
     repository: &'a str,
-    quant: Option<&'a str>,
+    wanted: Wanted<'a>,
     environment: &'a Environment,
     cache: RepositoryCache,
 }
 
 impl<'a> Request<'a> {
-    fn new(repository: &'a str, quant: Option<&'a str>, environment: &'a Environment) -> Result<Self> {
-        Ok(Self { repository, quant, environment, cache: RepositoryCache::new(repository, environment)? })
+    fn new(repository: &'a str, wanted: Wanted<'a>, environment: &'a Environment) -> Result<Self> {
+        Ok(Self { repository, wanted, environment, cache: RepositoryCache::new(repository, environment)? })
     }
 
     fn find(&self) -> Result<Found> {
@@ -71,10 +76,17 @@ impl<'a> Request<'a> {
         if let Some(found) = self.cache.saved_listings().into_iter().find_map(cached) {
             return found;
         }
-        match self.ask_hub() {
+        // Another client may have filled the cache, and then a hub that is in trouble is not worth waiting for.
+        let fallback = self.cache.listing_of_snapshot();
+        let may_serve = fallback.as_ref().is_some_and(|listing| {
+            match choice::choose(self.repository, listing, self.wanted) {
+                Ok(Choice::Gguf { rest, .. }) => rest.iter().all(|part| self.cache.holds(listing, part)),
+                choice => choice.is_ok(),
+            }
+        });
+        match self.ask_hub(if may_serve { Duration::ZERO } else { self.environment.patience }) {
             Ok((client, listing)) => Ok(Found::OnHub(client, listing)),
-            // Another client may have filled the cache.
-            Err(error) => self.cache.listing_of_snapshot().and_then(cached).ok_or(error)?,
+            Err(error) => fallback.and_then(cached).ok_or(error)?,
         }
     }
 
@@ -89,7 +101,7 @@ impl<'a> Request<'a> {
 
     fn require_network(&self) -> Result<()> {
         if self.environment.offline {
-            let quant = self.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
+            let quant = self.wanted.quant.map(|quant| format!(":{quant}")).unwrap_or_default();
             return Err(ModelError::transient(format!(
                 "`{}{quant}` is not wholly in the cache and HF_HUB_OFFLINE is set; unset it to download the model",
                 self.repository
@@ -98,16 +110,16 @@ impl<'a> Request<'a> {
         Ok(())
     }
 
-    fn ask_hub(&self) -> Result<(Client, Listing)> {
+    fn ask_hub(&self, patience: Duration) -> Result<(Client, Listing)> {
         self.require_network()?;
         let client = Client::new(self.repository, self.environment);
-        let listing = client.list()?;
+        let listing = client.list(patience)?;
         Ok((client, listing))
     }
 
     /// The model, unless a file that it needs is not in the cache.
     fn cached(&self, listing: &Listing) -> Option<Result<PathBuf>> {
-        let choice = choice::choose(self.repository, listing, self.quant).ok()?;
+        let choice = choice::choose(self.repository, listing, self.wanted).ok()?;
         let mut complete = true;
         let found = self.assemble(listing, choice, |name| {
             complete = self.cache.holds(listing, name);
@@ -121,7 +133,7 @@ impl<'a> Request<'a> {
     }
 
     fn download(&self, client: &Client, listing: &Listing) -> Result<PathBuf> {
-        let choice = choice::choose(self.repository, listing, self.quant)?;
+        let choice = choice::choose(self.repository, listing, self.wanted)?;
         self.cache.save_listing(listing)?;
         self.assemble(listing, choice, |name| {
             if self.cache.holds(listing, name) {
@@ -146,7 +158,7 @@ impl<'a> Request<'a> {
         }
         // An import from what may be a part of a repository must not pass for one from all of it.
         let revision = format!("{}{}", listing.commit, if listing.whole { "" } else { " unlisted" });
-        let slot = Slot::new(self.environment, self.repository, &revision, self.quant)?;
+        let slot = Slot::new(self.environment, self.repository, &revision, self.wanted.quant)?;
         if let Some(path) = slot.stored() {
             return Ok(path);
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::choice::{self, Choice};
+use super::choice::{self, Choice, Wanted};
 use super::client::Client;
 use super::listing::Listing;
 use super::{Found, Request, download};
@@ -11,12 +11,8 @@ use crate::error::Result;
 use crate::gguf::Header;
 use crate::projector;
 
-pub fn projector(
-    repository: &str,
-    quant: Option<&str>,
-    environment: &Environment,
-) -> Result<Option<PathBuf>> {
-    let request = Request::new(repository, quant, environment)?;
+pub fn projector(repository: &str, wanted: Wanted, environment: &Environment) -> Result<Option<PathBuf>> {
+    let request = Request::new(repository, wanted, environment)?;
     let (listing, names) = request.projectors()?;
     let Some(best) = names.first() else { return Ok(None) };
     let name = match request.fetch_projector(&listing, best) {
@@ -29,12 +25,8 @@ pub fn projector(
     Ok(Some(path))
 }
 
-pub fn projector_bytes(
-    repository: &str,
-    quant: Option<&str>,
-    environment: &Environment,
-) -> Result<Option<u64>> {
-    let (listing, names) = Request::new(repository, quant, environment)?.projectors()?;
+pub fn projector_bytes(repository: &str, wanted: Wanted, environment: &Environment) -> Result<Option<u64>> {
+    let (listing, names) = Request::new(repository, wanted, environment)?.projectors()?;
     Ok(names.first().map(|name| listing.files[name].size))
 }
 
@@ -42,7 +34,7 @@ impl Request<'_> {
     /// The best first, in the commit that the model comes from.
     fn projectors(&self) -> Result<(Listing, Vec<String>)> {
         let (Found::Cached(_, listing) | Found::OnHub(_, listing)) = self.find()?;
-        let names = match choice::choose(self.repository, &listing, self.quant)? {
+        let names = match choice::choose(self.repository, &listing, self.wanted)? {
             Choice::Checkpoint => Vec::new(),
             Choice::Gguf { first, .. } => {
                 let paths = Vec::from_iter(listing.files.keys().map(String::as_str));

@@ -2,7 +2,10 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::testing::{COMMIT, Checkpoint, Home, MockHub, assert_may_mend, assert_refused, gguf, gguf_part};
+use crate::ModelSource;
+use crate::testing::{
+    COMMIT, Checkpoint, Home, MockHub, assert_may_mend, assert_refused, environment, gguf, gguf_part,
+};
 
 const CACHE: &str = ".cache/huggingface/hub";
 
@@ -173,4 +176,55 @@ fn a_cached_checkpoint_is_imported_without_the_network_and_the_import_outlives_i
     fs::remove_dir_all(home.path(CACHE)).unwrap();
     assert_eq!(home.pull("org/repo", &hub).unwrap(), path);
     assert_eq!(hub.state().requests, []);
+}
+
+#[test]
+fn a_drafter_is_never_taken_for_the_model_but_can_be_had_for_drafts() {
+    let (home, hub) =
+        (Home::new(), hub_of(&["oss-MXFP4.gguf", "eagle3-oss-Q8_0.gguf", "eagle3-oss-BF16.gguf"]));
+    assert!(home.pull("org/repo", &hub).unwrap().ends_with("oss-MXFP4.gguf"));
+    assert_refused(
+        home.pull("org/repo:Q8_0", &hub),
+        "has no Q8_0 file; put one of these after a colon: MXFP4",
+    );
+    assert!(home.pull("org/repo:eagle3-oss-BF16.gguf", &hub).unwrap().ends_with("eagle3-oss-BF16.gguf"));
+    let for_drafts = "org/repo:Q8_0".parse::<ModelSource>().unwrap().for_drafts();
+    let online = environment(&[("HF_ENDPOINT", &hub.endpoint)], home.path(""));
+    assert!(for_drafts.resolve_in(&online).unwrap().ends_with("eagle3-oss-Q8_0.gguf"));
+
+    for drafter in ["mtp-g-Q4_0.gguf", "DFlash-g-Q4_0.gguf", "dspark-g-Q4_0.gguf", "MTP/g-Q4_0.gguf"] {
+        let hub = hub_of(&["g-MTP-Q4_0.gguf", drafter]);
+        assert!(Home::new().pull("org/repo:Q4_0", &hub).unwrap().ends_with("g-MTP-Q4_0.gguf"), "{drafter}");
+    }
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_at_every_step() {
+    let (home, hub) = (Home::new(), hub_of(&["m.gguf"]));
+    hub.state().troubles = ["", "429 Slow down", "", "503 Busy", "", "502 Lost", "", "429 Slow down"].into();
+    home.pull("org/repo", &hub).unwrap();
+    assert!(hub.state().troubles.is_empty());
+
+    hub.state().troubles = ["hang up", "", "hang up", ""].into();
+    Home::new().pull("org/repo", &hub).unwrap();
+    assert!(hub.state().troubles.is_empty());
+
+    hub.state().requests.clear();
+    hub.state().troubles = vec!["429 Slow down\r\nretry-after: 3600"];
+    assert_may_mend(Home::new().pull("org/repo", &hub), "429");
+    assert_eq!(hub.state().requests.len(), 1, "it was not asked before the time that it gave");
+}
+
+#[test]
+fn the_wait_is_the_one_that_the_headers_give() {
+    for (name, value, seconds) in [
+        ("ratelimit", r#""resolvers";r=0;t=281"#, Some(281)),
+        ("ratelimit", r#""api";r=7;t=200, "resolvers"; r=0; t=3"#, Some(3)),
+        ("ratelimit", r#""api";r=7;t=200"#, None),
+        ("retry-after", "12", Some(12)),
+    ] {
+        let headers =
+            [(ureq::http::HeaderName::from_static(name), value.parse().unwrap())].into_iter().collect();
+        assert_eq!(super::retry::asked_wait(&headers).map(|wait| wait.as_secs()), seconds, "{value}");
+    }
 }

@@ -62,6 +62,23 @@ fn a_projector_goes_to_the_model_that_it_is_named_for_or_lies_nearest() {
 }
 
 #[test]
+fn one_that_names_no_model_goes_only_to_a_model_that_has_its_folder_to_itself() {
+    let own = [
+        "see-Q4_K_M.gguf",
+        "see-UD-IQ2_XXS.gguf",
+        "See.i1-Q6_K.gguf",
+        "mtp-see-Q8_0.gguf",
+        "BF16/see-BF16.gguf",
+    ];
+    for projector in ["mmproj-F16.gguf", "mmproj-model-f16.gguf", "mmproj-tower-f16.gguf"] {
+        let mut paths = [&own[..], &[projector]].concat();
+        assert!([own[0], own[1], own[4]].iter().all(|model| candidates(model, &paths) == [projector]));
+        paths.push("text-Q4_K_M.gguf");
+        assert!([own[0], "text-Q4_K_M.gguf"].iter().all(|model| candidates(model, &paths).is_empty()));
+    }
+}
+
+#[test]
 fn a_projector_is_sized_without_a_download_and_once_fetched_needs_no_network() {
     let (home, hub) = (Home::new(), hub_of(&["m-Q4_K_M.gguf", "mmproj-F16.gguf", "mmproj-Q8_0.gguf"]));
     let (online, expected) = (online(&home, &hub), content("mmproj-F16.gguf"));

@@ -28,6 +28,9 @@ pub struct State {
     pub cut_every: Option<usize>,
     pub ignores_ranges: bool,
     pub corrupts: bool,
+    /// The statuses and headers that the next requests get, the last first. An empty one lets a request through,
+    /// and "hang up" gives no answer.
+    pub troubles: Vec<&'static str>,
     pub gate_token: Option<&'static str>,
 }
 
@@ -59,9 +62,16 @@ impl State {
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
         let header = |start| head.iter().find_map(|line| line.strip_prefix(start));
         let path = head[0].split(' ').nth(1).unwrap();
-        let start = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
-        self.requests.push((path.to_owned(), start));
-        stream.write_all(&self.answer(path, start, header("authorization: Bearer "))).unwrap();
+        let start = header("range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap());
+        self.requests.push((path.to_owned(), start.unwrap_or(0)));
+        let answer = match self.troubles.pop().filter(|trouble| !trouble.is_empty()) {
+            Some("hang up") => Vec::new(),
+            Some(trouble) => response(trouble, b""),
+            // As the hub's storage does for very large files.
+            None if path.starts_with("/store/") && start.is_none() => response("400 No range", b""),
+            None => self.answer(path, start.unwrap_or(0), header("authorization: Bearer ")),
+        };
+        stream.write_all(&answer).unwrap();
     }
 
     fn answer(&self, path: &str, start: usize, token: Option<&str>) -> Vec<u8> {
@@ -97,8 +107,7 @@ impl State {
     }
 
     fn file(&self, name: &str, start: usize) -> Vec<u8> {
-        let (status, start) =
-            if start == 0 || self.ignores_ranges { ("200 OK", 0) } else { ("206 Partial", start) };
+        let (status, start) = if self.ignores_ranges { ("200 OK", 0) } else { ("206 Partial", start) };
         let mut bytes = self.files[name].clone();
         *bytes.last_mut().unwrap() ^= u8::from(self.corrupts);
         let end = self.cut_at.or(self.cut_every.map(|length| start + length)).unwrap_or(usize::MAX);

@@ -18,7 +18,9 @@ use crate::gguf::{Float, Metadata, TensorEntry, Value, Writer};
 
 pub fn environment(variables: &[(&str, &str)], home: impl AsRef<Path>) -> Environment {
     let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
-    Environment::new(variable, Some(home.as_ref().to_owned()))
+    let mut environment = Environment::new(variable, Some(home.as_ref().to_owned()));
+    environment.patience = std::time::Duration::from_secs(1);
+    environment
 }
 
 /// A user's home folder, with empty caches.

@@ -61,8 +61,7 @@ pub fn describe(folder: &Path, size: u32, mut metadata: Metadata, scratch: &Path
     };
     tokens.describe(&mut metadata)?;
     template::describe(folder, &settings, &mut metadata)?;
-    let is_exempt = |letter| wordpiece.as_ref().is_some_and(|wordpiece| wordpiece.is_misread(letter));
-    proof::Expectations::of(&tokenizer, &edges, is_exempt)?.first_variant_met(metadata, variants, scratch)
+    proof::Expectations::of(&tokenizer, &edges)?.first_variant_met(metadata, variants, scratch)
 }
 
 fn unusable(error: impl std::fmt::Display) -> ModelError {

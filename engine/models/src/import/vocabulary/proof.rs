@@ -1,4 +1,4 @@
-//! Proves that llama.cpp, given our metadata, tokenizes as the checkpoint's own tokenizer does.
+//! Proves that the engine, given our metadata, tokenizes as the checkpoint's own tokenizer does.
 
 use std::os::fd::AsRawFd;
 use std::path::Path;
@@ -33,6 +33,8 @@ const AWKWARD_TEXTS: &[&str] = &[
     "no\u{a0}break zero\u{200b}width\u{3000}wide “quotes” — dash… \u{feff}\u{fffd}",
     "aaaaaaaaaaaaaaaaaaaaaaaaa ------------------------- !!!!!!!",
 ];
+/// WordPiece gives up on one of over 100 letters.
+const LONG_WORD: usize = 101;
 /// How many added tokens are tried from each end of their list.
 const ADDED_TOKENS_TRIED: usize = 16;
 
@@ -40,8 +42,7 @@ const ADDED_TOKENS_TRIED: usize = 16;
 pub struct Expectations(Vec<(String, Vec<u32>)>);
 
 impl Expectations {
-    /// The texts are tried without the letters that are exempt.
-    pub fn of(tokenizer: &Tokenizer, edges: &Edges, is_exempt: impl Fn(char) -> bool) -> Result<Self> {
+    pub fn of(tokenizer: &Tokenizer, edges: &Edges) -> Result<Self> {
         let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
         added.sort_by_key(|(id, _)| *id);
         let sample = added.iter().take(ADDED_TOKENS_TRIED).chain(added.iter().rev().take(ADDED_TOKENS_TRIED));
@@ -52,7 +53,8 @@ impl Expectations {
         };
         AWKWARD_TEXTS
             .iter()
-            .map(|&text| text.replace(&is_exempt, ""))
+            .map(|&text| text.to_owned())
+            .chain(["a".repeat(LONG_WORD)])
             .chain(in_context)
             .map(expect)
             .collect::<Result<_>>()

@@ -84,16 +84,4 @@ impl<'a> WordPiece<'a> {
         }
         Ok(edges)
     }
-
-    /// Whether llama.cpp is known to normalize `letter` wrongly, whatever the file says.
-    /// A proof that tried these would refuse every uncased BERT.
-    pub fn is_misread(&self, letter: char) -> bool {
-        match letter {
-            // It keeps only the first letter of a Hangul syllable, and takes the Indic vowel signs for accents.
-            '\u{ac00}'..='\u{d7a3}' | '\u{900}'..='\u{dff}' => self.strip_accents,
-            // It loses the dot.
-            'İ' => self.lowercase && !self.strip_accents,
-            _ => false,
-        }
-    }
 }
