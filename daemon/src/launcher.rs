@@ -1,11 +1,13 @@
 //! Starts processes that are bound from birth and cannot outlive this one.
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::{Arc, mpsc};
 
 use nix::errno::Errno;
+use nix::libc;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
@@ -89,6 +91,20 @@ pub fn own_command() -> Command {
     command.arg0("numaserve").env("GGML_NO_BACKTRACE", "1");
     crate::systemd::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
     command
+}
+
+/// The descriptors must stay open until the process has started.
+pub fn pass_on<'a>(command: &mut Command, descriptors: impl Iterator<Item = BorrowedFd<'a>>) {
+    let numbers = Vec::from_iter(descriptors.map(|descriptor| descriptor.as_raw_fd()));
+    // SAFETY: between fork and exec the closure only makes system calls, which clear a flag of each descriptor.
+    unsafe {
+        command.pre_exec(move || {
+            numbers
+                .iter()
+                .try_for_each(|&number| Errno::result(libc::fcntl(number, libc::F_SETFD, 0)).map(drop))?;
+            Ok(())
+        })
+    };
 }
 
 fn die_with_parent(command: &mut Command) {

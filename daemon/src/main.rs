@@ -26,6 +26,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use nix::sys::signal::{SigSet, Signal};
 use numaserve_models::ModelSource;
 
 use cli::{Cli, Command, PlanArguments, ServeArguments};
@@ -35,12 +36,14 @@ use machine::Machine;
 use survey::Survey;
 
 fn main() -> ExitCode {
+    // Past a limit on a file's size, the write then fails where the signal would have ended the process.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     let result = match Cli::parse().command {
         Command::Worker { spec } => {
             // Started as /proc/self/exe, it would be "exe" in `top`.
             let _ = nix::sys::prctl::set_name(c"numaserve-work");
             // The launcher asked for this too, but running a binary that has file capabilities clears it.
-            let _ = nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL);
+            let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
             return numaserve_engine::run_worker(&spec);
         }
         Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),

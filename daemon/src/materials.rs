@@ -35,6 +35,14 @@ impl Materials {
         get: fn(&ModelSource) -> Result<ModelFiles, ModelError>,
     ) -> Result<Self, Error> {
         let (model, draft) = (get(source)?, config.draft_model.as_ref().map(get).transpose()?);
+        if model.is_drafter {
+            let reason = "it is a draft model, which only guesses tokens for another; serve that one, and give this as its `draft_model`";
+            return Err(Error::Load {
+                model: source.to_string().into(),
+                reason: reason.into(),
+                permanent: true,
+            });
+        }
         let mut engine = EngineSpec {
             draft_model: draft.as_ref().map(|files| files.parts[0].clone()),
             ..config.spec.clone()

@@ -16,6 +16,7 @@ use numaserve_protocol::{
     CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, CONVERT_PATH, Conversion, END_OF_STREAM, ErrorBody, ErrorDetail,
     Generation, PREPARE_PATH, PROGRESS_PATH, Prepared, Progress, REQUEST_ID_HEADER,
 };
+use tokio::sync::Semaphore;
 
 use crate::Catalog;
 use crate::generate::Job;
@@ -23,14 +24,17 @@ use crate::prompt::PromptReader;
 
 /// Some tokenizers recurse on each character of a long word. Only the pages that they touch cost memory.
 const READER_STACK_BYTES: usize = 512 << 20;
+/// So that a slow prompt keeps no other waiting. The router lets one tenant have only a few of them.
+const READERS: usize = 8;
 
 /// Rises for as long as the computing advances.
 pub(crate) type Steps = Box<dyn Fn() -> u64 + Send + Sync>;
 
 struct Api {
     steps: Steps,
+    reader: PromptReader,
     /// Waited for without a thread, so that a request whose client has left never starts.
-    reader: Arc<tokio::sync::Mutex<PromptReader>>,
+    turns: Arc<Semaphore>,
     catalog: Arc<Catalog>,
     prompts_begun: AtomicU64,
     jobs: mpsc::Sender<Job>,
@@ -55,7 +59,7 @@ pub(crate) fn start(
 ) -> std::io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
-        .max_blocking_threads(1)
+        .max_blocking_threads(READERS)
         .thread_name("prompts")
         .thread_stack_size(READER_STACK_BYTES)
         .build()?;
@@ -70,7 +74,8 @@ pub(crate) fn start(
         // The router has already limited the body.
         .layer(DefaultBodyLimit::disable())
         .with_state(Arc::new(Api {
-            reader: Arc::new(reader.into()),
+            reader,
+            turns: Arc::new(Semaphore::new(READERS)),
             catalog,
             steps,
             prompts_begun: 0.into(),
@@ -82,16 +87,21 @@ pub(crate) fn start(
 }
 
 async fn on_reader<T: Send + 'static>(
-    api: &Api,
+    api: &Arc<Api>,
     work: impl FnOnce(&PromptReader) -> Result<T, ErrorDetail> + Send + 'static,
 ) -> Result<T, Refusal> {
-    let reader = Arc::clone(&api.reader).lock_owned().await;
+    let (api, turn) = (Arc::clone(api), Arc::clone(&api.turns).acquire_owned().await);
     api.prompts_begun.fetch_add(1, Ordering::Relaxed);
-    let result = tokio::task::spawn_blocking(move || work(&reader)).await.expect("a panic ends the process");
+    let in_turn = move || {
+        let _turn = turn;
+        work(&api.reader)
+    };
+    let result = tokio::task::spawn_blocking(in_turn).await.expect("a panic ends the process");
     result.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
 }
 
-async fn read_prompt(api: &Api, request: Generation) -> Result<Prepared, Refusal> {
+async fn read_prompt(api: &Arc<Api>, mut request: Generation) -> Result<Prepared, Refusal> {
+    request.max_tokens.get_or_insert(api.reader.defaults.max_tokens);
     let catalog = Arc::clone(&api.catalog);
     let read = move |reader: &PromptReader| {
         let prompt = reader.read(&request)?;
@@ -120,6 +130,7 @@ async fn generate(
     headers: HeaderMap,
     Json(mut request): Json<Generation>,
 ) -> Result<Response, Refusal> {
+    request.max_tokens.get_or_insert(api.reader.defaults.max_tokens);
     let prompt = match request.tokenized.take() {
         Some(prompt) => prompt,
         None => read_prompt(&api, request.clone()).await?.prompt,
@@ -145,8 +156,10 @@ async fn generate(
 async fn progress(State(api): State<Arc<Api>>) -> Json<Progress> {
     Json(if api.running.lock().expect("a panic ends the process").1.strong_count() > 0 {
         Progress::Generating { steps: (api.steps)() }
-    } else if api.reader.try_lock().is_err() {
-        Progress::ReadingPrompt { number: api.prompts_begun.load(Ordering::Relaxed) }
+    } else if api.turns.available_permits() < READERS {
+        Progress::ReadingPrompt {
+            steps: api.prompts_begun.load(Ordering::Relaxed) + numaserve_llama::steps_rendered(),
+        }
     } else if api.catalog.is_writing() {
         Progress::Saving
     } else {

@@ -28,7 +28,11 @@ fn encode(encoder: &mut Encoder, job: &Job) -> Result<(), DecodeError> {
             return Err(DecodeError::NotFinite);
         }
         job.send(Chunk {
-            choices: vec![ChunkChoice { vector: Some(vector), ..ChunkChoice::default() }],
+            choices: vec![ChunkChoice {
+                vector: Some(vector),
+                token_ids: prompt.token_ids,
+                ..ChunkChoice::default()
+            }],
             ..Chunk::default()
         });
     }

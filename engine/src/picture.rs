@@ -40,6 +40,14 @@ pub(crate) fn decode(index: usize, file: &str) -> Result<RgbImage, ErrorDetail> 
     Ok(seen.into_rgb8())
 }
 
+pub(crate) fn scaled(image: RgbImage, [width, height]: [u32; 2]) -> RgbImage {
+    if image.dimensions() == (width, height) {
+        image
+    } else {
+        image::imageops::thumbnail(&image, width, height)
+    }
+}
+
 fn check_sides(width: u32, height: u32) -> Result<(), String> {
     let limit = if u64::from(width) * u64::from(height) > MOST_IMAGE_PIXELS || width.max(height) > MOST_SIDE {
         format!("the limit is {MOST_IMAGE_PIXELS} in all and {MOST_SIDE} on a side; scale it down")

@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock};
 
 use numaserve_llama::Model;
 use numaserve_models::ModelSource;
-use numaserve_protocol::ChatSpec;
+use numaserve_protocol::{ChatSpec, Message};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::chat::ChatFormat;
 
@@ -35,4 +35,25 @@ pub(crate) fn format_on(model: &Model, template: &str) -> Result<ChatFormat, Str
 
 pub(crate) fn typed<T: DeserializeOwned>(json: Value) -> T {
     serde_json::from_value(json).unwrap()
+}
+
+/// That many exchanges, a last question, and that many rounds of a call and its result.
+pub(crate) fn long_conversation(exchanges: usize, rounds: usize) -> Vec<Message> {
+    let exchange = |n| {
+        [
+            json!({"role": "user", "content": format!("q{n}")}),
+            json!({"role": "assistant", "content": format!("a{n}")}),
+        ]
+    };
+    let round = |n| {
+        let call = json!({"id": format!("call{n:05}"), "function": {"name": "f", "arguments": "{}"}});
+        [
+            json!({"role": "assistant", "reasoning_content": format!("t{n}"), "tool_calls": [call]}),
+            json!({"role": "tool", "tool_call_id": call["id"], "content": format!("r{n}, of the last question")}),
+        ]
+    };
+    let [system, question] = [("system", "Be brief."), ("user", "the last question")]
+        .map(|(role, text)| json!({"role": role, "content": text}));
+    let earlier = [system].into_iter().chain((0..exchanges).flat_map(exchange));
+    typed(earlier.chain([question]).chain((0..rounds).flat_map(round)).collect())
 }

@@ -39,6 +39,11 @@ impl<'a> Stops<'a> {
         Self { stops, held: String::new(), matched: None }
     }
 
+    /// Goes on looking after a match.
+    pub(crate) fn forget(&mut self) {
+        *self = Self::new(self.stops);
+    }
+
     /// With `last`, nothing is held back.
     pub(crate) fn push(&mut self, text: &str, last: bool) -> Released {
         self.held += text;

@@ -56,7 +56,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         projector.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string);
     let projector = projector.and_then(Result::ok).map(Arc::new);
     let mut reader = PromptReader::new(Arc::clone(model), Arc::clone(&format), context);
-    reader.projector.clone_from(&projector);
+    (reader.projector, reader.defaults) = (projector.clone(), spec.defaults);
     let (jobs, next_job) = mpsc::channel();
     let steps = Box::new(numaserve_llama::steps_computed);
     api::start(&spec.socket, reader, Arc::clone(&catalog), steps, jobs).map_err(StartError::Socket)?;

@@ -31,6 +31,8 @@ pub struct App {
     pub fleet: Fleet,
     settings: watch::Sender<Arc<Settings>>,
     is_draining: AtomicBool,
+    /// Set once the port has closed.
+    pub(crate) is_closed: watch::Sender<bool>,
     /// A permit for each byte of the bodies that are being received.
     pub(crate) body_room: Arc<Semaphore>,
     pub(crate) history: History,
@@ -47,6 +49,7 @@ impl App {
             fleet,
             settings: watch::Sender::new(Arc::new(settings)),
             is_draining: false.into(),
+            is_closed: watch::Sender::new(false),
             body_room: Arc::new(Semaphore::new(MOST_BYTES_ARRIVING)),
             history: History::default(),
             responses: Arc::default(),

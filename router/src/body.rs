@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::HttpBody;
 use axum::extract::{FromRequest, Request};
@@ -15,6 +16,8 @@ use crate::error::ApiError;
 
 pub(crate) const MOST_BYTES: usize = 16 << 20;
 pub(crate) const MOST_BYTES_ARRIVING: usize = 512 << 20;
+/// Once the port has closed, for a request that is still on its way.
+pub(crate) const TIME_TO_FINISH_SENDING: Duration = Duration::from_secs(3);
 
 pub(crate) struct Received {
     pub bytes: Vec<u8>,
@@ -36,7 +39,15 @@ impl FromRequest<Arc<App>> for Body {
 
     async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Infallible> {
         let limit = app.settings().client_timeout;
-        let received = tokio::time::timeout(limit, receive(request.into_body(), app)).await;
+        let closing = async {
+            drop(app.is_closed.subscribe().wait_for(|&is_closed| is_closed).await);
+            tokio::time::sleep(TIME_TO_FINISH_SENDING).await;
+        };
+        let received = tokio::select! {
+            biased;
+            received = tokio::time::timeout(limit, receive(request.into_body(), app)) => received,
+            () = Box::pin(closing) => Ok(Err(ApiError::draining())),
+        };
         Ok(Self(received.unwrap_or_else(|_| {
             let message = format!("the request's body did not arrive within the limit of {limit:?}");
             Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorDetail::invalid(message)))

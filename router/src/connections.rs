@@ -2,10 +2,12 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::SockRef;
@@ -14,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::body::TIME_TO_FINISH_SENDING;
 use crate::{App, Tls, routes};
 
 const MOST_HEAD_BYTES: usize = 64 << 10;
@@ -58,6 +61,7 @@ pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, mut shutdown: o
         }
     }
     drop(listener);
+    app.is_closed.send_replace(true);
     admitted.send_replace(true);
     admitted.closed().await;
 }
@@ -93,20 +97,30 @@ async fn open(stream: TcpStream, tls: Option<Tls>, mut terms: Terms) {
 
 async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, terms: Terms) {
     let Terms { routes, patience, mut stop, is_refused } = terms;
+    let (routes, has_request) = (TowerToHyperService::new(routes), AtomicBool::new(false));
+    let service = service_fn(|request| {
+        has_request.store(true, Ordering::Relaxed);
+        routes.call(request)
+    });
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(patience)
             .max_buf_size(MOST_HEAD_BYTES)
             .keep_alive(!is_refused)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes))
+            .serve_connection(TokioIo::new(stream), service)
     );
     tokio::select! {
         biased;
         _ = &mut connection => return,
         () = stopping(&mut stop) => connection.as_mut().graceful_shutdown(),
     }
-    drop(connection.await);
+    // hyper would wait for the rest of a first head. It closes on half of a later one.
+    if Box::pin(timeout(TIME_TO_FINISH_SENDING, &mut connection)).await.is_err()
+        && has_request.load(Ordering::Relaxed)
+    {
+        drop(connection.await);
+    }
 }
 
 async fn stopping(stop: &mut watch::Receiver<bool>) {

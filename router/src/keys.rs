@@ -34,8 +34,9 @@ pub(crate) struct Caller {
 }
 
 pub struct Keys {
-    /// If empty, any key will do, and each is a tenant of its own.
     by_digest: HashMap<u128, Key>,
+    /// If not, any key will do, and each is a tenant of its own.
+    are_required: bool,
     share_cache: bool,
 }
 
@@ -46,11 +47,17 @@ fn digest(secret: &[u8]) -> u128 {
 impl Keys {
     pub fn new(keys: impl IntoIterator<Item = Key>, share_cache: bool) -> Self {
         let forget_secret = |key: Key| (digest(key.secret.as_bytes()), Key { secret: String::new(), ..key });
-        Self { by_digest: keys.into_iter().map(forget_secret).collect(), share_cache }
+        let by_digest = HashMap::from_iter(keys.into_iter().map(forget_secret));
+        Self { are_required: !by_digest.is_empty(), by_digest, share_cache }
+    }
+
+    /// Even if there are none, when everyone is refused.
+    pub fn required(self) -> Self {
+        Self { are_required: true, ..self }
     }
 
     pub(crate) fn are_required(&self) -> bool {
-        !self.by_digest.is_empty()
+        self.are_required
     }
 
     fn caller(&self, secret: &[u8]) -> Option<Caller> {

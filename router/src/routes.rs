@@ -8,7 +8,7 @@ use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEADER};
+use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEADER, unguessable_digits};
 
 use crate::browsers::Visit;
 use crate::dialects::{anthropic, responses};
@@ -59,7 +59,8 @@ fn with_probes(routes: Router<Arc<App>>, app: &Arc<App>) -> Router {
 }
 
 async fn receive(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
-    let id = RequestId(format!("{:032x}", fastrand::u128(..)));
+    // A stored response is named by it, and clients may share a key.
+    let id = RequestId(unguessable_digits());
     let header = HeaderValue::from_str(&id.0).expect("hexadecimal is a valid header");
     let visit = Visit::of(&request, &app.settings());
     let mut response = match visit {

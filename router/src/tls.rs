@@ -25,10 +25,13 @@ pub enum TlsError {
 pub struct Tls(pub(crate) TlsAcceptor);
 
 impl Tls {
-    pub fn read(certificate: &Path, key: &Path) -> Result<Self, TlsError> {
+    pub fn read(
+        certificate: &Path,
+        key: &Path,
+        read_file: impl Fn(&Path) -> std::io::Result<String>,
+    ) -> Result<Self, TlsError> {
         let read = |path: &Path| {
-            let text =
-                std::fs::read_to_string(path).map_err(|error| TlsError::Unreadable(path.into(), error));
+            let text = read_file(path).map_err(|error| TlsError::Unreadable(path.into(), error));
             text.map(|text| text.trim_start_matches('\u{feff}').as_bytes().to_vec())
         };
         let chain = match CertificateDer::pem_slice_iter(&read(certificate)?).collect::<Result<Vec<_>, _>>() {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header::{CONTENT_TYPE, HOST};
@@ -22,6 +23,8 @@ use tokio::sync::watch;
 const MOST_REPLY_BYTES: usize = 32 << 20;
 /// Enough for an answer, its cancel, and prompts that are checked meanwhile.
 const MOST_KEPT_CONNECTIONS: usize = 4;
+/// A worker answers a probe on a thread that does nothing slow.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(400);
 
 #[derive(Debug)]
 pub(crate) enum WorkerError {
@@ -131,6 +134,11 @@ impl Worker {
 
     pub(crate) async fn progress(&self) -> Result<Progress, WorkerError> {
         read_json(self.post(PROGRESS_PATH, "", &()).await?).await
+    }
+
+    /// Whether it leaves a probe unanswered, as a frozen one does. One that is gone is not silent.
+    pub(crate) async fn is_silent(&self) -> bool {
+        tokio::time::timeout(TIME_TO_ANSWER, self.progress()).await.is_err()
     }
 
     async fn post(&self, path: &str, id: &str, body: &impl Serialize) -> Result<Body, WorkerError> {

@@ -23,7 +23,8 @@ pub struct EngineConfig {
 
 impl EngineConfig {
     pub(super) fn of(table: &ModelTable, flags: &ModelFlags) -> Result<Self, ConfigError> {
-        let draft_model = table.draft_model.as_deref().map(str::parse).transpose()?;
+        let draft_model =
+            table.draft_model.as_deref().map(str::parse).transpose()?.map(ModelSource::for_drafts);
         let implied = draft_model.is_some().then_some(Speculation::Draft);
         let runtime = flags.runtime.clone().or(table.runtime.clone());
         let is_word =

@@ -10,7 +10,7 @@ use toml::Spanned;
 use super::chat::EffortName;
 use super::indexes::Indexes;
 use super::keys::{self, KeyTable};
-use super::names::{KvCacheName, SpeculationName};
+use super::names::{KvCacheName, SpeculationName, TokenIdsName};
 use super::origin::Origin;
 use super::{ConfigError, Kernels, LogFormat, Placement, Secrets};
 
@@ -70,6 +70,8 @@ pub struct ModelTable {
     pub runtime: Option<PathBuf>,
     #[serde(default)]
     pub runtime_arguments: Vec<String>,
+    pub max_tokens: Option<NonZeroUsize>,
+    pub token_ids: Option<TokenIdsName>,
     pub chat_template_file: Option<PathBuf>,
     pub reasoning_effort: Option<EffortName>,
     pub reasoning_budget: Option<usize>,
@@ -119,11 +121,11 @@ impl ConfigFile {
             let problem = "with no keys, `*` would let every web page use this server; add a [[key]], or list the origins";
             return Err(invalid(any.span().start, problem.into()));
         }
-        for table in std::mem::take(&mut file.key).into_iter().filter(|_| secrets == Secrets::Read) {
+        let Secrets::Read(credentials) = secrets else { return Ok(file) };
+        for table in std::mem::take(&mut file.key) {
             let start = table.span().start;
-            let key =
-                keys::resolve(table.into_inner(), &file.keys).map_err(|problem| invalid(start, problem))?;
-            file.keys.push(key);
+            let key = keys::resolve(table.into_inner(), &file.keys, credentials);
+            file.keys.push(key.map_err(|problem| invalid(start, problem))?);
         }
         Ok(file)
     }

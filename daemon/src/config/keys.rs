@@ -1,11 +1,12 @@
 //! The API keys.
 
-use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use numaserve_router::Key;
 use serde::Deserialize;
+
+use super::Credentials;
 
 const WEIGHTS: RangeInclusive<f64> = 0.001..=1000.0;
 const MOST_SECRET_BYTES: usize = 4096;
@@ -23,15 +24,16 @@ pub struct KeyTable {
 }
 
 /// No error holds the secret.
-pub fn resolve(table: KeyTable, earlier: &[Key]) -> Result<Key, String> {
+pub fn resolve(table: KeyTable, earlier: &[Key], credentials: &Credentials) -> Result<Key, String> {
     let KeyTable { name, secret, secret_file, weight, background, cache_group } = table;
     let secret = match (secret, secret_file) {
         (Some(secret), None) => secret,
-        (None, Some(path)) => read_secret(&path)
+        (None, Some(path)) => credentials
+            .read(&path)
             .map_err(|error| format!("cannot read the secret in {}: {error}", path.display()))?,
         _ => return Err(format!("the key {name:?} needs either `secret` or `secret_file`")),
     };
-    let (secret, weight) = (secret.trim_start_matches('\u{feff}').trim().to_owned(), weight.unwrap_or(1.0));
+    let (secret, weight) = (trimmed(&secret), weight.unwrap_or(1.0));
     if name.trim().is_empty() || cache_group.as_ref().is_some_and(|group| group.trim().is_empty()) {
         Err("a key's `name` and `cache_group` cannot be blank".into())
     } else if !(1..=MOST_SECRET_BYTES).contains(&secret.len())
@@ -47,6 +49,18 @@ pub fn resolve(table: KeyTable, earlier: &[Key]) -> Result<Key, String> {
     }
 }
 
-fn read_secret(path: &Path) -> std::io::Result<String> {
-    std::io::read_to_string(std::fs::File::open(path)?.take(2 * MOST_SECRET_BYTES as u64))
+fn trimmed(secret: &str) -> String {
+    secret.trim_start_matches('\u{feff}').trim().to_owned()
+}
+
+/// Those that a config still gives, whatever else is wrong with it. `None` if it is not even TOML.
+pub fn secrets_in(config: &Path, credentials: &Credentials) -> Option<Vec<String>> {
+    let file: toml::Table = toml::from_str(&std::fs::read_to_string(config).ok()?).ok()?;
+    let secret = |table: &toml::Value| {
+        let text = |key| table.get(key).and_then(toml::Value::as_str);
+        text("secret")
+            .map(trimmed)
+            .or_else(|| Some(trimmed(&credentials.read(text("secret_file")?.as_ref()).ok()?)))
+    };
+    Some(file.get("key").and_then(toml::Value::as_array).into_iter().flatten().filter_map(secret).collect())
 }

@@ -1,6 +1,7 @@
 //! The settings: a flag or variable first, then the file, then the default.
 
 mod chat;
+mod credentials;
 mod engine;
 mod file;
 mod indexes;
@@ -18,8 +19,10 @@ use numaserve_protocol::DiskSpec;
 use numaserve_router::{Key, Keys, Limits, Settings, Tls, TlsError};
 
 use crate::cli::{DaemonArguments, ServeArguments};
+pub use credentials::{Credentials, SECRETS_FOLDER};
 pub use engine::EngineConfig;
 use file::ConfigFile;
+pub use keys::secrets_in;
 pub use model::{ModelConfig, Overrides};
 pub use names::{Kernels, KvCacheName, LogFormat, Placement, Unbind};
 
@@ -39,8 +42,6 @@ pub enum ConfigError {
     BlankName,
     #[error("{0}")]
     Settings(&'static str),
-    #[error("cannot keep prompts in {}: {}; choose another `prompt_cache_folder`", .0.display(), .1)]
-    CacheFolder(PathBuf, std::io::Error),
     #[error("cannot use the `chat_template_file` {}: {}", .0.display(), .1)]
     Template(PathBuf, std::io::Error),
     #[error(transparent)]
@@ -52,9 +53,9 @@ pub enum ConfigError {
 }
 
 /// Only the daemon can be expected to have them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Secrets {
-    Read,
+#[derive(Clone, Copy)]
+pub enum Secrets<'a> {
+    Read(&'a Credentials),
     Skip,
 }
 
@@ -98,7 +99,12 @@ impl Config {
     ) -> Result<Self, ConfigError> {
         let file =
             sources.config.map(|path| ConfigFile::read(&path, secrets)).transpose()?.unwrap_or_default();
-        let tls_files = file.tls_certificate_file.zip(file.tls_key_file).filter(|_| secrets == Secrets::Read);
+        let tls = match (file.tls_certificate_file, file.tls_key_file, secrets) {
+            (Some(certificate), Some(key), Secrets::Read(credentials)) => {
+                Some(Tls::read(certificate.get_ref(), key.get_ref(), |path| credentials.read(path))?)
+            }
+            _ => None,
+        };
         let mut tables = file.model.into_iter().map(toml::Spanned::into_inner);
         let mut first = tables.next().unwrap_or_default();
         first.source = sources.model.or(first.source);
@@ -129,9 +135,7 @@ impl Config {
             listen: listen.or(file.listen).unwrap_or_else(|| USUAL_ADDRESS.into()),
             drain_notice: seconds(file.drain_notice_seconds, if file.agent_listen.is_some() { 3 } else { 0 }),
             agent_listen: file.agent_listen,
-            tls: tls_files
-                .map(|(certificate, key)| Tls::read(certificate.get_ref(), key.get_ref()))
-                .transpose()?,
+            tls,
             cors_origins: file.cors_origins.into_iter().map(|origin| origin.into_inner().0).collect(),
             max_connections: file.max_connections.map_or(8192, usize::from),
             client_timeout: seconds(file.client_timeout_seconds.map(u32::from), 120),
@@ -165,9 +169,11 @@ impl Config {
         Ok(listen.clone().or(in_file.flatten()).unwrap_or_else(|| USUAL_ADDRESS.into()))
     }
 
-    pub fn router_settings(&self) -> Settings {
+    /// Without `keys`, anyone is served.
+    pub fn router_settings(&self, keys: Option<&[Key]>) -> Settings {
+        let known = Keys::new(keys.unwrap_or_default().iter().cloned(), self.share_prompt_cache);
         Settings {
-            keys: Keys::new(self.keys.iter().cloned(), self.share_prompt_cache),
+            keys: if keys.is_some() { known.required() } else { known },
             cors_origins: self.cors_origins.clone(),
             tls: self.tls.clone(),
             max_connections: self.max_connections,

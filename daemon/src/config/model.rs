@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use numaserve_models::ModelSource;
-use numaserve_protocol::ChatSpec;
+use numaserve_protocol::{ChatSpec, RequestDefaults};
 
 use super::file::ModelTable;
 use super::{ConfigError, EngineConfig};
@@ -18,6 +18,7 @@ pub struct ModelConfig {
     pub engine: EngineConfig,
     pub overrides: Overrides,
     pub chat: ChatSpec,
+    pub defaults: RequestDefaults,
 }
 
 /// The choices that the plan is not to make.
@@ -73,6 +74,11 @@ impl ModelConfig {
                 // A runtime's own cache grows past its limit, and knows nothing of keys.
                 overrides.prompt_cache_bytes.get_or_insert(0);
             }
+            let usual = RequestDefaults::default();
+            let defaults = RequestDefaults {
+                max_tokens: table.max_tokens.map_or(usual.max_tokens, usize::from),
+                token_ids: table.token_ids.map_or(usual.token_ids, Into::into),
+            };
             let mut names = vec![table.name.unwrap_or_else(|| source.name())];
             names.extend(table.aliases);
             if names.iter().any(|name| name.trim().is_empty()) {
@@ -82,7 +88,7 @@ impl ModelConfig {
                 return Err(ConfigError::SameName(name.clone()));
             }
             taken.extend(names.iter().map(|name| name.to_ascii_lowercase()));
-            models.push(Self { source, names, engine, overrides, chat });
+            models.push(Self { source, names, engine, overrides, chat, defaults });
         }
         // Two tables may have one source, whose names then stand for the first.
         for Self { source, names, .. } in &mut models {

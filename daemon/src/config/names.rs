@@ -1,7 +1,7 @@
 //! The settings that are one of a few words, in any letter case.
 
 use clap::ValueEnum;
-use numaserve_protocol::{KernelChoice, KvCache, Speculation};
+use numaserve_protocol::{KernelChoice, KvCache, Speculation, TokenIds};
 use serde::{Deserialize, Deserializer};
 
 fn named<T: ValueEnum>(what: &str, name: &str) -> Result<T, String> {
@@ -22,7 +22,7 @@ macro_rules! read_by_name {
         }
     )*};
 }
-read_by_name!(Kernels: "kernels", Placement: "placement", LogFormat: "log format", KvCacheName: "KV cache", SpeculationName: "speculation");
+read_by_name!(Kernels: "kernels", Placement: "placement", LogFormat: "log format", KvCacheName: "KV cache", SpeculationName: "speculation", TokenIdsName: "token ids");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kernels {
@@ -99,6 +99,21 @@ impl From<SpeculationName> for Option<Speculation> {
             SpeculationName::Ngram => Some(Speculation::Ngram),
             SpeculationName::Draft => Some(Speculation::Draft),
             SpeculationName::Mtp => Some(Speculation::Mtp),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TokenIdsName {
+    Cl100k,
+    Model,
+}
+
+impl From<TokenIdsName> for TokenIds {
+    fn from(name: TokenIdsName) -> Self {
+        match name {
+            TokenIdsName::Cl100k => Self::Cl100k,
+            TokenIdsName::Model => Self::Model,
         }
     }
 }

@@ -11,7 +11,7 @@ fn resolve(text: &str, mut arguments: ServeArguments) -> Result<Config, ConfigEr
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     arguments.sources.config = Some(file.path().into());
-    Config::resolve(arguments, Secrets::Read)
+    Config::resolve(arguments, Secrets::Read(&Credentials::default()))
 }
 
 fn naming(model: &str) -> ServeArguments {
@@ -128,7 +128,16 @@ fn the_shipped_example_holds_the_defaults() {
     let settings = |config: Config| {
         let Config { listen, queue, share_prompt_cache, drain, supervision, models, .. } = config;
         let clients = (config.cors_origins, config.max_connections, config.client_timeout, config.log_format);
-        (listen, queue, share_prompt_cache, drain, supervision, models[0].engine.spec.kernels, clients)
+        (
+            listen,
+            queue,
+            share_prompt_cache,
+            drain,
+            supervision,
+            models[0].engine.spec.kernels,
+            models[0].defaults,
+            clients,
+        )
     };
     assert_eq!(settings(example), settings(resolve("", naming("org/repo")).unwrap()));
 }

@@ -1,8 +1,7 @@
 //! A config, with the files and the plan that it comes to. Making one blocks, and starts nothing.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use numaserve_protocol::{CacheSpec, WorkerSpec};
 use numaserve_router::Seat;
@@ -13,6 +12,7 @@ use crate::error::Error;
 use crate::machine::Machine;
 use crate::materials::Materials;
 use crate::plan::{Demand, Plan};
+use crate::supervisor::HeldFiles;
 use crate::survey::demand;
 
 #[derive(Clone)]
@@ -28,19 +28,16 @@ struct Model {
     /// Rises whenever its files or its settings change.
     edition: u64,
     materials: Arc<Materials>,
-    stamps: Vec<Option<(u64, SystemTime)>>,
+    files: Arc<HeldFiles>,
     demand: Demand,
-}
-
-fn stamps(materials: &Materials) -> Vec<Option<(u64, SystemTime)>> {
-    let stamp = |part: &PathBuf| part.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok();
-    materials.paths().map(stamp).collect()
 }
 
 impl Model {
     fn of(config: &ModelConfig, materials: Materials, edition: u64) -> Result<Self, Error> {
+        let files = HeldFiles::open(materials.paths())
+            .map_err(|error| Error::Host("open the model's files", error))?;
         let demand = demand(&config.names[0], &materials, config.overrides.clone())?;
-        Ok(Self { edition, stamps: stamps(&materials), materials: materials.into(), demand })
+        Ok(Self { edition, files: files.into(), materials: materials.into(), demand })
     }
 }
 
@@ -51,8 +48,17 @@ impl Deployment {
     }
 
     /// What is to follow this one, whose replicas have these workers. `config` has as many models.
-    pub fn next(&self, config: Arc<Config>, edition: u64, workers: &[Option<u32>]) -> Result<Self, Error> {
-        let kept = Vec::from_iter((0..self.models.len()).map(|model| self.unchanged(model, &config)));
+    pub fn next(
+        &self,
+        config: Arc<Config>,
+        edition: u64,
+        workers: &[Option<u32>],
+        may_stay: fn(&HeldFiles) -> bool,
+    ) -> Result<Self, Error> {
+        let kept = Vec::from_iter(
+            (0..self.models.len())
+                .map(|model| self.unchanged(model, &config).filter(|model| may_stay(&model.files))),
+        );
         if kept.iter().all(Option::is_some) {
             return Ok(Self { config, ..self.clone() });
         }
@@ -94,10 +100,9 @@ impl Deployment {
     /// It asks for exactly what it has, so that another model's change costs it no restart.
     fn unchanged(&self, at: usize, config: &Config) -> Option<Model> {
         let (old, new, mut model) = (&self.config.models[at], &config.models[at], self.models[at].clone());
-        let is_same = (&old.source, &old.engine, &old.overrides, &old.chat)
-            == (&new.source, &new.engine, &new.overrides, &new.chat)
-            && self.config.prompt_cache_disk == config.prompt_cache_disk
-            && model.stamps == stamps(&model.materials);
+        let is_same = (&old.source, &old.engine, &old.overrides, &old.chat, old.defaults)
+            == (&new.source, &new.engine, &new.overrides, &new.chat, new.defaults)
+            && self.config.prompt_cache_disk == config.prompt_cache_disk;
         let footprint = self.plan.replicas.iter().find(|replica| replica.model == at)?.footprint;
         (model.demand.footprints, model.demand.overrides.prompt_cache_bytes) =
             (vec![footprint], Some(footprint.prompt_cache));
@@ -145,6 +150,10 @@ impl Deployment {
         }
     }
 
+    pub fn files(&self, id: usize) -> Arc<HeldFiles> {
+        Arc::clone(&self.models[self.plan.replicas[id].model].files)
+    }
+
     pub fn worker_spec(&self, id: usize, sockets: &Path) -> WorkerSpec {
         let plan = &self.plan.replicas[id];
         let materials = &self.models[plan.model].materials;
@@ -156,6 +165,7 @@ impl Deployment {
             threads: plan.threads.clone(),
             engine: materials.engine.clone(),
             chat: self.config.models[plan.model].chat.clone(),
+            defaults: self.config.models[plan.model].defaults,
             drops_page_cache: !plan.has_room_for_file,
             prompt_cache: CacheSpec {
                 memory_bytes: plan.footprint.prompt_cache,

@@ -1,6 +1,7 @@
 //! `numaserve serve`: starts the router and the supervisors, and stops them in order.
 
 mod deployment;
+mod keyring;
 mod ports;
 mod reload;
 mod replicas;
@@ -15,26 +16,29 @@ use numaserve_router::{App, Fleet};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::cli::ServeArguments;
-use crate::config::{Config, ConfigError, Secrets};
-use crate::control::{self, Order};
+use crate::config::{Config, ConfigError, Credentials, Secrets};
+use crate::control::{self, Answer, Order};
 use crate::error::Error;
 use crate::machine::Machine;
 use crate::signals::StopSignals;
+use crate::supervisor::Backoff;
 use crate::systemd::{Phase, ServiceManager, feed_watchdog};
 use deployment::Deployment;
+use keyring::Keyring;
 use ports::Ports;
-use reload::LiveConfig;
+use reload::{Begun, LiveConfig};
 use replicas::Replicas;
 
 /// Once the workers are gone, how long requests get to tell their clients so.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
-    let config = read_config(arguments.clone())?;
+    let config = read_config(arguments.clone(), &Credentials::default())?;
     crate::logging::start(config.log_format)?;
+    check_cache_folder(&config);
     // Before there are threads: it changes the environment.
     let inherited = ports::inherited()?;
     // Each connection takes a descriptor, and the usual soft limit is only 1,024.
@@ -48,16 +52,20 @@ pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
     result
 }
 
-fn read_config(arguments: ServeArguments) -> Result<Config, ConfigError> {
-    let config = Config::resolve(arguments, Secrets::Read)?;
-    if config.models.is_empty() {
-        return Err(ConfigError::NoModel);
+fn read_config(arguments: ServeArguments, credentials: &Credentials) -> Result<Config, ConfigError> {
+    let config = Config::resolve(arguments, Secrets::Read(credentials))?;
+    if config.models.is_empty() { Err(ConfigError::NoModel) } else { Ok(config) }
+}
+
+fn check_cache_folder(config: &Config) {
+    if let Some(disk) = &config.prompt_cache_disk
+        && let Err(error) = numaserve_engine::prepare_cache_folder(&disk.folder)
+    {
+        tracing::warn!(
+            "prompts are kept in memory only, because the `prompt_cache_folder` {} cannot be written: {error}",
+            disk.folder.display()
+        );
     }
-    if let Some(disk) = &config.prompt_cache_disk {
-        numaserve_engine::prepare_cache_folder(&disk.folder)
-            .map_err(|error| ConfigError::CacheFolder(disk.folder.clone(), error))?;
-    }
-    Ok(config)
 }
 
 async fn run(
@@ -69,13 +77,14 @@ async fn run(
     let mut signals = StopSignals::listen().map_err(cannot_handle)?;
     let hangups = signal(SignalKind::hangup()).map_err(cannot_handle)?;
     let fleet = Fleet::new(config.models.iter().map(|model| model.names.clone()), config.queue);
-    let (app, manager) = (App::new(fleet, config.router_settings()), ServiceManager::new());
+    let settings = config.router_settings(Keyring::new(&config.keys).served());
+    let (app, manager) = (App::new(fleet, settings), ServiceManager::new());
     let mut replicas = Replicas::new(Arc::clone(&app), config.supervision)?;
 
     // Before the models are fetched: a taken port shows at once, and /health answers all along.
     let Ports { public, entrance, is_inherited, agent, control } = Ports::open(&config, inherited).await?;
     entrance.warn_if_open(&config);
-    let (orders, next_order) = mpsc::channel(1);
+    let ((orders, mut next_order), (reloads, next_reload)) = (mpsc::channel(1), mpsc::unbounded_channel());
     let (mut chores, mut controls, mut router) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
     chores.spawn(manager.clone().report(Arc::clone(&app)));
     chores.spawn(feed_watchdog(Arc::clone(&app)));
@@ -95,7 +104,13 @@ async fn run(
 
     let live = LiveConfig::new(arguments, config, Arc::clone(&app), entrance);
     let result = {
-        let mut life = pin!(live_until_failure(&live, &mut replicas, &manager, next_order));
+        let mut life = pin!(live_until_failure(&live, &mut replicas, &manager, next_reload));
+        let revoke_at_once = async {
+            while let Some(Order { credentials, answer }) = next_order.recv().await {
+                drop(reloads.send((live.begin(credentials).await, answer)));
+            }
+            std::future::pending().await
+        };
         let drain = async {
             signals.next().await;
             let (config, was_serving) = (live.current(), manager.phase() != Phase::Starting);
@@ -121,6 +136,7 @@ async fn run(
         tokio::select! {
             Err(error) = &mut life => Err(error),
             () = drain => Ok(()),
+            never = revoke_at_once => never,
         }
     };
     app.fleet.close();
@@ -134,7 +150,7 @@ async fn live_until_failure(
     live: &LiveConfig,
     replicas: &mut Replicas,
     manager: &ServiceManager,
-    mut orders: mpsc::Receiver<Order>,
+    mut reloads: mpsc::UnboundedReceiver<(Begun, Answer)>,
 ) -> Result<std::convert::Infallible, Error> {
     let config = live.current();
     let mut deployment = blocking(move || Deployment::first(config, Machine::detect()?)).await?;
@@ -148,24 +164,34 @@ async fn live_until_failure(
     );
     replicas.until_ready().await?;
     manager.enter(Phase::Serving);
+    let mut backoff = Backoff::default();
+    let (files_changed, mut next_look) = (Arc::clone(&replicas.files_changed), Instant::now());
     loop {
-        let order = tokio::select! {
+        let reload = tokio::select! {
             error = replicas.failure() => return Err(error),
-            Some(order) = orders.recv() => order,
+            Some(reload) = reloads.recv() => Some(reload),
+            () = async { sleep_until(next_look).await; files_changed.notified().await } => None,
         };
-        if manager.phase() != Phase::Stopping {
-            manager.enter(Phase::Reloading);
-            let outcome = live.reload(&mut deployment, replicas).await;
-            // Before the answer, so that systemd has heard when its reload command returns.
-            manager.enter(Phase::Serving);
-            drop(order.send(outcome));
+        match reload {
+            _ if manager.phase() == Phase::Stopping => {}
+            Some((begun, answer)) => {
+                manager.enter(Phase::Reloading);
+                let outcome = live.reload(&mut deployment, replicas, begun).await;
+                // Before the answer, so that systemd has heard when its reload command returns.
+                manager.enter(Phase::Serving);
+                drop(answer.send(outcome));
+            }
+            None => {
+                let has_worked = live.follow_files(&mut deployment, replicas).await;
+                next_look = Instant::now() + backoff.after_serving(Duration::ZERO, has_worked);
+            }
         }
     }
 }
 
 async fn reload_on_hangup(mut hangups: Signal, orders: mpsc::Sender<Order>) {
     while hangups.recv().await.is_some() {
-        drop(orders.send(oneshot::channel().0).await);
+        drop(orders.send(Order { credentials: Credentials::default(), answer: oneshot::channel().0 }).await);
     }
 }
 

@@ -1,76 +1,172 @@
-//! Reads the config again, and applies all of it or none.
+//! Reads the config again, and applies all of it or none. Only the removal of a key holds whatever comes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use numaserve_router::App;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 
 use super::deployment::Deployment;
+use super::keyring::Keyring;
 use super::ports::Entrance;
 use super::replicas::Replicas;
-use super::{blocking, read_config};
+use super::{blocking, check_cache_folder, read_config};
 use crate::cli::ServeArguments;
-use crate::config::{Config, ConfigError};
+use crate::config::{Config, ConfigError, Credentials, secrets_in};
 use crate::control::{NotReloaded, Reloaded};
 use crate::error::Error;
+use crate::supervisor::HeldFiles;
 
 pub struct LiveConfig {
     /// They still override the file.
     arguments: ServeArguments,
     current: watch::Sender<Arc<Config>>,
+    /// Held while the file is read, so that an older reading never undoes a newer one.
+    access: Mutex<Access>,
     last_edition: AtomicU64,
     app: Arc<App>,
     pub entrance: Entrance,
 }
 
+pub struct Begun {
+    /// The names of those that the file has lost.
+    revoked_keys: Vec<String>,
+    has_old_secrets: bool,
+}
+
+struct Access {
+    keyring: Keyring,
+    credentials: Credentials,
+}
+
 impl LiveConfig {
     pub fn new(arguments: ServeArguments, config: Arc<Config>, app: Arc<App>, entrance: Entrance) -> Self {
-        Self { arguments, current: watch::Sender::new(config), last_edition: 0.into(), app, entrance }
+        let access =
+            Access { keyring: Keyring::new(&config.keys), credentials: Credentials::default() }.into();
+        Self { arguments, current: watch::Sender::new(config), access, last_edition: 0.into(), app, entrance }
     }
 
     pub fn current(&self) -> Arc<Config> {
         Arc::clone(&self.current.borrow())
     }
 
+    /// The first step of a reload, which waits for no other.
+    pub async fn begin(&self, credentials: Credentials) -> Begun {
+        let mut access = self.access.lock().await;
+        let has_old_secrets = !access.credentials.renew(credentials);
+        Begun { revoked_keys: self.revoke_in(&mut access).await, has_old_secrets }
+    }
+
+    async fn revoke_in(&self, access: &mut Access) -> Vec<String> {
+        let (path, credentials) = (self.arguments.sources.config.clone(), access.credentials.clone());
+        let secrets = blocking(move || Ok(path.and_then(|path| secrets_in(&path, &credentials)))).await;
+        let Ok(Some(secrets)) = secrets else { return Vec::new() };
+        let revoked = access.keyring.keep_only(&secrets);
+        self.app.apply(self.current().router_settings(access.keyring.served()));
+        revoked.iter().for_each(|name| tracing::info!(key = name, "a key is revoked"));
+        revoked
+    }
+
     pub async fn reload(
         &self,
         running: &mut Deployment,
         replicas: &mut Replicas,
+        Begun { mut revoked_keys, has_old_secrets }: Begun,
     ) -> Result<Reloaded, NotReloaded> {
-        let outcome = self.try_reload(running, replicas).await;
+        let outcome = match self.read_and_apply(running, replicas, &mut revoked_keys).await {
+            Ok(config) => self.change_models(running, replicas, config, HeldFiles::are_current).await,
+            Err(error) => Err(error),
+        };
+        let keyring = &mut self.access.lock().await.keyring;
+        match outcome {
+            Ok(_) => keyring.settle(&running.config.keys),
+            Err(_) => keyring.go_back(),
+        }
+        self.apply(&running.config, keyring, replicas);
         self.app.fleet.count_reload(outcome.is_ok());
         match outcome {
             Ok(replaced_replicas) => {
+                self.entrance.warn_if_open(&running.config);
                 tracing::info!(replaced_replicas, "the config is reloaded");
-                Ok(Reloaded { replaced_replicas })
+                if has_old_secrets {
+                    let reason = "systemd's secrets stay as they were, though all else is applied; \
+                                  use `systemctl reload`, or `numaserve reload` as root";
+                    tracing::warn!("{reason}");
+                    return Err(NotReloaded { reason: reason.into(), is_bad_input: false });
+                }
+                Ok(Reloaded { replaced_replicas, revoked_keys })
             }
             Err(error) => {
-                self.apply(&running.config, replicas);
-                tracing::error!("the config is not reloaded, and the old one holds: {error}");
-                Err(NotReloaded { reason: error.to_string(), is_bad_input: error.is_bad_input() })
+                let mut reason = error.to_string();
+                if !revoked_keys.is_empty() {
+                    reason += &format!("; revoked all the same: {}", revoked_keys.join(", "));
+                }
+                if keyring.served().is_some_and(<[_]>::is_empty) {
+                    reason += "; no key is left, so everyone is refused until a reload succeeds";
+                }
+                tracing::error!("the config is not reloaded, and the old one holds: {reason}");
+                Err(NotReloaded { reason, is_bad_input: error.is_bad_input() })
             }
         }
     }
 
-    async fn try_reload(&self, running: &mut Deployment, replicas: &mut Replicas) -> Result<usize, Error> {
-        let arguments = self.arguments.clone();
-        let config = Arc::new(blocking(move || Ok(read_config(arguments)?)).await?);
-        refuse_what_needs_restart(&running.config, &config)?;
-        // Now, because a model can take an hour to download and a revoked key cannot wait for it.
-        self.apply(&config, replicas);
+    /// Gives every replica of an overwritten model the file as it is now. The config is not read, and other models
+    /// are left alone. False if it failed.
+    pub async fn follow_files(&self, running: &mut Deployment, replicas: &mut Replicas) -> bool {
+        let config = Arc::clone(&running.config);
+        let outcome = self.change_models(running, replicas, config, HeldFiles::are_intact).await;
+        match &outcome {
+            Ok(0) => {}
+            Ok(replaced_replicas) => {
+                tracing::warn!(replaced_replicas, "a model that changed on disk is loaded anew")
+            }
+            Err(error) => tracing::error!("a model has changed on disk, and cannot be loaded anew: {error}"),
+        }
+        outcome.is_ok()
+    }
 
+    /// Applies all but the models, which can take an hour to download.
+    async fn read_and_apply(
+        &self,
+        running: &Deployment,
+        replicas: &Replicas,
+        revoked_keys: &mut Vec<String>,
+    ) -> Result<Arc<Config>, Error> {
+        let mut access = self.access.lock().await;
+        revoked_keys.extend(self.revoke_in(&mut access).await);
+        let (arguments, credentials) = (self.arguments.clone(), access.credentials.clone());
+        let config = Arc::new(blocking(move || Ok(read_config(arguments, &credentials)?)).await?);
+        refuse_what_needs_restart(&running.config, &config)?;
+        access.keyring.offer(&config.keys);
+        self.apply(&config, &access.keyring, replicas);
+        Ok(config)
+    }
+
+    async fn change_models(
+        &self,
+        running: &mut Deployment,
+        replicas: &mut Replicas,
+        config: Arc<Config>,
+        may_stay: fn(&HeldFiles) -> bool,
+    ) -> Result<usize, Error> {
         let (before, workers) = (running.clone(), replicas.workers());
         let edition = self.last_edition.fetch_add(1, Ordering::Relaxed) + 1;
-        let next = blocking(move || before.next(config, edition, &workers)).await?;
+        let next = blocking(move || {
+            check_cache_folder(&config);
+            before.next(config, edition, &workers, may_stay)
+        })
+        .await?;
         let models = |deployment: &Deployment| {
             Vec::from_iter(deployment.plan.replicas.iter().map(|replica| replica.model))
         };
         if models(running) != models(&next) {
             return Err(ConfigError::NeedsRestart("how many replicas a model has").into());
         }
-        let changed =
+        let mut changed =
             Vec::from_iter((0..next.plan.replicas.len()).filter(|&id| !running.runs_replica_as(&next, id)));
+        // One that is down has nothing to lose by trying first.
+        let workers = replicas.workers();
+        changed.sort_by_key(|&id| workers[id].is_some());
         let set_replacing = |is_replacing| {
             changed
                 .iter()
@@ -88,9 +184,8 @@ impl LiveConfig {
         Ok(changed.len())
     }
 
-    fn apply(&self, config: &Arc<Config>, replicas: &Replicas) {
-        self.entrance.warn_if_open(config);
-        self.app.apply(config.router_settings());
+    fn apply(&self, config: &Arc<Config>, keyring: &Keyring, replicas: &Replicas) {
+        self.app.apply(config.router_settings(keyring.served()));
         self.app.fleet.limit(config.queue);
         replicas.supervise(config.supervision);
         self.current.send_replace(Arc::clone(config));
@@ -124,7 +219,9 @@ async fn roll(
         }
         tracing::info!("replacing replica {id}");
         let Err(error) = replicas.replace(new, id).await else { continue };
-        for &id in ids[..=done].iter().rev() {
+        // One whose old file has been overwritten is better left running.
+        let can_go_back = |&&other: &&usize| other == id || old.files(other).are_intact();
+        for &id in ids[..=done].iter().rev().filter(can_go_back) {
             tracing::warn!("replica {id} goes back to the old config");
             if let Err(error) = replicas.replace(old, id).await {
                 tracing::error!("replica {id} is down: {error}");

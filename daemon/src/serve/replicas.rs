@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use numaserve_router::{App, Slot};
 use tempfile::TempDir;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 use super::deployment::Deployment;
@@ -27,6 +27,8 @@ pub struct Replicas {
     /// By replica. It has a receiver for as long as the replica has a supervisor.
     stops: Vec<watch::Sender<Option<Stop>>>,
     supervisors: JoinSet<Result<(), Error>>,
+    /// A replica cannot restart, because its model has been overwritten.
+    pub files_changed: Arc<Notify>,
 }
 
 impl Replicas {
@@ -42,6 +44,7 @@ impl Replicas {
             slots: Vec::new(),
             stops: Vec::new(),
             supervisors: JoinSet::new(),
+            files_changed: Arc::default(),
         })
     }
 
@@ -130,6 +133,8 @@ impl Replicas {
             siblings,
             slot: self.slots[id].clone(),
             spec: deployment.worker_spec(id, self.sockets.path()),
+            files: deployment.files(id),
+            files_changed: Arc::clone(&self.files_changed),
             settings: self.supervision.subscribe(),
             stop: self.stops[id].subscribe(),
         };

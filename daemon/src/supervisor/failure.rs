@@ -11,6 +11,8 @@ pub enum Failure {
     Refused(StartFailure),
     #[error("the worker could not be run: {0}")]
     Process(#[from] std::io::Error),
+    #[error("its model's file has been written to, and no longer holds what the other replicas loaded")]
+    FileChanged,
     #[error("the worker ended ({status}){last_words}")]
     Exited { status: ExitStatus, last_words: String },
     #[error(
@@ -32,7 +34,7 @@ impl Failure {
     /// As `/status` has it.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Refused(_) | Self::Process(_) => "load_failed",
+            Self::Refused(_) | Self::Process(_) | Self::FileChanged => "load_failed",
             Self::Exited { .. } => "exited",
             Self::OutOfMemory => "out_of_memory",
             Self::Killed => "killed",
@@ -43,7 +45,10 @@ impl Failure {
     }
 
     pub fn may_be_the_models_fault(&self) -> bool {
-        matches!(self, Self::Refused(_) | Self::Process(_) | Self::Exited { .. } | Self::OutOfMemory)
+        matches!(
+            self,
+            Self::Refused(_) | Self::Process(_) | Self::FileChanged | Self::Exited { .. } | Self::OutOfMemory
+        )
     }
 
     pub fn is_permanent(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod backoff;
 mod failure;
+mod held_files;
 mod process;
 mod siblings;
 mod stall;
@@ -13,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use numaserve_protocol::{Loaded, Progress, WorkerSpec};
 use numaserve_router::{Probe, Proof, Slot, WorkerHandle};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::config::{Placement, Supervision};
@@ -22,8 +23,9 @@ use crate::error::Error;
 use crate::launcher::Launcher;
 use crate::plan::ReplicaPlan;
 use crate::proof::prove;
-use backoff::Backoff;
+pub use backoff::Backoff;
 use failure::Failure;
+pub use held_files::HeldFiles;
 use process::{OomKills, WorkerProcess};
 pub use siblings::Siblings;
 use stall::{Sign, sign_of_loading, stalled};
@@ -37,6 +39,9 @@ pub struct Supervisor {
     pub id: usize,
     pub plan: ReplicaPlan,
     pub spec: WorkerSpec,
+    pub files: Arc<HeldFiles>,
+    /// Told when only a new edition of the model can bring the replica back.
+    pub files_changed: Arc<Notify>,
     pub settings: watch::Receiver<Supervision>,
     pub launcher: Launcher,
     pub slot: Slot,
@@ -81,8 +86,9 @@ impl Supervisor {
     }
 
     async fn run_one_worker(&self, career: &mut Career) -> Result<(), Failure> {
+        self.check_files()?;
         let oom_kills = OomKills::now();
-        let mut worker = WorkerProcess::launch(&self.launcher, &self.spec).await?;
+        let mut worker = WorkerProcess::launch(&self.launcher, &self.spec, &self.files).await?;
         let handle = self.slot.worker_started(worker.pid);
         let ended = tokio::select! {
             biased;
@@ -100,6 +106,14 @@ impl Supervisor {
             }
             other => other,
         })
+    }
+
+    fn check_files(&self) -> Result<(), Failure> {
+        if self.files.are_intact() {
+            return Ok(());
+        }
+        self.files_changed.notify_one();
+        Err(Failure::FileChanged)
     }
 
     /// Once told to stop, waits for what the worker may finish: its request, and its writing to the disk.
@@ -152,6 +166,9 @@ impl Supervisor {
             },
             () = stalled(limit, || ready(sign_of_loading(pid))) => return Failure::Stalled(limit),
         };
+        if let Err(failure) = self.check_files() {
+            return failure;
+        }
         self.siblings.loaded();
         let serve = async {
             let proof = self.first_proof(pid).await;

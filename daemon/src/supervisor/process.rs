@@ -12,13 +12,15 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::task::JoinHandle;
 
+use super::HeldFiles;
 use super::failure::Failure;
-use crate::launcher::{Launcher, own_command};
+use crate::launcher::{Launcher, own_command, pass_on};
 
 const KEPT_ERROR_LINES: usize = 4;
 
-fn worker_command(spec: &WorkerSpec) -> io::Result<Command> {
-    let mut command = Command::from(own_command());
+fn worker_command(spec: &WorkerSpec, files: &HeldFiles) -> io::Result<Command> {
+    let (mut command, spec) = (Command::from(own_command()), &files.in_place_of_paths(spec)?);
+    pass_on(command.as_std_mut(), files.descriptors());
     command.arg("worker").arg(serde_json::to_string(spec)?).kill_on_drop(true);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     Ok(command)
@@ -41,10 +43,10 @@ pub struct WorkerProcess {
 }
 
 impl WorkerProcess {
-    pub async fn launch(launcher: &Launcher, spec: &WorkerSpec) -> io::Result<Self> {
+    pub async fn launch(launcher: &Launcher, spec: &WorkerSpec, files: &HeldFiles) -> io::Result<Self> {
         // The last worker's socket is in the way, if there was one.
         drop(std::fs::remove_file(&spec.socket));
-        let mut child = launcher.spawn(worker_command(spec)?).await?;
+        let mut child = launcher.spawn(worker_command(spec, files)?).await?;
         let last_errors = tokio::spawn(last_lines(child.stderr.take().expect("stderr is piped")));
         Ok(Self { pid: child.id().expect("it has not been waited for"), child, last_errors })
     }

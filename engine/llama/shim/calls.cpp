@@ -6,7 +6,9 @@
 #include "llama-ext.h"
 #include "llama-io.h"
 #include "llama-memory.h"
+#include "llama-model.h"
 #include "log.h"
+#include "rendering.h"
 
 #include <memory>
 #include <string>
@@ -31,6 +33,14 @@ bool numaserve_tokenize(const llama_vocab * vocabulary, const char * text, int32
     return caught(sink, [&] {
         *count = llama_tokenize(vocabulary, text, length, tokens, *count, add_start, parse_control);
     });
+}
+
+// llama.cpp gives a graph room by the length of this list, and aborts when the rotations of a quantized KV cache
+// outgrow it. Nothing else that we call minds a tensor that is listed twice.
+void numaserve_widen_graphs(llama_model * model) noexcept {
+    auto &            tensors = model->tensors_by_name;
+    const std::vector repeats(tensors.begin(), tensors.begin() + tensors.size() / 2);
+    tensors.insert(tensors.end(), repeats.begin(), repeats.end());
 }
 
 bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * status, text_sink sink) noexcept {
@@ -95,6 +105,7 @@ common_chat_templates * numaserve_templates_new(const llama_model * model, const
             jinja::parse_from_tokens(jinja::lexer().tokenize(chosen));
         }
         templates = common_chat_templates_init(model, given);
+        take_over_rendering(*templates);
         sink(common_chat_templates_source(templates.get()) + common_chat_templates_source(templates.get(), "tool_use"));
     });
     return templates.release();
@@ -104,8 +115,13 @@ void numaserve_templates_free(common_chat_templates * templates) noexcept {
     common_chat_templates_free(templates);
 }
 
+uint64_t numaserve_rendering_steps() noexcept {
+    return rendering::steps;
+}
+
 bool numaserve_templates_apply(const common_chat_templates * templates, const char * text, size_t length,
-                               text_sink sink) noexcept {
+                               uint32_t most_milliseconds, text_sink sink) noexcept {
+    const auto limit = std::chrono::milliseconds(most_milliseconds);
     return caught(sink, [&] {
         const auto                   given = common_json::parse(std::string(text, length));
         common_chat_templates_inputs inputs;
@@ -119,7 +135,10 @@ bool numaserve_templates_apply(const common_chat_templates * templates, const ch
         for (const auto & [name, value] : given.at("variables").items()) {
             inputs.chat_template_kwargs[name] = value.dump();
         }
+        rendering  terms(limit, given.at("wants_only_prompt").get<bool>());
         const auto applied = common_chat_templates_apply(templates, inputs);
+        // llama.cpp passes over a failure of its own tries.
+        terms.check_time();
         sink(common_json{
             { "prompt", applied.prompt },
             { "generation_prompt", applied.generation_prompt },

@@ -4,6 +4,8 @@
 #include "mtmd-helper.h"
 #include "mtmd.h"
 
+#include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 static mtmd_context_params projector_params(bool reserves_buffers) {
@@ -12,6 +14,53 @@ static mtmd_context_params projector_params(bool reserves_buffers) {
     params.print_timings = false;
     params.warmup        = reserves_buffers;
     return params;
+}
+
+struct image_budget {
+    // Of one image. Not positive where the projector decides.
+    int      most_tokens;
+    uint64_t bytes;
+    // The projector takes its limit from its file whatever it is told, so the caller must scale the image.
+    bool     is_ignored = false;
+};
+
+static uint64_t total_bytes(const mtmd_memory_usage & usage) {
+    uint64_t total = 0;
+    for (const auto & [device, bytes] : usage.backend_mem_usage) {
+        total += bytes;
+    }
+    return total;
+}
+
+// Where the tokens grow with the image, mtmd sizes its buffers for a middling one, and does not say which.
+static image_budget budget_of(const char * path, size_t batch) {
+    // Fewer would make small print unreadable.
+    constexpr int fewest_tokens = 1024;
+
+    const auto     usage      = mtmd_get_memory_usage(path, projector_params(true));
+    const uint64_t usual      = total_bytes(usage);
+    const auto     for_square = [&](int side) {
+        auto params             = projector_params(true);
+        params.image_min_tokens = 1;
+        params.image_max_tokens = side * side;
+        return mtmd_get_memory_usage(path, params);
+    };
+    // An image whose tokens all see each other must fit one batch.
+    const int      most     = usage.use_non_causal ? std::min(usage.image_max_tokens, int(batch)) : usage.image_max_tokens;
+    const auto     smallest = most > 0 ? for_square(1) : usage;
+    const uint64_t least    = total_bytes(smallest);
+    if (least == 0 || least >= usual) {
+        return { most < usage.image_max_tokens ? most : -1, usual };
+    }
+    int too_small = 1, side = int(std::ceil(std::sqrt(usage.image_max_tokens)));
+    while (side - too_small > 1) {
+        const int middle = (too_small + side) / 2;
+        (total_bytes(for_square(middle)) < usual ? too_small : side) = middle;
+    }
+    const int    tokens = std::min(most, std::max(side * side, fewest_tokens));
+    // Attention's buffers grow with the square of the tokens at the worst.
+    const double growth = std::max(1.0, std::pow(double(tokens) / (side * side), 2));
+    return { tokens, least + uint64_t(growth * double(usual - least)), smallest.image_max_tokens > tokens };
 }
 
 // With no pixels, the chunks can only be counted.
@@ -29,22 +78,17 @@ static mtmd::input_chunks_ptr chunks_of(const mtmd_context * projector, uint32_t
 
 extern "C" {
 
-mtmd_context * numaserve_projector_new(const char * path, const llama_model * model, size_t batch) noexcept {
-    auto       params = projector_params(false);
-    const auto needs  = mtmd_get_memory_usage(path, params);
-    // Such an image must fit one batch, so a larger one is scaled down.
-    if (needs.use_non_causal && needs.image_max_tokens > int(batch)) {
-        params.image_max_tokens = batch;
-    }
+mtmd_context * numaserve_projector_new(const char * path, const llama_model * model, size_t batch,
+                                       size_t * scale_to_tokens) noexcept {
+    const auto budget       = budget_of(path, batch);
+    *scale_to_tokens        = budget.is_ignored ? budget.most_tokens : SIZE_MAX;
+    auto params             = projector_params(false);
+    params.image_max_tokens = budget.most_tokens;
     return mtmd_init_from_file(path, model, params);
 }
 
-uint64_t numaserve_projector_bytes(const char * path) noexcept {
-    uint64_t total = 0;
-    for (const auto & [device, bytes] : mtmd_get_memory_usage(path, projector_params(true)).backend_mem_usage) {
-        total += bytes;
-    }
-    return total;
+uint64_t numaserve_projector_bytes(const char * path, size_t batch) noexcept {
+    return budget_of(path, batch).bytes;
 }
 
 bool numaserve_image_tokens(const mtmd_context * projector, uint32_t width, uint32_t height, size_t batch,

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use crate::log::TextSink;
 use crate::{LlamaError, Model, sys};
@@ -18,8 +19,10 @@ unsafe extern "C" {
         templates: *const c_void,
         text: *const u8,
         length: usize,
+        most_milliseconds: u32,
         sink: TextSink,
     ) -> bool;
+    safe fn numaserve_rendering_steps() -> u64;
     fn numaserve_parser_new(mapper: i32, parser: *const u8, length: usize, sink: TextSink) -> *mut c_void;
     fn numaserve_parser_free(parser: *mut c_void);
     fn numaserve_parser_parse(
@@ -34,6 +37,11 @@ unsafe extern "C" {
 fn text_from(call: impl FnOnce(TextSink) -> bool) -> Result<String, LlamaError> {
     let mut text = String::new();
     if call(TextSink::new(&mut text)) { Ok(text) } else { Err(LlamaError(text)) }
+}
+
+/// Rises for as long as any template of this process is being rendered.
+pub fn steps_rendered() -> u64 {
+    numaserve_rendering_steps()
 }
 
 pub struct ChatTemplate {
@@ -64,10 +72,12 @@ impl ChatTemplate {
         &self.source
     }
 
-    pub fn apply(&self, inputs: &str) -> Result<String, LlamaError> {
+    /// Fails once it has taken longer than `limit`.
+    pub fn apply(&self, inputs: &str, limit: Duration) -> Result<String, LlamaError> {
+        let limit = limit.as_millis().try_into().unwrap_or(u32::MAX);
         // SAFETY: the templates are live, and `inputs` is valid for its length.
         text_from(|sink| unsafe {
-            numaserve_templates_apply(self.raw.as_ptr(), inputs.as_ptr(), inputs.len(), sink)
+            numaserve_templates_apply(self.raw.as_ptr(), inputs.as_ptr(), inputs.len(), limit, sink)
         })
     }
 }

@@ -7,6 +7,7 @@ mod model;
 mod operators;
 mod quantize;
 mod seams;
+mod wordpiece;
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +15,7 @@ use std::path::Path;
 
 use llama_cpp_sys_2 as sys;
 
-pub use chat::{ChatTemplate, ReplyParser};
+pub use chat::{ChatTemplate, ReplyParser, steps_rendered};
 pub use context::{
     BATCH_TOKENS, CacheType, Context, ContextSettings, DecodeError, Encoder, Heads, MemoryUse, Projector,
     Purpose, StateShape,

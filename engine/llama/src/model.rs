@@ -3,15 +3,18 @@
 use std::ffi::{CStr, c_void};
 use std::path::Path;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use nix::libc;
 use numaserve_kernels::Kernels;
 
 use crate::log::{TextSink, explained};
 use crate::seams::weights::{claiming, largest_claimed};
+use crate::wordpiece::WordPiece;
 use crate::{LlamaError, c_int, c_path, count, sys};
 
 unsafe extern "C" {
+    fn numaserve_widen_graphs(model: *mut sys::llama_model);
     fn numaserve_tokenize(
         vocabulary: *const sys::llama_vocab,
         text: *const u8,
@@ -40,6 +43,8 @@ pub struct Model {
     vocabulary: *const sys::llama_vocab,
     kernels: Option<Kernels>,
     extent: Extent,
+    /// Made when first needed.
+    wordpiece: OnceLock<Result<WordPiece, String>>,
 }
 
 // SAFETY: llama.cpp does not change a model after loading it, and documents tokenizing as thread-safe.
@@ -99,8 +104,12 @@ impl Model {
             NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
         };
         let raw = claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load))?;
-        // SAFETY: the model is live, and owns the vocabulary for as long as it is.
-        Ok(Self { raw, kernels, extent, vocabulary: unsafe { sys::llama_model_get_vocab(raw.as_ptr()) } })
+        // SAFETY: the model is live and not yet shared, and owns the vocabulary for as long as it lives.
+        let vocabulary = unsafe {
+            numaserve_widen_graphs(raw.as_ptr());
+            sys::llama_model_get_vocab(raw.as_ptr())
+        };
+        Ok(Self { raw, kernels, extent, vocabulary, wordpiece: OnceLock::new() })
     }
 
     pub(crate) fn has_weights(&self) -> bool {
@@ -208,6 +217,25 @@ impl Model {
         add_start: bool,
         parse_control: bool,
     ) -> Result<Vec<Token>, LlamaError> {
+        // SAFETY: the vocabulary is live.
+        if unsafe { sys::llama_vocab_type(self.vocabulary) } != sys::LLAMA_VOCAB_TYPE_WPM {
+            return self.tokenize_in_llama_cpp(text, add_start, parse_control);
+        }
+        let wordpiece = self.wordpiece.get_or_init(|| WordPiece::of(self).map_err(|error| error.to_string()));
+        let tokens =
+            wordpiece.as_ref().map_err(|error| LlamaError(error.clone()))?.tokenize(text, parse_control);
+        let tokens = tokens.map_err(|error| LlamaError(error.to_string()))?;
+        let edges = self.tokenize_in_llama_cpp("", add_start, false)?;
+        let (start, end) = edges.split_at(edges.len() / 2);
+        Ok([start, &tokens, end].concat())
+    }
+
+    fn tokenize_in_llama_cpp(
+        &self,
+        text: &str,
+        add_start: bool,
+        parse_control: bool,
+    ) -> Result<Vec<Token>, LlamaError> {
         let mut error = None;
         let tokens = filled(text.len() / 2 + 8, |tokens: &mut [Token]| {
             let (mut length, mut message) = (c_int(tokens.len()), String::new());
@@ -230,6 +258,13 @@ impl Model {
             length
         });
         error.map_or(Ok(tokens), Err)
+    }
+
+    /// As the GGUF spells it.
+    pub(crate) fn stored_text(&self, token: Token) -> String {
+        assert!(self.has_token(token));
+        // SAFETY: the vocabulary holds `token`, and owns its terminated text.
+        unsafe { CStr::from_ptr(sys::llama_vocab_get_text(self.vocabulary, token)) }.to_string_lossy().into()
     }
 
     /// The bytes of a token, which may end inside a character. A control token has none unless `spell_control`.

@@ -50,6 +50,11 @@ pub struct FunctionCall {
     pub arguments: String,
 }
 
+/// Whether a call's arguments were written to their end.
+pub fn are_whole(arguments: &str) -> bool {
+    serde_json::from_str::<serde::de::IgnoredAny>(arguments).is_ok()
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename = "function")]
 pub struct Tool {
@@ -83,6 +88,8 @@ pub struct ChatOptions {
     pub parallel_tool_calls: bool,
     /// What an answer that is not a call must match.
     pub json_schema: Option<Map<String, Value>>,
+    /// Its objects keep their order, if all their members are required.
+    pub is_schema_strict: bool,
     #[serde(flatten)]
     pub reasoning: Reasoning,
 }

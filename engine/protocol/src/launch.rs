@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EngineSpec, Reasoning};
+use crate::{EngineSpec, Reasoning, TokenIds};
 
 /// A worker's one argument.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,6 +22,21 @@ pub struct WorkerSpec {
     pub drops_page_cache: bool,
     pub prompt_cache: CacheSpec,
     pub chat: ChatSpec,
+    pub defaults: RequestDefaults,
+}
+
+/// What a model assumes where a request does not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RequestDefaults {
+    pub max_tokens: usize,
+    /// Of an embedding's input that the model's special tokens do not frame.
+    pub token_ids: TokenIds,
+}
+
+impl Default for RequestDefaults {
+    fn default() -> Self {
+        Self { max_tokens: 32_768, token_ids: TokenIds::Cl100k }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -81,9 +96,9 @@ pub enum Progress {
     Idle,
     /// Idle, but for prompts that it has yet to write to disk.
     Saving,
-    /// `number` rises with every prompt.
+    /// `steps` rises with every prompt, and within long ones.
     ReadingPrompt {
-        number: u64,
+        steps: u64,
     },
     /// `steps` rises with every operator, and within long ones.
     Generating {

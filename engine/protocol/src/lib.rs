@@ -34,8 +34,17 @@ pub const REQUEST_ID_HEADER: &str = "x-request-id";
 pub const BLOCK_TOKENS: usize = 64;
 /// Of all of a request's inputs to an encoder, since it holds its replica to the end.
 pub const MOST_INPUT_TOKENS: usize = 300_000;
+/// Of all of a request's answers together, if they have log-probabilities, which the router may have to hold.
+pub const MOST_TOKENS_WITH_LOGPROBS: usize = 1 << 19;
 pub const MOST_IMAGE_PIXELS: u64 = 4096 * 4096;
 /// One image is read while another is computed, and each takes 12 bytes a pixel to decode, turn and copy.
 pub const IMAGE_DECODING_BYTES: u64 = 2 * 12 * MOST_IMAGE_PIXELS;
 /// The last event of a stream. The worker has stopped computing before it sends this.
 pub const END_OF_STREAM: &str = "[DONE]";
+
+/// 32 hexadecimal digits from the kernel. The generator behind the ids that clients see could be worked out from them.
+pub fn unguessable_digits() -> String {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("Linux always has random bytes");
+    format!("{:032x}", u128::from_le_bytes(bytes))
+}

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::TokenizedPrompt;
+use crate::{TokenIds, TokenizedPrompt};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prepared {
@@ -56,6 +56,9 @@ pub struct ChunkChoice {
     pub text: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vector: Option<Vec<f32>>,
+    /// How the input of that `vector` was read, if it was ids.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<TokenIds>,
     pub logprobs: Option<Logprobs>,
     pub finish_reason: Option<FinishReason>,
     /// The one of the request's `stop` that ended a chat's answer.
@@ -100,23 +103,28 @@ pub struct FunctionDelta {
     pub arguments: String,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+/// A token that was drawn, and then the likeliest in its place. Packed, because an answer can have millions.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Logprobs {
-    pub content: Vec<DrawnToken>,
+    /// Each token's log-probability, and how many of `bytes` spell it.
+    tokens: Box<[(f32, u32)]>,
+    bytes: Box<[u8]>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DrawnToken {
-    #[serde(flatten)]
-    pub drawn: Logprob,
-    pub top_logprobs: Vec<Logprob>,
-}
+impl Logprobs {
+    pub fn new(tokens: &[(Vec<u8>, f32)]) -> Self {
+        let length = |bytes: &[u8]| bytes.len().try_into().expect("a token is short");
+        Self {
+            tokens: tokens.iter().map(|(bytes, logprob)| (*logprob, length(bytes))).collect(),
+            bytes: tokens.iter().flat_map(|(bytes, _)| bytes).copied().collect(),
+        }
+    }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Logprob {
-    pub token: String,
-    pub bytes: Vec<u8>,
-    pub logprob: f64,
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], f32)> {
+        self.tokens.iter().scan(&*self.bytes, |rest, &(logprob, length)| {
+            Some((rest.split_off(..length as usize)?, logprob))
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

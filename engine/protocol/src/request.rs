@@ -99,6 +99,25 @@ pub struct TokenizedPrompt {
     pub opening: usize,
     /// Where this conversation's next turn may. For an encoder, where each input ends.
     pub turns: Vec<usize>,
+    /// How an encoder's inputs were read, if they were ids.
+    pub token_ids: Option<TokenIds>,
+}
+
+/// Whose vocabulary a client's token ids are in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum TokenIds {
+    /// That of OpenAI's embedding models.
+    Cl100k,
+    Model,
+}
+
+impl TokenIds {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cl100k => "cl100k",
+            Self::Model => "model",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use numaserve_llama::{StateShape, Token};
 use numaserve_protocol::{BLOCK_TOKENS, DiskSpec, Prepared, TokenizedPrompt};
 
 use super::disk::Disk;
-use super::keys::{Identity, Key, Prefixes};
+use super::keys::{Identity, Key, Prefixes, STATE_LAYOUT};
 
 pub struct Catalog {
     pub(super) identity: Identity,
@@ -26,7 +26,8 @@ pub(crate) struct Reach {
 
 impl Catalog {
     pub fn new(identity: Identity, disk: Option<&DiskSpec>) -> io::Result<Self> {
-        Ok(Self { identity, disk: disk.map(Disk::open).transpose()?, shape: OnceLock::new() })
+        let disk = disk.map(Disk::open).transpose()?.flatten();
+        Ok(Self { identity: identity.in_layout(STATE_LAYOUT), disk, shape: OnceLock::new() })
     }
 
     pub fn is_writing(&self) -> bool {

@@ -4,7 +4,7 @@
 //! and its CRC-32, little-endian. Nothing is synced: what a crash leaves torn fails that check, and is a miss.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -27,14 +27,22 @@ const FILE_BLOCK_BYTES: u64 = 4096;
 const MOST_JOBS: usize = 1 << 14;
 
 /// Makes the folder that the entries go in, for this user alone.
-pub fn prepare_cache_folder(folder: &Path) -> io::Result<PathBuf> {
-    let own = folder.join(SUBFOLDER);
-    DirBuilder::new().recursive(true).mode(0o700).create(&own)?;
-    if fs::metadata(&own)?.uid() != nix::unistd::geteuid().as_raw() {
+pub fn prepare_cache_folder(folder: &Path) -> io::Result<()> {
+    prepare(&folder.join(SUBFOLDER)).map(drop)
+}
+
+/// Gives its ledger.
+fn prepare(own: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(own)?;
+    if is_anothers(own) {
         return Err(io::Error::other(format!("{} belongs to another user", own.display())));
     }
-    fs::set_permissions(&own, Permissions::from_mode(0o700))?;
-    open_ledger(&own).map(|_| own)
+    fs::set_permissions(own, Permissions::from_mode(0o700))?;
+    open_ledger(own)
+}
+
+fn is_anothers(folder: &Path) -> bool {
+    fs::metadata(folder).is_ok_and(|about| about.uid() != nix::unistd::geteuid().as_raw())
 }
 
 fn open_ledger(folder: &Path) -> io::Result<File> {
@@ -71,8 +79,11 @@ struct Folder {
 }
 
 impl Disk {
-    /// Starts the thread that writes.
-    pub(super) fn open(spec: &DiskSpec) -> io::Result<Self> {
+    /// Starts the thread that writes. `None` for a folder in which another user could have put any state.
+    pub(super) fn open(spec: &DiskSpec) -> io::Result<Option<Self>> {
+        if is_anothers(&spec.folder.join(SUBFOLDER)) {
+            return Ok(None);
+        }
         let folder = Arc::new(Folder {
             path: spec.folder.join(SUBFOLDER),
             limit: spec.bytes,
@@ -81,7 +92,7 @@ impl Disk {
         });
         let ((jobs, next_job), for_writer) = (mpsc::sync_channel(MOST_JOBS), Arc::clone(&folder));
         std::thread::Builder::new().name("cache-writer".into()).spawn(move || for_writer.work(next_job))?;
-        Ok(Self { folder, jobs })
+        Ok(Some(Self { folder, jobs }))
     }
 
     /// The length that the entry claims to have.
@@ -148,8 +159,7 @@ impl Folder {
 
     fn write(&self, Job { key, entry, used }: &Job, trusts_ledger: bool) -> io::Result<()> {
         // Someone may have emptied the cache by deleting it.
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
-        let ledger = open_ledger(&self.path)?;
+        let ledger = prepare(&self.path)?;
         ledger.lock()?;
         let Some(entry) = entry.upgrade() else { return Ok(()) };
         let size = ((HEADER_BYTES + entry.len()) as u64).next_multiple_of(FILE_BLOCK_BYTES);
@@ -160,15 +170,26 @@ impl Folder {
             total if known && total <= room => total,
             _ => self.trim(room)?,
         };
-        ledger.write_all_at(&(total + size).to_le_bytes(), 0)?;
+        let add = |total: u64| {
+            ledger.write_all_at(&(total + size).to_le_bytes(), 0).and_then(|()| self.add(*key, &entry, *used))
+        };
+        match add(total) {
+            // The disk has filled before the budget, so what the folder holds now is all that it can.
+            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                add(self.trim(self.trim(room)?.checked_sub(size).ok_or(error)?)?)
+            }
+            added => added,
+        }
+    }
 
+    fn add(&self, key: Key, entry: &[u8], used: SystemTime) -> io::Result<()> {
         let incoming = self.path.join(INCOMING);
         let mut file =
             OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&incoming)?;
-        let written = file.write_all(&header(*key, &entry)).and_then(|()| file.write_all(&entry));
+        let written = file.write_all(&header(key, entry)).and_then(|()| file.write_all(entry));
         written
-            .and_then(|()| file.set_modified(*used))
-            .and_then(|()| fs::rename(&incoming, self.file(*key)))
+            .and_then(|()| file.set_modified(used))
+            .and_then(|()| fs::rename(&incoming, self.file(key)))
             .inspect_err(|_| drop(fs::remove_file(&incoming)))
     }
 

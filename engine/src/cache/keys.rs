@@ -11,6 +11,10 @@ use numaserve_llama::{Model, Token};
 use numaserve_protocol::{BLOCK_TOKENS, KvCache};
 use sha2::{Digest, Sha256};
 
+/// How the bytes of a state are laid out, which llama.cpp decides. Raise it only when the stored fixture no
+/// longer restores rightly: every entry that users have on disk then becomes a miss.
+pub(super) const STATE_LAYOUT: u32 = 1;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Key(pub [u8; 16]);
 
@@ -33,6 +37,11 @@ pub struct Identity(Key);
 impl Identity {
     pub fn named(name: &str) -> Self {
         Self(Key::of(Sha256::new_with_prefix(name)))
+    }
+
+    /// The names of the first layout say nothing of it.
+    pub(super) fn in_layout(self, layout: u32) -> Self {
+        if layout == 1 { self } else { Self(self.0.followed_by(&format!("layout {layout}"), &[])) }
     }
 
     /// By length, time and samples: hashing all of a large model would take as long as loading it.
@@ -131,5 +140,12 @@ mod tests {
         );
         assert_ne!(identity(1, 1), identity(2, 1));
         assert_ne!(identity(1, 1), identity(1, 2));
+    }
+
+    #[test]
+    fn each_layout_has_names_of_its_own_and_the_first_keeps_those_that_it_had() {
+        let model = Identity::named("a model");
+        let [first, second, third] = [1, 2, 3].map(|layout| model.in_layout(layout));
+        assert!(first == model && second != first && third != second && third != first);
     }
 }

@@ -1,6 +1,7 @@
 //! Rewrites a conversation so that a template drops none of it.
 
-use numaserve_protocol::{Message, Role};
+use numaserve_protocol::{ChatOptions, Message, Role, ToolCall, ToolChoice};
+use serde_json::json;
 
 use super::probe::Abilities;
 
@@ -14,6 +15,59 @@ pub(super) fn adapt(messages: &[Message], abilities: &Abilities) -> Vec<Message>
         messages = with_one_call_at_a_time(messages);
     }
     messages
+}
+
+/// The schema goes after the last question. In the system prompt it would cost a conversation its cache.
+pub(crate) fn with_schema_shown(messages: &[Message], options: &ChatOptions) -> Vec<Message> {
+    let mut messages = messages.to_vec();
+    let schema = options.json_schema.as_ref().map(|schema| json!(schema));
+    let says_something = |schema: &_| *schema != json!({"type": "object"}) && *schema != json!({});
+    if let Some(schema) =
+        schema.filter(says_something).filter(|_| options.tool_choice != ToolChoice::Required)
+    {
+        let when = if options.tools.is_empty() { "Answer" } else { "When you need no more tools, answer" };
+        let question = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
+        messages[question].content += &format!("\n\n{when} in JSON that matches this schema:\n{schema}");
+    }
+    messages
+}
+
+/// A conversation that ends as this one does, and is quick to render: its system prompt, its last question, and
+/// the first and the last of the assistant's turns since.
+pub(crate) fn abridged(messages: &[Message]) -> Vec<&Message> {
+    const SHORT: usize = 8;
+    let system = messages.iter().take_while(|message| message.role == Role::System).count();
+    let question = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(system);
+    let turns = Vec::from_iter((question..messages.len()).filter(|&at| messages[at].role == Role::Assistant));
+    let middle = turns.get(1).zip(turns.last()).map_or(0..0, |(&second, &last)| second..last);
+    let is_kept =
+        |at: &usize| messages.len() <= SHORT || !(system..question).contains(at) && !middle.contains(at);
+    (0..messages.len()).filter(is_kept).map(|at| &messages[at]).collect()
+}
+
+/// Only the shape of a conversation decides how the reply begins, and two of a kind in a row stand for more.
+pub(super) fn skeleton(messages: &[Message]) -> Vec<Message> {
+    const ENOUGH: usize = 2;
+    let messages = abridged(messages);
+    let runs = messages.chunk_by(|one, next| one.role == next.role);
+    let kept = Vec::from_iter(runs.flat_map(|run| &run[run.len().saturating_sub(ENOUGH)..]));
+    let short = |text: &str| if text.is_empty() { String::new() } else { "x".into() };
+    let bare = |message: &&&Message| {
+        let is_answered =
+            |call: &&ToolCall| kept.iter().any(|one| one.tool_call_id.as_ref() == Some(&call.id));
+        let (answered, others): (Vec<_>, Vec<_>) = message.tool_calls.iter().partition(is_answered);
+        let mut calls = Vec::from_iter(answered.into_iter().chain(others).take(ENOUGH).cloned());
+        calls.iter_mut().for_each(|call| call.function.arguments = "{}".into());
+        Message {
+            role: message.role,
+            content: short(&message.content),
+            name: message.name.clone(),
+            reasoning_content: message.reasoning_content.as_deref().map(short),
+            tool_calls: calls,
+            tool_call_id: message.tool_call_id.clone(),
+        }
+    };
+    kept.iter().map(bare).collect()
 }
 
 /// Adds a message, or joins it to the last if that has its role, since some templates want roles to alternate.

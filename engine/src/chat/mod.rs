@@ -1,5 +1,6 @@
 //! How a model is told a conversation with tools, and how its reply is read.
 
+mod efforts;
 mod generic;
 mod history;
 mod native;
@@ -12,16 +13,20 @@ mod template;
 use numaserve_llama::{ChatTemplate, Model};
 use numaserve_protocol::{ChatOptions, ChatSpec, ErrorDetail, Message, Reasoning, Tool, ToolChoice};
 
+use efforts::Efforts;
+pub(crate) use history::{abridged, with_schema_shown};
 use probe::Abilities;
 pub(crate) use reader::{Ending, ReplyReader};
 use reasoning::Thinking;
 pub(crate) use syntax::Syntax;
-use template::{Applied, Inputs};
+pub(crate) use template::MOST_RENDERING_TIME;
+use template::{Applied, Inputs, NotApplied};
 
 pub(crate) struct ChatFormat {
     /// A model with a broken template still serves raw completions.
     template: Result<ChatTemplate, String>,
     abilities: Abilities,
+    efforts: Efforts,
     reasoning: Reasoning,
 }
 
@@ -40,7 +45,8 @@ impl ChatFormat {
             return Err(format!("the `chat_template_file` cannot be read: {error}"));
         }
         let abilities = template.as_ref().map(Abilities::of).unwrap_or_default();
-        let mut format = Self { template, abilities, reasoning: Reasoning::default() };
+        let efforts = template.as_ref().map(Efforts::of).unwrap_or_default();
+        let mut format = Self { template, abilities, efforts, reasoning: Reasoning::default() };
         if abilities.native_calls.is_some() && !probe::calls_survive(&format) {
             format.abilities.native_calls = None;
         }
@@ -72,11 +78,15 @@ impl ChatFormat {
         let Abilities { native_calls, shows_tools, .. } = self.abilities;
         let is_hidden = native_calls.is_none() && options.tool_choice == ToolChoice::None;
         let tools = if is_hidden { &[][..] } else { &options.tools };
-        let (messages, thinking) = (self.adapt(messages, tools), self.thinking(options)?);
-        let inputs = Inputs::new(&messages, if shows_tools { tools } else { &[] });
-        Ok(self
-            .apply(Inputs { may_think: thinking.is_on(), variables: Some(&thinking.variables), ..inputs })?
-            .prompt)
+        let messages = self.adapt(&with_schema_shown(messages, options), tools);
+        let thinking = self.thinking(options)?;
+        let inputs = Inputs {
+            may_think: thinking.is_on(),
+            variables: Some(&thinking.variables),
+            wants_only_prompt: true,
+            ..Inputs::new(&messages, if shows_tools { tools } else { &[] })
+        };
+        Ok(self.apply(inputs)?.prompt)
     }
 
     pub(crate) fn syntax(&self, messages: &[Message], options: &ChatOptions) -> Result<Syntax, ErrorDetail> {
@@ -100,19 +110,25 @@ impl ChatFormat {
     }
 
     fn thinking(&self, options: &ChatOptions) -> Result<Thinking, ErrorDetail> {
-        Thinking::of(&options.reasoning, &self.reasoning, self.abilities.thinks, self.source())
+        Thinking::of(&options.reasoning, &self.reasoning, self.abilities.thinks, &self.efforts, self.source())
     }
 
     fn apply(&self, inputs: Inputs) -> Result<Applied, ErrorDetail> {
-        let applied = match &self.template {
-            Ok(template) => template::apply(template, inputs).map_err(|error| {
-                format!("the model's chat template refused the messages: {:.1000}", error.to_string())
-            }),
-            Err(error) => {
-                Err(format!("the model's chat template cannot be read ({error}); use /v1/completions"))
+        let refused = |message| ErrorDetail::invalid(message).with_param("messages");
+        let template = self.template.as_ref().map_err(|error| {
+            refused(format!("the model's chat template cannot be read ({error}); use /v1/completions"))
+        })?;
+        template::apply(template, inputs).map_err(|failure| match failure {
+            NotApplied::Refused(error) => {
+                refused(format!("the model's chat template refused the messages: {:.1000}", error.to_string()))
             }
-        };
-        applied.map_err(|message| ErrorDetail::invalid(message).with_param("messages"))
+            // With the code that makes an agent compact its conversation.
+            NotApplied::TooSlow => refused(format!(
+                "the model's chat template takes over the limit of {MOST_RENDERING_TIME:?} to render the messages; \
+                 send fewer"
+            ))
+            .with_code("context_length_exceeded"),
+        })
     }
 }
 

@@ -4,10 +4,10 @@ use numaserve_llama::ChatTemplate;
 use numaserve_protocol::{ChatOptions, Function, FunctionCall, Message, Role, Tool, ToolCall, ToolChoice};
 use serde_json::{Value, json};
 
+use super::native::Layout;
 use super::template::{Inputs, apply};
 use super::{ChatFormat, Ending};
 use crate::grammar::tag;
-use crate::schema::Layout;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Abilities {
@@ -34,7 +34,12 @@ fn tool() -> Tool {
     };
     let properties = Value::from_iter(arguments.iter().zip(kinds).map(property));
     let required = Value::from_iter(arguments.keys().cloned());
-    let parameters = [("type", "object".into()), ("properties", properties), ("required", required)];
+    let parameters = [
+        ("type", "object".into()),
+        ("properties", properties),
+        ("required", required),
+        ("additionalProperties", false.into()),
+    ];
     let parameters = parameters.into_iter().map(|(keyword, value)| (keyword.into(), value)).collect();
     Tool {
         function: Function { name: "probetool".into(), description: "d".into(), parameters, strict: true },
@@ -77,9 +82,9 @@ impl Abilities {
                     if peg.has_tag(peg.root, tag::ARGUMENT) {
                         Layout::Tagged
                     } else if peg.is_gemma() {
-                        Layout::Alphabetical
+                        Layout::Sorted
                     } else {
-                        Layout::Declared
+                        Layout::Json
                     }
                 },
             );

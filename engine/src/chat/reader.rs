@@ -7,6 +7,8 @@ use crate::text::Stops;
 
 /// The parser starts afresh each time, so a long text waits until it has grown by one part in this many.
 const GROWTH_BETWEEN_PARSES: usize = 2048;
+/// How far the content may lag behind the text, while the parser waits to see whether a mark comes.
+const MOST_HELD_BYTES: usize = 64;
 /// Put after the last text, so that the parser holds nothing back for being the start of a mark.
 const FLUSH: char = '\u{10fffd}';
 
@@ -24,7 +26,11 @@ pub(crate) struct ReplyReader<'a> {
     /// All that has been taken from the parser.
     so_far: Message,
     stops: Stops<'a>,
-    has_stops: bool,
+    /// The same, looked for in the text as it is written, which tells when the content may hold one.
+    stops_in_text: Stops<'a>,
+    /// Up to this length, the text is parsed whenever it grows.
+    watched_bytes: usize,
+    is_in_content: bool,
     /// A stop string was found in the content.
     pub is_stopped: bool,
     /// Content that is dropped if a call comes next.
@@ -39,7 +45,9 @@ impl<'a> ReplyReader<'a> {
             parsed_bytes: 0,
             so_far: Message::default(),
             stops: Stops::new(stops),
-            has_stops: !stops.is_empty(),
+            stops_in_text: Stops::new(stops),
+            watched_bytes: 0,
+            is_in_content: true,
             is_stopped: false,
             held_blanks: String::new(),
         }
@@ -56,15 +64,16 @@ impl<'a> ReplyReader<'a> {
     pub(crate) fn push(&mut self, text: &str, ending: Option<Ending>) -> Delta {
         self.text += text;
         let mut delta = Delta::default();
-        let is_due =
-            self.has_stops || self.text.len() - self.parsed_bytes > self.text.len() / GROWTH_BETWEEN_PARSES;
-        if ending.is_none() && !is_due {
+        if !self.is_due(text) && ending.is_none() {
             return delta;
         }
         self.parsed_bytes = self.text.len();
         self.take(self.parse(&self.text, true).unwrap_or_default(), &mut delta);
         if ending.is_some() && self.calls().is_empty() {
             self.take_the_rest(&mut delta);
+        }
+        if delta != Delta::default() {
+            self.is_in_content = !delta.content.is_empty();
         }
         let released = self.stops.push(&delta.content, ending.is_some() || !self.calls().is_empty());
         (delta.content, self.is_stopped) = (released.text, released.stopped);
@@ -80,6 +89,15 @@ impl<'a> ReplyReader<'a> {
             delta.tool_calls.clear();
         }
         delta
+    }
+
+    fn is_due(&mut self, added: &str) -> bool {
+        if self.stops_in_text.push(added, false).stopped {
+            self.stops_in_text.forget();
+            self.watched_bytes = self.text.len() + MOST_HELD_BYTES;
+        }
+        self.is_in_content && self.text.len() <= self.watched_bytes
+            || self.text.len() - self.parsed_bytes > self.text.len() / GROWTH_BETWEEN_PARSES
     }
 
     fn parse(&self, text: &str, is_partial: bool) -> Option<Message> {

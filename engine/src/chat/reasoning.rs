@@ -3,6 +3,7 @@
 use numaserve_protocol::{Effort, ErrorDetail, Reasoning};
 use serde_json::Value;
 
+use super::efforts::Efforts;
 use crate::schema::Object;
 
 const SWITCH: &str = "enable_thinking";
@@ -20,6 +21,7 @@ impl Thinking {
         request: &Reasoning,
         model: &Reasoning,
         thinks: bool,
+        efforts: &Efforts,
         source: &str,
     ) -> Result<Self, ErrorDetail> {
         let refused = |param: &str, complaint: &str| {
@@ -51,8 +53,9 @@ impl Thinking {
             let complaint = "is not a variable that this model's chat template lets you set; leave it out";
             return Err(refused(&format!("chat_template_kwargs.{name:.80}"), complaint));
         }
-        let (effort, takes_effort) = (settings.reasoning_effort, source.contains("reasoning_effort"));
-        if !thinks && !takes_effort && effort > Some(Effort::Minimal) {
+        let effort = settings.reasoning_effort;
+        let level = effort.and_then(|effort| efforts.nearest(effort));
+        if !thinks && level.is_none() && effort > Some(Effort::Minimal) {
             return Err(refused(
                 "reasoning_effort",
                 "cannot be honoured: this model does not reason; leave it out or give `none`",
@@ -63,18 +66,14 @@ impl Thinking {
                 "cannot be honoured: this model does not reason",
             ));
         }
-        if let Some(effort) = effort.filter(|_| takes_effort) {
-            // The three that such models were trained on.
-            variables.insert(
-                "reasoning_effort".into(),
-                serde_json::json!(effort.clamp(Effort::Low, Effort::High)),
-            );
-        }
+        variables.extend(level.map(|(_, name)| ("reasoning_effort".into(), name.into())));
+        // Where the template has no level as low as the one asked for, a budget stands in.
+        let is_met = level.is_some_and(|(level, _)| Some(level) <= effort);
         let of_effort = effort.and_then(|effort| match effort {
             Effort::None => Some(0),
             Effort::Minimal => Some(128),
-            Effort::Low if !takes_effort => Some(512),
-            Effort::Medium if !takes_effort => Some(2048),
+            Effort::Low if !is_met => Some(512),
+            Effort::Medium if !is_met => Some(2048),
             _ => None,
         });
         let is_off = switch == Some(false) || of_effort == Some(0);

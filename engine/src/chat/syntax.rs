@@ -3,12 +3,13 @@
 use numaserve_llama::ReplyParser;
 use numaserve_protocol::{ChatOptions, ErrorDetail, FunctionCall, Message, Tool, ToolChoice};
 
-use super::native::Outline;
+use super::history::skeleton;
+use super::native::{Layout, Outline};
 use super::reader::ReplyReader;
 use super::template::{Applied, Inputs};
 use super::{ChatFormat, generic};
 use crate::grammar::{CallLimits, Id, Node, Peg, Recognizer, State, tag};
-use crate::schema::{Compiler, Layout, Schema};
+use crate::schema::{Compiler, Order, Schema};
 
 pub(crate) struct Syntax {
     peg: Peg,
@@ -38,7 +39,7 @@ impl Syntax {
         let is_required = options.tool_choice == ToolChoice::Required;
         let must_write = is_required || answer.is_some();
 
-        let messages = format.adapt(&Vec::from_iter(messages.iter().map(skeleton)), &[]);
+        let messages = format.adapt(&skeleton(messages), &[]);
         let inputs = Inputs {
             may_think: thinking.is_on(),
             variables: Some(&thinking.variables),
@@ -48,13 +49,15 @@ impl Syntax {
         let base = Base { plain: &plain, is_bare: !abilities.thinks && abilities.native_calls.is_none() };
         let mut mapper = plain.mapper;
         let mut with_calls = || -> Result<Peg, ErrorDetail> {
-            if abilities.native_calls.is_none() {
+            let Some(layout) = abilities.native_calls else {
                 let names = Vec::from_iter(tools.iter().map(|(name, _)| name.as_str()));
                 mapper = generic::MAPPER;
                 return Ok(base.around(|peg| generic::reply(peg, &names, must_write)));
-            }
-            let (outline, tool_choice) =
-                (Outline::of(&tools), if must_write { ToolChoice::Required } else { ToolChoice::Auto });
+            };
+            let (outline, tool_choice) = (
+                Outline::of(&tools, layout),
+                if must_write { ToolChoice::Required } else { ToolChoice::Auto },
+            );
             let applied = format.apply(Inputs { tools: &outline.tools, tool_choice, ..inputs })?;
             let mut peg = applied.peg();
             outline.finish(&mut peg);
@@ -118,7 +121,7 @@ impl Syntax {
         self.is_constrained().then_some(())?;
         let names = Vec::from_iter(self.tools.iter().map(|(name, _)| name.as_str()));
         let schemas = self.tools.iter().map(|(_, schema)| schema).chain(&self.answer);
-        let matchers = schemas.map(|schema| schema.matcher.clone()).collect();
+        let matchers = schemas.map(Schema::matcher).collect();
         let mut recognizer = Recognizer::new(&self.peg, &names, matchers, self.calls, self.must_write);
         let start = recognizer.start();
         recognizer.after_text(&start, self.generation_prompt.as_bytes()).map(|state| (recognizer, state))
@@ -183,21 +186,6 @@ fn answer_in_json(peg: &mut Peg) -> Id {
     peg.tagged(tag::CONTENT, json)
 }
 
-/// Only the shape of a conversation decides how the reply begins.
-fn skeleton(message: &Message) -> Message {
-    let short = |text: &str| if text.is_empty() { String::new() } else { "x".into() };
-    let mut calls = message.tool_calls.clone();
-    calls.iter_mut().for_each(|call| call.function.arguments = "{}".into());
-    Message {
-        role: message.role,
-        content: short(&message.content),
-        name: message.name.clone(),
-        reasoning_content: message.reasoning_content.as_deref().map(short),
-        tool_calls: calls,
-        tool_call_id: message.tool_call_id.clone(),
-    }
-}
-
 type Compiled = (Vec<(String, Schema)>, Option<Schema>);
 
 fn compile(
@@ -214,8 +202,8 @@ fn compile(
     for (index, tool) in options.tools.iter().enumerate().filter(|_| is_shown) {
         let function = &tool.function;
         if options.allowed_tools.as_ref().is_none_or(|allowed| allowed.contains(&function.name)) {
-            let schema =
-                compiler.arguments(&function.parameters, function.strict, native.unwrap_or(Layout::Declared));
+            let order = if native == Some(Layout::Sorted) { Order::Any } else { Order::Declared };
+            let schema = compiler.arguments(&function.parameters, function.strict, order);
             let (param, subject) = (
                 format!("tools[{index}].function.parameters"),
                 format!("the schema of the tool `{}`", function.name),
@@ -226,7 +214,8 @@ fn compile(
             ));
         }
     }
-    let answer = options.json_schema.as_ref().map(|schema| compiler.answer(schema)).transpose();
+    let order = if options.is_schema_strict { Order::Declared } else { Order::Any };
+    let answer = options.json_schema.as_ref().map(|schema| compiler.answer(schema, order)).transpose();
     Ok((
         tools,
         answer

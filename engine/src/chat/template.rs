@@ -1,5 +1,7 @@
 //! A chat template, applied to typed inputs.
 
+use std::time::{Duration, Instant};
+
 use numaserve_llama::{ChatTemplate, LlamaError};
 use numaserve_protocol::{Message, Tool, ToolChoice};
 use serde::Deserialize;
@@ -7,6 +9,14 @@ use serde_json::json;
 
 use crate::grammar::{Node, Peg, tag};
 use crate::schema::{Object, fill_in_items, flatten};
+
+/// Some templates loop over the whole conversation for each message.
+pub(crate) const MOST_RENDERING_TIME: Duration = Duration::from_secs(5);
+
+pub(super) enum NotApplied {
+    Refused(LlamaError),
+    TooSlow,
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Inputs<'a> {
@@ -18,6 +28,8 @@ pub(super) struct Inputs<'a> {
     pub has_format: bool,
     pub may_think: bool,
     pub variables: Option<&'a Object>,
+    /// The rest of what comes back may then be wrong.
+    pub wants_only_prompt: bool,
 }
 
 impl<'a> Inputs<'a> {
@@ -29,6 +41,7 @@ impl<'a> Inputs<'a> {
             has_format: false,
             may_think: true,
             variables: None,
+            wants_only_prompt: false,
         }
     }
 }
@@ -66,7 +79,8 @@ fn tag_calls(peg: &mut Peg) {
     }
 }
 
-pub(super) fn apply(template: &ChatTemplate, inputs: Inputs) -> Result<Applied, LlamaError> {
+pub(super) fn apply(template: &ChatTemplate, inputs: Inputs) -> Result<Applied, NotApplied> {
+    let deadline = Instant::now() + MOST_RENDERING_TIME;
     let with_schemas = |rewrite: fn(&mut Object)| {
         let mut tools = inputs.tools.to_vec();
         tools.iter_mut().for_each(|tool| rewrite(&mut tool.function.parameters));
@@ -77,13 +91,19 @@ pub(super) fn apply(template: &ChatTemplate, inputs: Inputs) -> Result<Applied, 
             "json_schema": if inputs.has_format { r#"{"type": "object"}"# } else { "" },
             "enable_thinking": inputs.may_think,
             "variables": inputs.variables.unwrap_or(&Object::new()),
+            "wants_only_prompt": inputs.wants_only_prompt,
         });
-        template.apply(&inputs.to_string())
+        // With a margin for the rounding to milliseconds.
+        template.apply(&inputs.to_string(), deadline + Duration::from_millis(1) - Instant::now())
     };
     // Templates that look into a schema fail on many that are valid.
-    let applied = with_schemas(|_| {}).or_else(|error| match inputs.tools {
-        [] => Err(error),
-        _ => with_schemas(fill_in_items).or_else(|_| with_schemas(flatten)),
+    let plainer: &[fn(&mut Object)] = if inputs.tools.is_empty() { &[] } else { &[fill_in_items, flatten] };
+    let applied = plainer.iter().fold(with_schemas(|_| {}), |applied, &rewrite| match applied {
+        Err(_) if Instant::now() < deadline => with_schemas(rewrite),
+        applied => applied,
+    });
+    let applied = applied.map_err(|error| {
+        if Instant::now() < deadline { NotApplied::Refused(error) } else { NotApplied::TooSlow }
     })?;
     Ok(serde_json::from_str(&applied).expect("the shim gives every field"))
 }

@@ -8,8 +8,7 @@ mod link;
 mod relay;
 mod request;
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -18,7 +17,7 @@ use std::sync::{Arc, mpsc};
 
 use numaserve_llama::Model;
 use numaserve_protocol::runtime::{Help, set_environment};
-use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec};
+use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec, unguessable_digits};
 
 use crate::chat::ChatFormat;
 use crate::prompt::PromptReader;
@@ -84,9 +83,7 @@ fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<StartError, St
 
 /// Gives a free port, unless the runtime can listen on a Unix socket. Any user can reach a port: hence the key.
 fn prepare(spec: &WorkerSpec, files: &Files, help: &Help) -> io::Result<Option<u16>> {
-    let mut random = [0; 16];
-    File::open("/dev/urandom")?.read_exact(&mut random)?;
-    std::fs::write(&files.key, format!("{:032x}", u128::from_le_bytes(random)))?;
+    std::fs::write(&files.key, unguessable_digits())?;
     std::fs::write(&files.template, spec.chat.template.as_deref().unwrap_or_default())?;
     drop(std::fs::remove_file(&files.socket));
     let free_port = || Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port());
@@ -107,7 +104,7 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     let catalog = Identity::of_files(&spec.model_files).and_then(|identity| Catalog::new(identity, None));
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
     let mut reader = PromptReader::new(model, Arc::clone(&format), spec.context);
-    reader.is_for_runtime = true;
+    (reader.is_for_runtime, reader.defaults) = (true, spec.defaults);
     let cpu_ticks = move || {
         let stat =
             procfs::process::Process::new(running.pid.cast_signed()).and_then(|process| process.stat());

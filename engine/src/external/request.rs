@@ -3,7 +3,7 @@
 use numaserve_protocol::{ErrorDetail, Generation, Prompt, Tool, ToolChoice};
 use serde_json::{Value, json};
 
-use crate::chat::ChatFormat;
+use crate::chat::{ChatFormat, with_schema_shown};
 
 /// `has_control` says whether a text spells a control token.
 pub(crate) fn refuse_what_is_lost(
@@ -55,7 +55,7 @@ pub(super) fn body(request: &Generation, tokens: &[i32], format: &ChatFormat) ->
         body["prompt"] = json!(tokens);
         return Ok(body);
     };
-    body["messages"] = json!(format.adapt(messages, &[]));
+    body["messages"] = json!(format.adapt(&with_schema_shown(messages, chat), &[]));
     body["chat_template_kwargs"] = format.for_runtime(chat)?.variables.into();
     // A runtime knows no choice by name, and ignores one in silence.
     let is_allowed =

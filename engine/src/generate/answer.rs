@@ -1,7 +1,7 @@
 //! One of a request's answers, a token at a time.
 
 use numaserve_llama::{Model, Token};
-use numaserve_protocol::{ChunkChoice, ErrorDetail, FinishReason, Generation, Logprobs};
+use numaserve_protocol::{ChunkChoice, ErrorDetail, FinishReason, Generation};
 
 use super::logprobs::Odds;
 use crate::chat::{Ending, ReplyReader, Syntax};
@@ -69,13 +69,17 @@ impl<'a> Answer<'a> {
         let odds = self.request.top_logprobs.map(|count| Odds::of(logits, count));
         let token = self.draw(logits)?.filter(|&token| !model.ends_generation(token));
         self.tokens += 1;
-        let logprobs =
-            odds.zip(token).map(|(odds, token)| Logprobs { content: vec![odds.describe(token, model)] });
+        let logprobs = odds.zip(token).map(|(odds, token)| odds.describe(token, model));
 
         let piece = token.map(|token| model.piece(token, markers.contains(&token))).unwrap_or_default();
         let released = self.text.push(&piece, token.is_none() || self.tokens >= limit);
         let ending = match token {
-            Some(_) if !released.stopped => (self.tokens >= limit).then_some(Ending::Cut),
+            Some(_) if !released.stopped && self.tokens < limit => None,
+            Some(_)
+                if !released.stopped && !self.constraint.as_mut().is_some_and(Constraint::is_complete) =>
+            {
+                Some(Ending::Cut)
+            }
             _ => Some(Ending::Whole),
         };
         let (delta, text) = match &mut self.reader {
@@ -94,7 +98,7 @@ impl<'a> Answer<'a> {
             logprobs,
             finish_reason,
             stop_string,
-            vector: None,
+            ..ChunkChoice::default()
         };
         let has_news = choice.has_output() || finish_reason.is_some();
         Ok((token.filter(|_| finish_reason.is_none()), has_news.then_some(choice)))

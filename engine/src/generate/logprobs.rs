@@ -1,7 +1,7 @@
 //! The model's own probabilities, before any bias, penalty, temperature or grammar.
 
 use numaserve_llama::{Model, Token};
-use numaserve_protocol::{DrawnToken, Logprob};
+use numaserve_protocol::Logprobs;
 
 use crate::sampler::largest;
 
@@ -24,13 +24,13 @@ impl Odds {
         Self { logits: logits.to_vec(), log_total: f64::from(top) + total.ln(), likeliest }
     }
 
-    pub(super) fn describe(&self, token: Token, model: &Model) -> DrawnToken {
+    pub(super) fn describe(&self, token: Token, model: &Model) -> Logprobs {
         let logprob = |index: usize| {
             let bytes = model.piece(Token::try_from(index).expect("a vocabulary's ids are tokens"), true);
-            let logprob = (f64::from(self.logits[index]) - self.log_total).max(LEAST);
-            Logprob { token: String::from_utf8_lossy(&bytes).into(), bytes, logprob }
+            #[expect(clippy::cast_possible_truncation, reason = "the logits had no more digits")]
+            (bytes, (f64::from(self.logits[index]) - self.log_total).max(LEAST) as f32)
         };
-        let drawn = logprob(token.cast_unsigned() as usize);
-        DrawnToken { drawn, top_logprobs: self.likeliest.iter().copied().map(logprob).collect() }
+        let tokens = std::iter::once(token.cast_unsigned() as usize).chain(self.likeliest.iter().copied());
+        Logprobs::new(&Vec::from_iter(tokens.map(logprob)))
     }
 }

@@ -112,7 +112,8 @@ impl<'model> Generator<'model> {
                 let show = |context: &mut Context, index: usize| -> Result<(), Failure> {
                     let projector = self.projector.as_ref().expect("the prompt was read with one");
                     let image = picture::decode(index, &request.images.files[index])?;
-                    Ok(context.decode_image(projector, image.dimensions().into(), &image, cancel)?)
+                    let sides = projector.fitted(image.dimensions().into()).map_err(DecodeError::from)?;
+                    Ok(context.decode_image(projector, sides, &picture::scaled(image, sides), cancel)?)
                 };
                 (0, self.sequence.prefill_with_images(prompt, cancel, show)?)
             };

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) type Id = usize;
 
+/// Our own rule, for the name of an argument that the schema allows but does not declare.
+pub(crate) const UNNAMED_ARGUMENT: &str = "unnamed-argument";
+
 /// What llama.cpp builds a message from.
 pub(crate) mod tag {
     pub const REASONING: &str = "reasoning";

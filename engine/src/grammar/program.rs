@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::lookahead::{Claim, Lookahead, Texts};
-use super::peg::{Id, Node, Peg, tag};
+use super::peg::{Id, Node, Peg, UNNAMED_ARGUMENT, tag};
 
 /// So that no model can fill its answer with blanks.
 const MOST_SPACES: usize = 32;
@@ -68,10 +68,12 @@ pub(super) enum Op {
         is_call: bool,
     },
     Write(&'static [u8]),
-    /// Writes a member's quoted name, and what must come around it.
+    /// Writes what must come before a member, and then this much of it.
     Key(String),
     /// Another member could come, if a JSON is open.
     HasMoreKeys,
+    /// The next value could be a string, if a JSON is open.
+    TakesString,
     /// Ends the JSON, if one is open.
     Close,
     Descend,
@@ -134,6 +136,13 @@ impl Compiler<'_> {
             node @ Node::Chars { min_count, max_count, .. } => {
                 let byte = self.byte(|byte| is_in_class(node, byte), role);
                 self.repeat(byte, count(*min_count).unwrap_or(0), count(*max_count))
+            }
+            // A call's id. No schema checks it, and the parser would fail on a bad escape.
+            Node::String { delimiter } if role == Role::Markup => {
+                let is_plain =
+                    |byte: u8| byte.is_ascii_graphic() && char::from(byte) != *delimiter && byte != b'\\';
+                let plain = self.byte(is_plain, role);
+                self.repeat(plain, 0, None)
             }
             Node::String { delimiter } => {
                 let plain = self.byte(|byte| char::from(byte) != *delimiter && byte != b'\\', role);
@@ -220,8 +229,19 @@ impl Compiler<'_> {
             }
             tag::ARGUMENTS => self.between([], child, Role::Json, [Op::Close]),
             tag::ARGUMENT => {
-                let name = peg.tagged_text(child, tag::ARGUMENT_NAME).unwrap_or_default();
-                self.between([Op::Key(serde_json::json!(name).to_string())], child, Role::Markup, [])
+                let is_unnamed =
+                    |node: &Node| matches!(node, Node::Rule { name, .. } if name == UNNAMED_ARGUMENT);
+                if peg.find(child, is_unnamed).is_some() {
+                    return self.between([Op::Key("\"".into())], child, Role::Markup, []);
+                }
+                let key =
+                    Op::Key(format!("{}:", serde_json::json!(peg.tagged_text(child, tag::ARGUMENT_NAME))));
+                // DeepSeek's markup says that it is a string before the value begins.
+                if peg.has_tag(child, tag::STRING_VALUE) && !peg.has_tag(child, tag::JSON_VALUE) {
+                    self.between([key, Op::TakesString], child, Role::Markup, [])
+                } else {
+                    self.between([key], child, Role::Markup, [])
+                }
             }
             // The blank ends a number.
             tag::JSON_VALUE => self.between([], child, Role::Json, [Op::Write(b" ")]),
@@ -230,10 +250,11 @@ impl Compiler<'_> {
         }
     }
 
-    /// Gemma's values are JSON but for their quotes.
+    /// Gemma's values, and the name of an undeclared argument, are JSON but for their quotes.
     fn rule(&mut self, name: &str, child: Id, role: Role) -> OpId {
         let quote = || [Op::Write(b"\"")];
         match name {
+            UNNAMED_ARGUMENT => self.between([], child, Role::StringText, [Op::Write(b"\":")]),
             "gemma4-string" => self.between(quote(), child, Role::Markup, []),
             "gemma4-string-content" => self.between([], child, Role::StringText, quote()),
             "gemma4-dict-key-name" => self.between(quote(), child, Role::StringText, quote()),

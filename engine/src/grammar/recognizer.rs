@@ -2,13 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use llguidance::Matcher;
 use numaserve_protocol::MOST_NESTING;
 
 use super::Peg;
-use super::json_prefix::{Prefix, Prefixes};
 use super::lookahead::Lookahead;
 use super::program::{Needs, Op, OpId, Program, Role};
+use crate::schema::{JsonMatcher, Prefix};
 
 /// What is left to do: an op from some point on, and then `rest`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -62,7 +61,7 @@ pub(crate) struct Recognizer {
 
 /// All that changes while the program is followed.
 struct Walk {
-    schemas: Vec<Prefixes>,
+    schemas: Vec<JsonMatcher>,
     /// The index that the answer's schema has, if there is one.
     answer: usize,
     calls: CallLimits,
@@ -85,12 +84,12 @@ impl Recognizer {
     pub(crate) fn new(
         peg: &Peg,
         tools: &[&str],
-        schemas: Vec<Matcher>,
+        schemas: Vec<JsonMatcher>,
         calls: CallLimits,
         must_write: bool,
     ) -> Self {
         let walk = Walk {
-            schemas: schemas.into_iter().map(Prefixes::new).collect(),
+            schemas,
             answer: tools.len(),
             calls,
             must_write,
@@ -157,6 +156,23 @@ impl Recognizer {
     pub(crate) fn can_end(&mut self, state: &State) -> bool {
         self.advance(state, None);
         !self.walk.taken.is_empty()
+    }
+
+    /// Whether a call or a formatted answer is whole, and nothing that matters could follow. Where another call
+    /// could, it is enough that the model `is_stalling`.
+    pub(crate) fn is_complete(&mut self, state: &State, is_stalling: bool) -> bool {
+        self.advance(state, None);
+        match self
+            .walk
+            .taken
+            .iter()
+            .find(|(_, thread)| thread.has_written)
+            .map(|(_, thread)| thread.has_called)
+        {
+            None => false,
+            Some(true) => is_stalling || self.walk.calls == CallLimits::One,
+            Some(false) => is_stalling || (b'!'..=u8::MAX).all(|byte| self.after(state, byte).is_none()),
+        }
     }
 
     fn advance(&mut self, state: &State, next: Option<u8>) {
@@ -265,14 +281,19 @@ impl Walk {
                 }
             }
             Op::Write(text) => self.writing(&[text], |walk| walk.resume(program, rest, thread)),
-            Op::Key(name) => {
+            Op::Key(start) => {
                 let before = if thread.json.as_ref().is_some_and(|json| json.has_keys) { b"," } else { b"{" };
                 let thread = changed(&|thread| thread.json.iter_mut().for_each(|json| json.has_keys = true));
-                self.writing(&[before, name.as_bytes(), b":"], |walk| walk.resume(program, rest, &thread));
+                self.writing(&[before, start.as_bytes()], |walk| walk.resume(program, rest, &thread));
             }
-            Op::HasMoreKeys => {
+            op @ (Op::HasMoreKeys | Op::TakesString) => {
                 let fits = |json: &OpenJson| {
-                    let start = [&self.unchecked[..], if json.has_keys { b",\"" } else { b"{\"" }].concat();
+                    let next: &[u8] = match op {
+                        Op::TakesString => b"\"",
+                        _ if json.has_keys => b",\"",
+                        _ => b"{\"",
+                    };
+                    let start = [&self.unchecked[..], next].concat();
                     self.schemas[json.schema].extend(&json.written, &start).is_some()
                 };
                 if thread.json.as_ref().is_none_or(fits) {

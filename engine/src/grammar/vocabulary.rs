@@ -52,6 +52,7 @@ pub(crate) struct Constraint<'a> {
     state: State,
     /// The tokens of reasoning that may still come.
     budget: Option<usize>,
+    trailing_blanks: usize,
 }
 
 impl<'a> Constraint<'a> {
@@ -61,11 +62,17 @@ impl<'a> Constraint<'a> {
         (recognizer, state): (Recognizer, State),
         budget: Option<usize>,
     ) -> Self {
-        Self { vocabulary, markers, recognizer, state, budget }
+        Self { vocabulary, markers, recognizer, state, budget, trailing_blanks: 0 }
     }
 
     pub(crate) fn can_end(&mut self) -> bool {
         self.recognizer.can_end(&self.state)
+    }
+
+    /// Whether the reply would lose nothing by ending here.
+    pub(crate) fn is_complete(&mut self) -> bool {
+        const MOST_BLANKS_BETWEEN_CALLS: usize = 2;
+        self.recognizer.is_complete(&self.state, self.trailing_blanks > MOST_BLANKS_BETWEEN_CALLS)
     }
 
     /// `None` if every token that could come is banned.
@@ -109,6 +116,8 @@ impl<'a> Constraint<'a> {
         }
         let Some(state) = state else { return false };
         self.state = state;
+        let earlier = if piece.trim_ascii().is_empty() { self.trailing_blanks } else { 0 };
+        self.trailing_blanks = earlier + piece.len() - piece.trim_ascii_end().len();
         self.budget = self.budget.map(|budget| budget.saturating_sub(is_thinking.into()));
         true
     }

@@ -57,7 +57,7 @@ pub(super) fn footprints(
 
     let checkpoint = if generates { checkpoint_bytes(models)? } else { 0 };
     let images = models
-        .with_projector(Projector::bytes)?
+        .with_projector(|path| Projector::bytes(path, engine.batch_tokens))?
         .and_then(Result::ok)
         .map_or(0, |bytes| bytes + IMAGE_DECODING_BYTES);
     let (processes, checkpoints) = match engine.runtime {

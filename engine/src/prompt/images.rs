@@ -48,9 +48,11 @@ impl PromptReader {
             };
             return Err(picture::refused(index, format_args!("cannot be seen: {problem}")));
         };
+        let _alone = self.decoding_image.lock().expect("a panic ends the process");
         let sides = picture::decode(index, file)?.dimensions().into();
         projector
-            .tokens(sides)
+            .fitted(sides)
+            .and_then(|sides| projector.tokens(sides))
             .map_err(|error| picture::refused(index, format_args!("cannot be used: {error}")))
     }
 }

@@ -1,7 +1,7 @@
 //! The inputs of an encoder, as tokens one after another.
 
 use numaserve_llama::{Purpose, Token};
-use numaserve_protocol::{ErrorDetail, MOST_INPUT_TOKENS, Prompt, Text, TokenizedPrompt};
+use numaserve_protocol::{ErrorDetail, MOST_INPUT_TOKENS, Prompt, Text, TokenIds, TokenizedPrompt};
 
 use super::PromptReader;
 
@@ -19,13 +19,20 @@ impl PromptReader {
         Err(ErrorDetail::invalid(message).with_param("model").with_code("wrong_kind_of_model"))
     }
 
-    /// Token ids are taken as they are, with nothing put around them.
+    /// The model's own ids are taken as they are, with nothing put around them.
     pub(super) fn read_inputs(&self, inputs: &[Text]) -> Result<TokenizedPrompt, ErrorDetail> {
+        let ids = self.ids.as_ref().expect("its purpose was checked");
+        let token_ids = ids.reading(inputs, self.defaults.token_ids)?;
         let read = |(index, input): (usize, &Text)| match input {
             Text::String(text) => self.tokenize_input(text, &format!("input[{index}]")),
+            Text::Tokens(tokens) if token_ids == Some(TokenIds::Cl100k) && !tokens.is_empty() => self
+                .tokenize_input(
+                    &ids.text_of_cl100k(tokens, self.most_input_bytes())?,
+                    &format!("input[{index}]"),
+                ),
             Text::Tokens(tokens) => self.known_tokens(tokens),
         };
-        self.join("input", inputs.iter().enumerate().map(read))
+        Ok(TokenizedPrompt { token_ids, ..self.join("input", inputs.iter().enumerate().map(read))? })
     }
 
     /// The prompt's `opening` is the length of the query.
@@ -48,15 +55,27 @@ impl PromptReader {
         })
     }
 
+    /// Spaces and unknown words take few tokens, so this bound on the work is a loose one.
+    fn most_input_bytes(&self) -> usize {
+        const LARGEST_REQUEST: usize = 16 << 20;
+        (4 * self.context * self.longest_token).min(LARGEST_REQUEST)
+    }
+
     fn tokenize_input(&self, text: &str, param: &str) -> Result<Vec<Token>, ErrorDetail> {
-        // Spaces and unknown words take few tokens, so this bound on the work is a loose one.
-        if text.len() > 4 * self.context * self.longest_token {
-            return Err(self.input_too_long(param, &format!("{} bytes", text.len())));
+        let tokenize = |text: &str, is_framed| {
+            self.model.tokenize(text, is_framed, false).map_err(|error| {
+                ErrorDetail::invalid(format!("`{param}` cannot be tokenized ({error})")).with_param(param)
+            })
+        };
+        if text.len() > self.most_input_bytes() {
+            return Err(self.input_too_long(param, &format!("at least {} bytes", text.len())));
         }
-        let tokens = self.model.tokenize(text, true, false);
-        tokens.map_err(|error| {
-            ErrorDetail::invalid(format!("`{param}` cannot be tokenized ({error})")).with_param(param)
-        })
+        match self.fewest_tokens(&[text], |piece| tokenize(piece, false))? {
+            fewest if fewest > self.context => {
+                Err(self.input_too_long(param, &format!("at least {fewest} tokens")))
+            }
+            _ => tokenize(text, true),
+        }
     }
 
     fn join(

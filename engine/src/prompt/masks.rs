@@ -2,7 +2,7 @@
 //! a mark that no client can guess, and put back as plain text afterwards.
 
 use aho_corasick::AhoCorasick;
-use numaserve_protocol::{ChatOptions, ErrorDetail, Message, Role, is_nested_too_deep};
+use numaserve_protocol::{ChatOptions, ErrorDetail, Message, Role, is_nested_too_deep, unguessable_digits};
 use serde_json::Value;
 
 use crate::schema::Object;
@@ -23,7 +23,7 @@ pub(super) struct Masks<'a> {
 
 impl<'a> Masks<'a> {
     pub(super) fn new(spellings: &'a Spellings) -> Self {
-        Self { spellings, mark: format!("z{:032x}z", fastrand::u128(..)), hidden: Vec::new() }
+        Self { spellings, mark: format!("z{}z", unguessable_digits()), hidden: Vec::new() }
     }
 
     pub(super) fn hide_in_message(&mut self, message: &Message) -> Result<Message, ErrorDetail> {
@@ -65,6 +65,7 @@ impl<'a> Masks<'a> {
             self.hide(&self.spellings.markup, &mut tool.function.description);
             self.hide_in_object(&mut tool.function.parameters);
         }
+        options.json_schema.iter_mut().for_each(|schema| self.hide_in_object(schema));
         self.hide_in_object(&mut options.reasoning.chat_template_kwargs);
         options
     }

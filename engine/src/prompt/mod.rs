@@ -1,26 +1,29 @@
 //! Turns a request into tokens, or says what is wrong with it.
 
 mod convert;
+mod departures;
+mod foreign_ids;
 mod images;
 mod inputs;
 mod masks;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use numaserve_llama::{Model, Projector, Token};
+use numaserve_llama::{Model, Projector, Purpose, Token};
 use numaserve_protocol::{
-    ChatOptions, ErrorDetail, Generation, Images, Message, Prompt, Role, Text, TokenizedPrompt, ToolCall,
+    ChatOptions, ErrorDetail, Generation, Images, Message, Part, Prompt, RequestDefaults, Text,
+    TokenizedPrompt, ToolCall,
 };
 
 use crate::chat::ChatFormat;
 use crate::external::refuse_what_is_lost;
+use foreign_ids::IdReader;
 use masks::{Masks, Spellings};
 
 /// Text that is added to a raw prompt can change how its end is tokenized.
 const UNSETTLED_TOKENS: usize = 8;
-/// No message begins with it.
-const PROBE: &str = "\u{e001}";
 
 pub(crate) struct PromptReader {
     model: Arc<Model>,
@@ -29,6 +32,11 @@ pub(crate) struct PromptReader {
     /// Those of control tokens, and of all others that are cut out of a text before the rest is tokenized.
     special_spellings: AhoCorasick,
     longest_token: usize,
+    /// An embedding model has one.
+    ids: Option<IdReader>,
+    /// The plan has room for one image that is being read.
+    decoding_image: Mutex<()>,
+    pub defaults: RequestDefaults,
     pub context: usize,
     pub is_for_runtime: bool,
     pub projector: Option<Arc<Projector>>,
@@ -58,6 +66,9 @@ impl PromptReader {
             },
             special_spellings: spellings(&|_, _| true),
             longest_token: tokens().map(|token| model.piece(token, true).len()).fold(1, usize::max),
+            ids: (model.purpose() == Purpose::Embed).then(|| IdReader::new(&model)),
+            decoding_image: Mutex::default(),
+            defaults: RequestDefaults::default(),
             model,
             format,
             context,
@@ -88,12 +99,14 @@ impl PromptReader {
         let tokens = match text {
             Text::String(text) => {
                 self.check_bytes(text.len())?;
+                self.check_pieces(&[text])?;
                 self.tokenize(text, true, true)?
             }
             Text::Tokens(tokens) => self.known_tokens(tokens)?,
         };
         self.check_length(&tokens)?;
-        Ok(TokenizedPrompt { opening: 0, turns: vec![tokens.len().saturating_sub(UNSETTLED_TOKENS)], tokens })
+        let turns = vec![tokens.len().saturating_sub(UNSETTLED_TOKENS)];
+        Ok(TokenizedPrompt { tokens, turns, ..TokenizedPrompt::default() })
     }
 
     fn known_tokens(&self, tokens: &[Token]) -> Result<Vec<Token>, ErrorDetail> {
@@ -107,6 +120,7 @@ impl PromptReader {
         options: &ChatOptions,
         images: &Images,
     ) -> Result<TokenizedPrompt, ErrorDetail> {
+        let started = Instant::now();
         let bytes = |message: &Message| {
             // Each call and each message takes a token at the least.
             let call = |call: &ToolCall| {
@@ -133,32 +147,28 @@ impl PromptReader {
         let options = masks.hide_in_options(options);
         let rendered = self.format.render(&messages, &options)?;
         self.check_bytes(rendered.len() - masks.bytes_in(&rendered))?;
+        let as_typed = masks.reveal(&rendered).map(|pieces| pieces.concat());
+        let texts =
+            images.parts(as_typed.as_ref().unwrap_or(&rendered)).into_iter().filter_map(|part| match part {
+                Part::Text(text) => Some(text),
+                Part::Image(_) => None,
+            });
+        self.check_pieces(&Vec::from_iter(texts))?;
         if !images.files.is_empty() {
             return self.read_with_images(&rendered, images, &masks);
         }
         let tokens = self.tokenize_masked(&rendered, true, &masks)?;
         self.check_length(&tokens)?;
-
-        // Where later prompts depart is found by rendering some: a template may rewrite earlier turns.
-        let departure = |kept: &[Message], probes: &[Message]| {
-            let other = self.format.render(&[kept, probes].concat(), &options).ok()?;
-            let mut pairs = rendered.char_indices().zip(other.chars());
-            Some(pairs.find(|((_, own), other)| own != other).map_or(rendered.len(), |((at, _), _)| at))
-        };
-        let [user, assistant] = [Role::User, Role::Assistant].map(|role| Message::new(role, PROBE));
-        let system = messages.iter().take_while(|message| message.role == Role::System).count();
-        let opening = departure(&messages[..system], std::slice::from_ref(&user)).and_then(|at| {
+        let departures = departures::find(&self.format, &messages, &options, &rendered, started);
+        let opening = departures.opening.and_then(|at| {
             let start = self.tokenize_masked(&rendered[..at], true, &masks).ok()?;
             Some(start.iter().zip(&tokens).take_while(|(a, b)| a == b).count())
         });
-        let (last, before_last) = messages.split_last().expect("the router refuses an empty chat");
-        let edited = Message { content: PROBE.into(), ..last.clone() };
-        let turns = [departure(before_last, &[edited]), departure(&messages, &[assistant, user])];
-        let turns = turns.into_iter().flatten().filter_map(|at| {
+        let turns = departures.turns.into_iter().filter_map(|at| {
             let after = self.tokenize_masked(&rendered[at..], false, &masks).ok()?.len();
             tokens.len().checked_sub(after.max(1))
         });
-        Ok(TokenizedPrompt { opening: opening.unwrap_or(0), turns: turns.collect(), tokens })
+        Ok(TokenizedPrompt { opening: opening.unwrap_or(0), turns: turns.collect(), tokens, token_ids: None })
     }
 
     fn tokenize_masked(&self, text: &str, add_start: bool, masks: &Masks) -> Result<Vec<Token>, ErrorDetail> {
@@ -205,7 +215,40 @@ impl PromptReader {
 
     /// Refuses, without tokenizing it, text that cannot fit however it is cut.
     fn check_bytes(&self, bytes: usize) -> Result<(), ErrorDetail> {
-        let fewest = bytes / self.longest_token;
+        self.check_fewest(bytes / self.longest_token)
+    }
+
+    /// Refuses long texts as soon as their tokens cannot fit.
+    fn check_pieces(&self, texts: &[&str]) -> Result<(), ErrorDetail> {
+        self.check_fewest(self.fewest_tokens(texts, |piece| self.tokenize(piece, false, true))?)
+    }
+
+    /// Counts a piece at a time, and stops once the context is full.
+    fn fewest_tokens(
+        &self,
+        texts: &[&str],
+        tokenize: impl Fn(&str) -> Result<Vec<Token>, ErrorDetail>,
+    ) -> Result<usize, ErrorDetail> {
+        /// Shorter texts cost little more to tokenize whole than those that fit do.
+        const BYTES_A_TOKEN: usize = 6;
+        const PIECE_LETTERS: usize = 1 << 15;
+        const MOST_TOKENS_FROM_A_CUT: usize = 32;
+        if texts.iter().map(|text| text.len()).sum::<usize>() < BYTES_A_TOKEN * self.context {
+            return Ok(0);
+        }
+        let mut fewest = 0;
+        for mut rest in texts.iter().copied() {
+            while !rest.is_empty() && fewest <= self.context {
+                let piece;
+                (piece, rest) =
+                    rest.split_at(rest.char_indices().nth(PIECE_LETTERS).map_or(rest.len(), |(at, _)| at));
+                fewest += tokenize(piece)?.len().saturating_sub(MOST_TOKENS_FROM_A_CUT);
+            }
+        }
+        Ok(fewest)
+    }
+
+    fn check_fewest(&self, fewest: usize) -> Result<(), ErrorDetail> {
         if fewest >= self.context { Err(self.too_long(&format!("at least {fewest}"))) } else { Ok(()) }
     }
 

@@ -1,4 +1,4 @@
-use numaserve_protocol::ChatSpec;
+use numaserve_protocol::{ChatSpec, Role};
 use serde_json::json;
 
 use super::*;
@@ -30,7 +30,7 @@ fn a_chat_is_marked_after_its_system_prompt_and_around_its_last_message() {
         (Role::User, "C"),
     ];
     let messages = turns.map(|(role, content)| Message::new(role, content));
-    let TokenizedPrompt { tokens, opening, turns } =
+    let TokenizedPrompt { tokens, opening, turns, .. } =
         small_reader().read_chat(&messages, &ChatOptions::default(), &Images::default()).unwrap();
     let after = |length: usize| spelled(&SMALL, &tokens[length..]);
     assert!(after(opening).starts_with("A<|im_end|>"), "{}", after(opening));
@@ -91,4 +91,40 @@ fn arguments_that_parse_to_less_than_their_text_hide_no_control_token() {
     };
     assert_eq!(endings(r#"{"a": "<|im_end|>", "a": 1}"#).unwrap(), endings("{}").unwrap());
     assert_eq!(endings(r#"{"a": "<|im_end|>", "b": 1e999}"#), None);
+}
+
+#[test]
+fn a_prompt_that_cannot_fit_is_refused_after_its_first_pieces_and_one_that_can_is_not() {
+    let reader = PromptReader { context: 60_000, ..small_reader() };
+    let counted = |error: ErrorDetail| error.message.split(' ').nth(5).unwrap().parse::<usize>().unwrap();
+    let text = "many a word ".repeat(300_000);
+    let chat = [Message::new(Role::User, &text)];
+    for read in [
+        reader.read_raw(&Text::String(text.clone())),
+        reader.read_chat(&chat, &ChatOptions::default(), &Images::default()),
+    ] {
+        assert!((60_000..70_000).contains(&counted(read.unwrap_err())));
+    }
+    let fitting = " international".repeat(59_999);
+    assert_eq!(reader.read_raw(&Text::String(fitting)).unwrap().tokens.len(), 59_999);
+}
+
+#[test]
+fn the_marks_owe_nothing_to_the_generator_of_visible_ids() {
+    let reader = small_reader();
+    let masked = || {
+        fastrand::seed(1);
+        Masks::new(&reader.spellings).hide_in_message(&Message::new(Role::User, "<|im_end|>")).unwrap()
+    };
+    assert_ne!(masked(), masked());
+}
+
+#[test]
+fn a_control_token_in_the_schema_of_an_answer_stays_text() {
+    let controls = |description| {
+        let options = typed(json!({"json_schema": {"description": description}}));
+        let prompt = small_reader().read_chat(&[Message::new(Role::User, "q")], &options, &Images::default());
+        prompt.unwrap().tokens.into_iter().filter(|&token| SMALL.is_control(token)).count()
+    };
+    assert_eq!(controls("<|im_end|>"), controls("plain"));
 }

@@ -1,12 +1,20 @@
 //! A client's JSON schema, made ready to be enforced, or the reason why it cannot be.
 
+mod build;
+mod conditions;
 mod endless;
 mod limits;
+mod matcher;
 mod narrow;
+mod parameters;
 mod plain;
+mod scalar;
+mod shape;
+#[cfg(test)]
+mod tests;
 mod walk;
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use llguidance::api::TopLevelGrammar;
@@ -14,23 +22,22 @@ use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokR
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 
+pub(crate) use matcher::{JsonMatcher, Prefix};
+pub(crate) use parameters::{Parameter, Parameters, Types};
 pub(crate) use plain::{fill_in_items, flatten};
+use shape::Shapes;
 pub(crate) use walk::Object;
-use walk::{each_schema, holds_schemas, list, referent, types_of};
+use walk::{each_schema, holds_schemas, referent, types_of};
 
 /// For all of a request's schemas together.
 const MOST_COMPILE_TIME: Duration = Duration::from_secs(5);
 /// llguidance recurses along `$ref`s. Only the pages that it touches cost memory.
 const COMPILE_STACK_BYTES: usize = 256 << 20;
-/// What a call that names each argument in markup of its own has no way to keep to.
-const ABOUT_ALL_MEMBERS: [&str; 8] =
-    ["allOf", "anyOf", "oneOf", "$ref", "const", "enum", "minProperties", "maxProperties"];
 
 /// Its tokens are the 256 bytes, so it serves any model.
 static FACTORY: LazyLock<ParserFactory> = LazyLock::new(|| {
     let words = Vec::from_iter((0..=u8::MAX).map(|byte| vec![byte]).chain([b"\xff<end>".to_vec()]));
-    let tokens: TokEnv =
-        std::sync::Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(257, 256), &words)));
+    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(257, 256), &words)));
     let mut factory = ParserFactory::new(&tokens, InferenceCapabilities::default(), &[])
         .expect("there are no slices to fail");
     let limits = factory.quiet().limits_mut();
@@ -38,32 +45,26 @@ static FACTORY: LazyLock<ParserFactory> = LazyLock::new(|| {
     factory
 });
 
-/// The order that members must come in, which is the one that the model learned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Layout {
+/// Whether an object whose members are all required must have them in the order of its `properties`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Order {
+    Any,
     Declared,
-    /// Each argument has markup of its own, and the required ones come first.
-    Tagged,
-    Alphabetical,
-}
-
-pub(crate) struct Parameter {
-    pub name: String,
-    pub types: Vec<&'static str>,
-    pub is_required: bool,
 }
 
 pub(crate) struct Schema {
-    pub matcher: Matcher,
-    /// Only for [`Layout::Tagged`].
-    pub parameters: Vec<Parameter>,
+    shapes: Arc<Shapes>,
+    scalars: Vec<Matcher>,
 }
 
 impl Schema {
+    pub(crate) fn matcher(&self) -> JsonMatcher {
+        JsonMatcher::new(Arc::clone(&self.shapes), &self.scalars)
+    }
+
     pub(crate) fn matches(&self, json: &str) -> bool {
-        let (mut matcher, bytes) = (self.matcher.clone(), Vec::from_iter(json.trim().bytes().map(u32::from)));
-        matcher.try_consume_tokens(&bytes).is_ok_and(|taken| taken == bytes.len())
-            && matcher.is_accepting().unwrap_or(false)
+        let mut matcher = self.matcher();
+        matcher.extend(&Prefix::default(), json.as_bytes()).is_some_and(|whole| matcher.is_whole(&whole))
     }
 }
 
@@ -82,20 +83,15 @@ impl Compiler {
         })
     }
 
-    pub(crate) fn answer(&self, schema: &Object) -> Result<Schema, String> {
+    pub(crate) fn answer(&self, schema: &Object, order: Order) -> Result<Schema, String> {
         let mut schema = schema.clone();
         limits::check(&mut schema)?;
         narrow::narrow(&mut schema);
-        Ok(Schema { matcher: self.exactly(&mut schema)?, parameters: Vec::new() })
+        self.exactly(&mut schema, order)
     }
 
     /// Unless it `is_strict`, what cannot be enforced is left out.
-    pub(crate) fn arguments(
-        &self,
-        schema: &Object,
-        is_strict: bool,
-        layout: Layout,
-    ) -> Result<Schema, String> {
+    pub(crate) fn arguments(&self, schema: &Object, is_strict: bool, order: Order) -> Result<Schema, String> {
         let mut schema = schema.clone();
         limits::check(&mut schema)?;
         narrow::inline_root(&mut schema);
@@ -103,29 +99,17 @@ impl Compiler {
             return Err("must be of `type` object".into());
         }
         schema.insert("type".into(), "object".into());
-        if schema.get("properties") == Some(&json!({})) && list(&schema, "required").is_empty() {
-            schema.entry("additionalProperties").or_insert(false.into());
-        }
         narrow::narrow(&mut schema);
-        arrange(&mut schema, is_strict, layout)?;
-        let matcher = if is_strict { self.exactly(&mut schema)? } else { self.nearly(&mut schema)? };
-        let parameter = |(name, one): (&String, &Value)| Parameter {
-            name: name.clone(),
-            types: types_of(one.as_object().unwrap_or(&Object::new()), &schema, &mut 100),
-            is_required: list(&schema, "required").iter().any(|required| required == name),
-        };
-        let properties =
-            schema.get("properties").and_then(Value::as_object).filter(|_| layout == Layout::Tagged);
-        Ok(Schema { matcher, parameters: properties.into_iter().flatten().map(parameter).collect() })
+        if is_strict { self.exactly(&mut schema, order) } else { self.nearly(&mut schema) }
     }
 
-    fn exactly(&self, schema: &mut Object) -> Result<Matcher, String> {
+    fn exactly(&self, schema: &mut Object, order: Order) -> Result<Schema, String> {
         if let Some(place) = endless::remove(schema, self.deadline) {
             return Err(format!(
                 "has `$ref` at {place:.200}, which cannot be enforced (it leads back to itself with no way out)"
             ));
         }
-        self.compile(schema, false)?.or_else(|reason| {
+        self.build(schema, false, order)?.or_else(|reason| {
             Err(match self.remove_unenforceable(schema)?.into_iter().next() {
                 Some(culprit) => culprit,
                 None => format!("cannot be enforced ({reason})"),
@@ -133,14 +117,14 @@ impl Compiler {
         })
     }
 
-    fn nearly(&self, schema: &mut Object) -> Result<Matcher, String> {
+    fn nearly(&self, schema: &mut Object) -> Result<Schema, String> {
         endless::remove(schema, self.deadline);
-        if let Ok(matcher) = self.compile(schema, true)? {
-            return Ok(matcher);
+        if let Ok(built) = self.build(schema, true, Order::Any)? {
+            return Ok(built);
         }
         self.remove_unenforceable(schema)?;
-        if let Ok(matcher) = self.compile(schema, true)? {
-            return Ok(matcher);
+        if let Ok(built) = self.build(schema, true, Order::Any)? {
+            return Ok(built);
         }
         // The fault is in how its parts combine, so only the arguments' names and types are kept.
         let root = schema.clone();
@@ -149,8 +133,27 @@ impl Compiler {
         let properties = properties.map(|(name, one)| (name.clone(), json!({"type": types(one)})));
         schema.retain(|keyword, _| keyword == "type" || keyword == "required");
         schema.insert("properties".into(), Object::from_iter(properties).into());
-        self.compile(schema, true)?
+        self.build(schema, true, Order::Any)?
             .map_err(|reason| format!("is not a schema that any arguments match ({reason})"))
+    }
+
+    /// llguidance judges the whole schema, but matches only its scalars, because it gives members a fixed order.
+    /// The outer error is for running out of time.
+    fn build(
+        &self,
+        schema: &Object,
+        is_lenient: bool,
+        order: Order,
+    ) -> Result<Result<Schema, String>, String> {
+        let scalar = |schema: Object| match self.compile(&schema, is_lenient)? {
+            Err(reason) if reason.starts_with("Unsatisfiable") => Ok(None),
+            compiled => compiled.map(Some),
+        };
+        let built = self.compile(schema, is_lenient)?.and_then(|_| build::shapes(schema, order, &scalar));
+        Ok(built.and_then(|(shapes, scalars)| match shapes.is_possible(shapes.root) {
+            true => Ok(Schema { shapes: shapes.into(), scalars }),
+            false => Err("no value matches it".into()),
+        }))
     }
 
     /// Tries each keyword alone, and gives a complaint for each that it removes.
@@ -201,7 +204,7 @@ impl Compiler {
         let mut schema = schema.clone();
         schema.insert(
             "x-guidance".into(),
-            json!({"lenient": is_lenient, "json_allow_general_unicode_escapes": true}),
+            json!({"lenient": is_lenient, "whitespace_flexible": false, "json_allow_general_unicode_escapes": true}),
         );
         let matcher = Matcher::new(FACTORY.create_parser(TopLevelGrammar::from_json_schema(schema.into())));
         let Some(error) = matcher.get_error() else { return Ok(Ok(matcher)) };
@@ -209,41 +212,4 @@ impl Compiler {
         // What follows a first sentence is advice on llguidance's own options.
         Ok(Err(format!("{:.200}", reason.and_then(|reason| reason.split(". ").next()).unwrap_or_default())))
     }
-}
-
-fn arrange(schema: &mut Object, is_strict: bool, layout: Layout) -> Result<(), String> {
-    match layout {
-        Layout::Declared => {}
-        Layout::Alphabetical => each_schema(schema, "#", &mut |one, _| {
-            if let Some(Value::Object(properties)) = one.get_mut("properties") {
-                properties.sort_keys();
-            }
-        }),
-        Layout::Tagged => {
-            let has_names =
-                schema.get("properties").and_then(Value::as_object).is_some_and(|named| !named.is_empty());
-            let unnamed = ["additionalProperties", "patternProperties"].into_iter();
-            let unnamed = unnamed
-                .filter(|&keyword| !has_names && schema.get(keyword).is_some_and(|value| *value != false));
-            if let Some(keyword) = ABOUT_ALL_MEMBERS
-                .into_iter()
-                .chain(unnamed)
-                .find(|&keyword| is_strict && schema.contains_key(keyword))
-            {
-                return Err(format!(
-                    "has `{keyword}` at #, which this model's way of writing calls cannot keep to"
-                ));
-            }
-            schema.retain(|keyword, _| !ABOUT_ALL_MEMBERS.contains(&keyword.as_str()));
-            let required =
-                Vec::from_iter(list(schema, "required").iter().filter_map(Value::as_str).map(String::from));
-            if let Value::Object(properties) = schema.entry("properties").or_insert(json!({})) {
-                required.iter().for_each(|name| _ = properties.entry(name).or_insert(json!({})));
-                let (first, rest): (Object, Object) =
-                    std::mem::take(properties).into_iter().partition(|(name, _)| required.contains(name));
-                properties.extend(first.into_iter().chain(rest));
-            }
-        }
-    }
-    Ok(())
 }

@@ -19,7 +19,7 @@ const REAL_DAY: &str = concat!(
 const REAL_TIME: &str = "..:..:[0-5][^z]*$";
 
 pub(super) fn narrow(schema: &mut Object) {
-    let (mut tags, mut combines) = (Vec::new(), false);
+    let mut tags = Vec::new();
     each_schema(schema, "#", &mut |one, _| {
         drop_what_asks_nothing(one);
         rewrite_formats(one);
@@ -32,11 +32,6 @@ pub(super) fn narrow(schema: &mut Object) {
             one.insert("anyOf".into(), options);
             tags.push(tag);
         }
-        let has = |keywords: &[&str]| keywords.iter().filter(|&&keyword| one.contains_key(keyword)).count();
-        let parts = has(&["$ref", "anyOf", "oneOf", "const", "enum"]) + list(one, "allOf").len();
-        // Closing the options of a `oneOf` would hide that they overlap.
-        combines |=
-            has(&["oneOf"]) > 0 || parts + has(&["properties", "required", "minProperties"]).min(1) > 1;
     });
     each_schema(schema, "#", &mut |one, _| {
         let Some(Value::Object(properties)) = one.get("properties") else { return };
@@ -46,13 +41,6 @@ pub(super) fn narrow(schema: &mut Object) {
             if !required.contains(tag) {
                 required.push(tag.clone());
             }
-        }
-        // Few who leave it out want members that they did not name, and a small model makes up any that it may.
-        let is_open = ["additionalProperties", "patternProperties", "minProperties"]
-            .iter()
-            .any(|&key| one.contains_key(key));
-        if !combines && !is_open && !properties.is_empty() && required.iter().all(is_declared) {
-            one.insert("additionalProperties".into(), false.into());
         }
         if !required.is_empty() && one.get("required").is_none_or(Value::is_array) {
             one.insert("required".into(), required.into());

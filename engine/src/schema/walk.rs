@@ -39,6 +39,24 @@ pub(super) fn each_schema(schema: &mut Object, place: &str, visit: &mut dyn FnMu
     }
 }
 
+/// The schemas that lie directly in it.
+pub(super) fn inner_schemas(schema: &Object) -> Vec<&Value> {
+    let holders = schema.iter().filter(|(keyword, _)| holds_schemas(keyword));
+    holders
+        .flat_map(|(keyword, value)| match value {
+            Value::Object(named) if NAMED.contains(&keyword.as_str()) => named.values().collect(),
+            Value::Array(list) => list.iter().collect(),
+            one => vec![one],
+        })
+        .collect()
+}
+
+/// `None` if it has no `type`.
+pub(super) fn type_names(schema: &Object) -> Option<impl Iterator<Item = &str>> {
+    let given = schema.get("type")?;
+    Some(given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter().filter_map(Value::as_str))
+}
+
 /// What the schema's `$ref` points at, within `root`.
 pub(super) fn referent<'a>(schema: &Object, root: &'a Object) -> Option<&'a Object> {
     match schema.get("$ref")?.as_str()?.strip_prefix('#')? {
@@ -63,14 +81,8 @@ pub(super) fn types_of(schema: &Object, root: &Object, steps: &mut usize) -> Vec
     let Some(left) = steps.checked_sub(1) else { return types };
     *steps = left;
     let mut keep = |only: Vec<&str>| types.retain(|one| only.contains(one));
-    if let Some(given) = schema.get("type") {
-        let names = given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter();
-        keep(
-            names
-                .filter_map(Value::as_str)
-                .map(|name| if name == "integer" { "number" } else { name })
-                .collect(),
-        );
+    if let Some(names) = type_names(schema) {
+        keep(names.map(|name| if name == "integer" { "number" } else { name }).collect());
     }
     let choices = [schema.get("const").map_or(&[][..], std::slice::from_ref), list(schema, "enum")];
     choices

@@ -34,3 +34,21 @@ fn the_perplexity_is_within_one_percent_of_the_reference_files() {
     println!("perplexity {perplexity:.4}, against {expected}");
     assert!((perplexity / expected - 1.0).abs() < 0.01, "{perplexity} against {expected}");
 }
+
+#[test]
+fn a_published_wordpiece_vocabulary_gives_the_originals_ids_in_every_script() {
+    let model = Model::load_vocabulary(&generated("llama-cpp-models/ggml-vocab-bert-bge.gguf")).unwrap();
+    // From `tokenizers`, with the tokenizer.json of all-MiniLM-L6-v2, which has the same vocabulary.
+    for (text, ids) in [
+        ("사과", &[101, 1461, 30006, 29991, 30012, 102][..]),
+        ("수건", &[101, 1461, 30014, 29991, 30008, 30021, 102]),
+        ("नमस्ते दुनिया", &[101, 1327, 29867, 29874, 29859, 1325, 29863, 29877, 29868, 29876, 102]),
+        ("தமிழ் বাংলা", &[101, 100, 1368, 29914, 29882, 29909, 29914, 102]),
+        ("İstanbul Café 世界!", &[101, 9960, 7668, 1745, 100, 999, 102]),
+        (&"a".repeat(101), &[101, 100, 102]),
+    ] {
+        assert_eq!(model.tokenize(text, true, false).unwrap(), ids, "{text}");
+    }
+    assert!(!model.tokenize("a [SEP] b", false, false).unwrap().contains(&102));
+    assert!(model.tokenize("a [SEP] b", false, true).unwrap().contains(&102));
+}

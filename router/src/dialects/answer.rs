@@ -1,6 +1,6 @@
 //! Cuts a chat's deltas into blocks that open, grow and close one after another.
 
-use numaserve_protocol::{CallDelta, ChunkChoice, Delta, FinishReason};
+use numaserve_protocol::{CallDelta, ChunkChoice, Delta, FinishReason, are_whole};
 
 #[derive(PartialEq)]
 pub(super) enum Kind {
@@ -13,7 +13,7 @@ pub(super) struct Block {
     pub kind: Kind,
     /// A call's is its arguments.
     pub text: String,
-    /// The token limit fell in it.
+    /// The token limit fell in it. A call that it falls in is left out.
     pub is_cut: bool,
 }
 
@@ -73,8 +73,14 @@ impl Answer {
         if reason == FinishReason::Stop && self.blocks.iter().all(|block| block.kind == Kind::Reasoning) {
             self.open(Kind::Text, &mut changes);
         }
-        if let Some(last) = self.blocks.last_mut() {
-            last.is_cut = reason == FinishReason::Length;
+        if let Some(last) = self.blocks.last_mut().filter(|_| reason == FinishReason::Length) {
+            if !matches!(last.kind, Kind::Call { .. }) {
+                last.is_cut = true;
+            } else if !are_whole(&last.text) {
+                // A client would run it if it were closed, so a stream leaves it open.
+                self.blocks.pop();
+                return changes;
+            }
         }
         self.close(&mut changes);
         changes

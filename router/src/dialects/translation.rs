@@ -130,15 +130,17 @@ impl Translation {
         Ok(())
     }
 
-    /// Reads `{"type": ..., "schema": ...}`.
-    pub(super) fn read_format(&mut self, format: &mut Fields) -> Result<(), ApiError> {
+    /// Reads `{"type": ..., "schema": ...}`. `is_strict` holds where it does not say.
+    pub(super) fn read_format(&mut self, format: &mut Fields, is_strict: bool) -> Result<(), ApiError> {
         let kind: String = format.require("type", "a string")?;
         let mut translated = json!({"type": kind});
         if kind == "json_schema" {
-            // It is enforced whether it is strict or not.
-            format.ignore(&["name", "description", "strict"]);
-            let schema: Map<_, _> = format.require("schema", "a JSON schema")?;
-            translated["json_schema"] = json!({"schema": schema});
+            format.ignore(&["name"]);
+            translated["json_schema"] = json!({
+                "schema": format.require::<Map<_, _>>("schema", "a JSON schema")?,
+                "description": format.take::<String>("description", "a string")?,
+                "strict": format.take("strict", "true or false")?.unwrap_or(is_strict),
+            });
         }
         self.set("response_format", translated, &format.here());
         self.origins.note("response_format.type", &format.path("type"));

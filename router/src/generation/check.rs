@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use numaserve_protocol::ErrorDetail;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Deaths;
 use crate::error::ApiError;
@@ -12,8 +12,9 @@ use crate::pool::{Checkers, Pool};
 use crate::worker::{Worker, WorkerError};
 
 const PREPARE_LIMIT: Duration = Duration::from_secs(60);
+const BETWEEN_PROBES: Duration = Duration::from_millis(200);
 
-/// Takes no lease: a worker reads on a thread of its own.
+/// Takes no lease: a worker reads on threads of their own.
 pub(crate) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
     pool: &Pool,
     checkers: Checkers,
@@ -21,24 +22,54 @@ pub(crate) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
     ask: impl Fn(Worker) -> F,
 ) -> Result<T, ApiError> {
     let _turn = checkers.turns.acquire().await;
-    let mut failure = ApiError::not_ready();
-    for worker in Box::pin(checkers.workers()).await {
-        match timeout(PREPARE_LIMIT, Box::pin(ask(worker))).await {
-            Ok(Ok(read)) => return Ok(read),
-            Ok(Err(WorkerError::Refused(detail))) => {
-                return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
-            }
-            Ok(Err(WorkerError::Unreachable)) => {}
-            Ok(Err(WorkerError::NoSocket)) => return Err(ApiError::too_many_connections()),
-            Ok(Err(WorkerError::Broken(_))) => {
-                deaths.count(pool)?;
-                failure = ApiError::worker_failed();
-            }
-            Err(_) => {
-                let message = format!("the replica did not read the prompt within {PREPARE_LIMIT:?}");
-                return Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, ErrorDetail::server(message)));
+    // Until a worker has failed this request, there may never have been one.
+    let mut failure = None;
+    loop {
+        let changed = Box::pin(checkers.change());
+        let workers = Box::pin(checkers.workers()).await;
+        let last = workers.last().map(|&(replica, _)| replica);
+        for (replica, worker) in workers {
+            let gives_way = async {
+                // With no other left to try, it is waited for until one may have come.
+                let has_other = Some(replica) != last;
+                tokio::join!(until_silent(&worker), async { has_other || checkers.change().await })
+            };
+            let asked = tokio::select! {
+                asked = timeout(PREPARE_LIMIT, Box::pin(ask(worker.clone()))) => asked,
+                _ = Box::pin(gives_way) => {
+                    checkers.report_silence(replica, worker);
+                    failure = Some(ApiError::not_ready());
+                    continue;
+                }
+            };
+            match asked {
+                Ok(Ok(read)) => return Ok(read),
+                Ok(Err(WorkerError::Refused(detail))) => {
+                    return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
+                }
+                Ok(Err(WorkerError::Unreachable)) => {}
+                Ok(Err(WorkerError::NoSocket)) => return Err(ApiError::too_many_connections()),
+                Ok(Err(WorkerError::Broken(_))) => {
+                    deaths.count(pool)?;
+                    failure = Some(ApiError::worker_failed());
+                }
+                Err(_) => {
+                    let message = format!("the replica did not read the prompt within {PREPARE_LIMIT:?}");
+                    return Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, ErrorDetail::server(message)));
+                }
             }
         }
+        if failure.is_none() || !changed.await {
+            return Err(failure.unwrap_or_else(ApiError::not_ready));
+        }
     }
-    Err(failure)
+}
+
+async fn until_silent(worker: &Worker) {
+    loop {
+        sleep(BETWEEN_PROBES).await;
+        if worker.is_silent().await {
+            return;
+        }
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use numaserve_protocol::{ChunkChoice, FinishReason, Generation, Timings, Usage};
+use numaserve_protocol::{ChunkChoice, FinishReason, Generation, MOST_TOKENS_WITH_LOGPROBS, Timings, Usage};
 use tokio::sync::mpsc;
 
 use crate::RequestId;
@@ -147,6 +147,14 @@ impl Run {
             () = self.output.closed() => return Err(ApiError::worker_failed()),
             prepared = check::read(&self.pool, checkers, deaths, prepare) => prepared?,
         };
+        let tokens = prepared.most_output * self.request.choices();
+        if self.request.top_logprobs.is_some() && tokens > MOST_TOKENS_WITH_LOGPROBS {
+            let message = format!(
+                "`logprobs` are asked for up to {tokens} tokens, over the limit of {MOST_TOKENS_WITH_LOGPROBS}; \
+                 lower `n` or `max_tokens`"
+            );
+            return Err(ApiError::invalid("logprobs", message));
+        }
         ticket.enqueue(&mut self.request, prepared);
         Ok(edition)
     }
@@ -164,6 +172,11 @@ impl Run {
                 () = self.output.closed() => return Err(ApiError::worker_failed()),
                 lease = ticket.lease() => lease?,
             };
+            // Once a worker has the request, only its death can free it for another.
+            if Box::pin(lease.worker.is_silent()).await {
+                ticket.decline(lease.worker);
+                continue;
+            }
             if self.trail.replica.replace(lease.replica).is_none() {
                 let waited = *self.trail.waited.insert(self.arrived.elapsed());
                 self.pool.metrics().queue_wait.observe(waited.as_secs_f64());

@@ -1,9 +1,10 @@
 //! One answer of a response, whole or in part, as each route shapes it.
 
-use numaserve_protocol::{CallDelta, ChunkChoice, Delta, DrawnToken, FinishReason, ToolCall};
+use numaserve_protocol::{CallDelta, ChunkChoice, Delta, FinishReason, Logprobs, ToolCall, are_whole};
 use serde_json::{Value, json};
 
-use super::Route;
+use super::json_text::{self, Pieces};
+use super::{Route, logprobs};
 
 /// The pieces so far.
 #[derive(Default)]
@@ -11,7 +12,7 @@ pub(super) struct Choice {
     text: String,
     reasoning: String,
     calls: Vec<ToolCall>,
-    logprobs: Option<Vec<DrawnToken>>,
+    logprobs: Vec<Logprobs>,
     finish_reason: Option<FinishReason>,
 }
 
@@ -31,35 +32,43 @@ impl Choice {
             call.function.name.extend(function.name);
             call.function.arguments += &function.arguments;
         }
-        logprobs.into_iter().for_each(|more| self.logprobs.get_or_insert_default().extend(more.content));
+        self.logprobs.extend(logprobs);
         self.finish_reason = finish_reason;
     }
 
-    pub(super) fn whole(self, route: Route, index: usize) -> Value {
-        let logprobs = self.logprobs.map(|tokens| logprobs(route, &tokens, &mut 0));
-        let mut choice = json!({"index": index, "logprobs": logprobs, "finish_reason": self.finish_reason});
-        if route == Route::Completion {
-            choice["text"] = self.text.into();
-            return choice;
+    pub(super) fn has_logprobs(&self) -> bool {
+        !self.logprobs.is_empty()
+    }
+
+    pub(super) fn whole(mut self, route: Route, index: usize) -> Pieces {
+        let mut choice = json!({"index": index, "finish_reason": self.finish_reason});
+        let logprobs = logprobs::write(route, std::mem::take(&mut self.logprobs), &mut 0);
+        match route {
+            Route::Completion => choice["text"] = self.text.into(),
+            Route::Chat => choice["message"] = self.message(),
+        }
+        json_text::object(&choice, [("logprobs", logprobs)])
+    }
+
+    fn message(mut self) -> Value {
+        if self.finish_reason == Some(FinishReason::Length) {
+            self.calls.pop_if(|call| !are_whole(&call.function.arguments));
         }
         let content = Some(self.text).filter(|text| !text.is_empty() || self.calls.is_empty());
-        let message = &mut choice["message"];
-        *message = json!({"role": "assistant", "content": content, "refusal": null});
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
         if !self.reasoning.is_empty() {
             message["reasoning_content"] = self.reasoning.into();
         }
         if !self.calls.is_empty() {
             message["tool_calls"] = json!(self.calls);
         }
-        choice
+        message
     }
 }
 
 /// `offset` counts the characters of this answer's tokens so far.
-pub(super) fn piece(route: Route, piece: ChunkChoice, offset: &mut usize) -> Value {
-    let logprobs = piece.logprobs.map(|tokens| logprobs(route, &tokens.content, offset));
-    let mut choice =
-        json!({"index": piece.index, "logprobs": logprobs, "finish_reason": piece.finish_reason});
+pub(super) fn piece(route: Route, piece: ChunkChoice, offset: &mut usize) -> Pieces {
+    let mut choice = json!({"index": piece.index, "finish_reason": piece.finish_reason});
     match route {
         Route::Completion => choice["text"] = piece.text.unwrap_or_default().into(),
         Route::Chat => {
@@ -69,23 +78,5 @@ pub(super) fn piece(route: Route, piece: ChunkChoice, offset: &mut usize) -> Val
             calls.filter(|call| call.get("id").is_some()).for_each(|call| call["type"] = "function".into());
         }
     }
-    choice
-}
-
-fn logprobs(route: Route, tokens: &[DrawnToken], offset: &mut usize) -> Value {
-    if route == Route::Chat {
-        return json!({"content": tokens, "refusal": null});
-    }
-    let likeliest = |token: &DrawnToken| {
-        Value::from_iter(
-            token.top_logprobs.iter().chain([&token.drawn]).map(|one| (one.token.clone(), one.logprob)),
-        )
-    };
-    let start = |token: &DrawnToken| std::mem::replace(offset, *offset + token.drawn.token.chars().count());
-    json!({
-        "tokens": Value::from_iter(tokens.iter().map(|token| token.drawn.token.as_str())),
-        "token_logprobs": Value::from_iter(tokens.iter().map(|token| token.drawn.logprob)),
-        "top_logprobs": Value::from_iter(tokens.iter().map(likeliest)),
-        "text_offset": Value::from_iter(tokens.iter().map(start)),
-    })
+    json_text::object(&choice, [("logprobs", logprobs::write(route, Vec::from_iter(piece.logprobs), offset))])
 }

@@ -3,6 +3,8 @@
 mod choice;
 mod fields;
 mod hazards;
+mod json_text;
+mod logprobs;
 mod request;
 mod response;
 mod retrieval;

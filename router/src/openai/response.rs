@@ -1,6 +1,9 @@
 //! Writes a request's outputs as one OpenAI response, or as a stream of chunks.
 
-use axum::Json;
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::http::header::CONTENT_TYPE;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
@@ -9,11 +12,14 @@ use serde_json::{Value, json};
 
 use super::Route;
 use super::choice::{self, Choice};
+use super::json_text::{self, Pieces};
 use super::request::Delivery;
 use crate::error::ApiError;
 use crate::generation::{Finish, Output, Outputs};
 use crate::streaming::{self, REPLICA_HEADER};
 use crate::{RequestId, unix_seconds};
+
+const CHUNK: &str = "chat.completion.chunk";
 
 pub(super) struct Reply {
     route: Route,
@@ -50,11 +56,17 @@ impl Reply {
         };
         let body = ended.map(|finish| {
             choices[self.choices - 1].add(self.last_piece(&finish));
+            let (route, is_large) = (self.route, choices.iter().any(Choice::has_logprobs));
             let choices =
-                choices.into_iter().enumerate().map(|(index, choice)| choice.whole(self.route, index));
-            let mut body = self.object("chat.completion", choices.collect());
-            (body["usage"], body["timings"]) = (json!(finish.usage), timings(&finish));
-            Json(body)
+                choices.into_iter().enumerate().map(move |(index, choice)| choice.whole(route, index));
+            let mut envelope = self.envelope("chat.completion");
+            (envelope["usage"], envelope["timings"]) = (json!(finish.usage), timings(&finish));
+            let text = json_text::object(&envelope, [("choices", json_text::list(choices))]);
+            let body = match is_large {
+                true => Body::from_stream(stream::iter(text.map(Ok::<_, Infallible>))),
+                false => String::from_iter(text).into(),
+            };
+            ([(CONTENT_TYPE, "application/json")], body)
         });
         (header, body).into_response()
     }
@@ -72,7 +84,7 @@ impl Reply {
                 }
                 Output::Piece(piece) => {
                     let offset = &mut offsets[piece.index];
-                    vec![self.chunk(*piece, offset).to_string()]
+                    vec![chunk(&self.envelope(CHUNK), Some(choice::piece(self.route, *piece, offset)))]
                 }
                 Output::Ended(Ok(finish)) => self.closing(&finish, include_usage),
                 Output::Ended(Err(error)) => vec![json!({"error": error.detail}).to_string()],
@@ -89,21 +101,27 @@ impl Reply {
     }
 
     fn opening(&self, index: usize) -> Option<String> {
-        let mut chunk = self
-            .chunk(ChunkChoice { index, text: Some(self.echo.clone()), ..ChunkChoice::default() }, &mut 0);
-        if self.route == Route::Chat {
-            chunk["choices"][0]["delta"] = json!({"role": "assistant", "content": ""});
-        }
-        (self.route == Route::Chat || !self.echo.is_empty()).then(|| chunk.to_string())
+        let choice = match self.route {
+            Route::Chat => json_text::of(json!({
+                "index": index, "finish_reason": null, "delta": {"role": "assistant", "content": ""}, "logprobs": null,
+            })),
+            Route::Completion if self.echo.is_empty() => return None,
+            Route::Completion => {
+                let echo = ChunkChoice { index, text: Some(self.echo.clone()), ..ChunkChoice::default() };
+                choice::piece(self.route, echo, &mut 0)
+            }
+        };
+        Some(chunk(&self.envelope(CHUNK), Some(choice)))
     }
 
     fn closing(&self, finish: &Finish, include_usage: bool) -> Vec<String> {
-        let mut last = self.chunk(self.last_piece(finish), &mut 0);
-        last["timings"] = timings(finish);
-        let mut events = vec![last.to_string()];
+        let mut envelope = self.envelope(CHUNK);
+        envelope["timings"] = timings(finish);
+        let mut events =
+            vec![chunk(&envelope, Some(choice::piece(self.route, self.last_piece(finish), &mut 0)))];
         if include_usage {
-            (last["choices"], last["usage"]) = (json!([]), json!(finish.usage));
-            events.push(last.to_string());
+            envelope["usage"] = json!(finish.usage);
+            events.push(chunk(&envelope, None));
         }
         events.push(END_OF_STREAM.to_owned());
         events
@@ -113,16 +131,16 @@ impl Reply {
         ChunkChoice { index: self.choices - 1, finish_reason: Some(finish.reason), ..ChunkChoice::default() }
     }
 
-    fn chunk(&self, piece: ChunkChoice, offset: &mut usize) -> Value {
-        self.object("chat.completion.chunk", vec![choice::piece(self.route, piece, offset)])
-    }
-
-    fn object(&self, chat_kind: &str, choices: Vec<Value>) -> Value {
+    /// An object of the reply, but for its choices.
+    fn envelope(&self, chat_kind: &str) -> Value {
         let mut object = self.common.clone();
         object["object"] = json!(if self.route == Route::Chat { chat_kind } else { "text_completion" });
-        object["choices"] = choices.into();
         object
     }
+}
+
+fn chunk(envelope: &Value, choice: Option<Pieces>) -> String {
+    json_text::object(envelope, [("choices", json_text::list(choice.into_iter()))]).collect()
 }
 
 /// With all the fields that llama.cpp's clients read.

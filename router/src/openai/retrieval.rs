@@ -21,6 +21,7 @@ use crate::streaming::REPLICA_HEADER;
 use crate::{App, RequestId};
 
 const MOST_INPUTS: usize = 2048;
+const TOKEN_IDS_HEADER: &str = "x-numaserve-token-ids";
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -182,14 +183,21 @@ async fn answer<Options, List: Serialize>(
     let request = Generation { max_tokens: Some(0), ..Generation::of(prompt) };
     let mut outputs =
         generation::submit(pool, app.settings().stop_grace, Submission { id, caller, request, bytes });
-    let (mut replica, mut model, mut vectors) = (0, String::new(), Vec::new());
+    let (mut replica, mut model, mut vectors, mut token_ids) = (0, String::new(), Vec::new(), None);
     let tokens = loop {
         match outputs.recv().await.ok_or_else(ApiError::worker_failed)? {
             Output::Started { replica: id, model: name } => (replica, model) = (id, name.into()),
-            Output::Piece(piece) => vectors.extend(piece.vector),
+            Output::Piece(piece) => {
+                token_ids = piece.token_ids.map(|reading| [(TOKEN_IDS_HEADER, reading.name())]);
+                vectors.extend(piece.vector);
+            }
             Output::Ended(ended) => break ended?.usage.prompt_tokens,
         }
     };
     let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-    Ok(([(REPLICA_HEADER, replica)], Json(Answer { model, usage, list: present(vectors, options) })))
+    Ok((
+        [(REPLICA_HEADER, replica)],
+        token_ids,
+        Json(Answer { model, usage, list: present(vectors, options) }),
+    ))
 }

@@ -12,6 +12,9 @@ use crate::error::ApiError;
 use crate::scheduler::{Event, Report, Tenant, TicketId, Work};
 use crate::worker::Worker;
 
+/// Of one tenant. Clients may share a key, so one slow prompt must not take its only turn.
+const CHECKS_A_REPLICA: usize = 2;
+
 /// The right to run one request on a worker.
 pub(crate) struct Lease {
     /// Its id.
@@ -47,29 +50,52 @@ impl Checkers {
         let mut state = pool.lock();
         state.checks.retain(|_, turns| turns.strong_count() > 0);
         let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
-        let turns = turns.unwrap_or_else(|| Arc::new(Semaphore::new(state.replicas.len())));
+        let turns =
+            turns.unwrap_or_else(|| Arc::new(Semaphore::new(CHECKS_A_REPLICA * state.replicas.len())));
         state.checks.insert(tenant.id, Arc::downgrade(&turns));
         let deadline = Instant::now() + state.scheduler.limits().max_wait;
         Self { pool: Arc::clone(pool), rotation: state.last_ticket, deadline, turns }
     }
 
-    /// The best first. While a reload replaces the only one, it waits for the next as long as a request may.
-    pub(crate) async fn workers(&self) -> Vec<Worker> {
+    /// With their indexes, the best first. While a reload replaces the only one, it waits for the next.
+    pub(crate) async fn workers(&self) -> Vec<(usize, Worker)> {
         loop {
-            let changed = self.pool.changed.notified();
+            let changed = self.change();
             {
                 let state = self.pool.lock();
                 let replicas = state.scheduler.checkers(self.rotation).into_iter();
-                let workers = Vec::from_iter(replicas.filter_map(|replica| state.worker(replica)));
+                let workers =
+                    Vec::from_iter(replicas.filter_map(|replica| Some((replica, state.worker(replica)?))));
                 if !workers.is_empty() || !state.scheduler.expects_replica() {
                     return workers;
                 }
             }
-            if timeout_at(self.deadline, changed).await.is_err() {
+            if !changed.await {
                 return Vec::new();
             }
         }
     }
+
+    /// Whether the workers change after this call, within the time that a request may wait.
+    pub(crate) fn change(&self) -> impl Future<Output = bool> {
+        let changed = self.pool.changed.notified();
+        async { timeout_at(self.deadline, changed).await.is_ok() }
+    }
+
+    pub(crate) fn report_silence(&self, replica: usize, worker: Worker) {
+        self.pool.lock().apply(Event::Probed(replica));
+        wait_for_word(&self.pool, replica, worker);
+    }
+}
+
+/// Gives a silent replica requests again as soon as its worker answers.
+fn wait_for_word(pool: &Arc<Pool>, replica: usize, worker: Worker) {
+    let pool = Arc::clone(pool);
+    tokio::spawn(async move {
+        if worker.progress().await.is_ok() {
+            pool.lock().apply(Event::ProbeEnded(replica));
+        }
+    });
 }
 
 fn expect_answer(state: &mut State, ticket: TicketId) -> Answer {
@@ -131,9 +157,22 @@ impl Ticket {
 
     /// Has the worker killed, and waits for another.
     pub(crate) fn try_again(&mut self) {
+        self.wait_again(Event::Broke { ticket: self.id, again: true });
+    }
+
+    /// Gives back a silent worker that was never sent the request, and waits for a lease again.
+    pub(crate) fn decline(&mut self, worker: Worker) {
+        let replica = self.pool.lock().scheduler.holder(self.id);
+        self.wait_again(Event::Declined(self.id));
+        if let Some(replica) = replica {
+            wait_for_word(&self.pool, replica, worker);
+        }
+    }
+
+    fn wait_again(&mut self, event: Event) {
         let mut state = self.pool.lock();
         (self.answer, self.report) = (expect_answer(&mut state, self.id), Some(Report::default()));
-        state.apply(Event::Broke { ticket: self.id, again: true });
+        state.apply(event);
     }
 }
 

@@ -50,13 +50,16 @@ impl Scheduler {
         let yields = |request: &Request| {
             request.tenant.is_background && request.deadline.is_none_or(|deadline| now + patience < deadline)
         };
+        // A silent one may be frozen, so it gets nothing while another answers.
+        let one_answers = self.lanes.iter().any(|lane| lane.takes_requests() && !lane.is_silent);
+        let is_free = |lane: &Lane| lane.is_idle() && !(lane.is_silent && one_answers);
         for request in self.queue.in_order(|request| usual.seconds(request.effort), yields) {
             let Some(deadline) = request.deadline else { continue };
             let offers = self.offers(&request.work, usual);
-            let idle = offers.iter().filter(|offer| self.lanes[offer.replica].is_idle());
+            let idle = offers.iter().filter(|offer| is_free(&self.lanes[offer.replica]));
             let Some(idle) = idle.min_by_key(|offer| {
                 let lane = &self.lanes[offer.replica];
-                (lane.is_silent, offer.seconds.to_bits(), Reverse(lane.threads))
+                (offer.seconds.to_bits(), Reverse(lane.threads))
             }) else {
                 break;
             };

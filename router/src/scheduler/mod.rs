@@ -55,6 +55,8 @@ pub(crate) enum Event {
         ticket: TicketId,
         again: bool,
     },
+    /// Its worker was silent, and was not sent the request, which keeps its turn.
+    Declined(TicketId),
     WorkerStarted(usize),
     WorkerReady(usize),
     WorkerExited(usize),
@@ -207,6 +209,12 @@ impl Scheduler {
                 if let Some(request) = self.stop(ticket).filter(|_| again) {
                     self.enqueue(request, now);
                 }
+            }
+            Event::Declined(ticket) => {
+                if let Some(replica) = self.holder(ticket) {
+                    (self.lanes[replica].state, self.lanes[replica].is_silent) = (ReplicaState::Idle, true);
+                }
+                self.stop(ticket).into_iter().for_each(|request| self.enqueue(request, now));
             }
             Event::WorkerStarted(replica) => self.lanes[replica].state = ReplicaState::Loading,
             Event::WorkerReady(replica) => self.lanes[replica].state = ReplicaState::Idle,

@@ -78,3 +78,22 @@ async fn a_client_that_connected_just_before_a_stop_is_still_answered() {
     in_time(async { while TcpStream::connect(server.address).await.is_ok() {} }).await;
     assert!(read_to_end(connection, b"GET /health HTTP/1.1\r\nhost: x\r\n\r\n").await.contains(" 200 "));
 }
+
+#[tokio::test]
+async fn half_sent_requests_do_not_hold_a_stop_and_a_running_one_does() {
+    let server = Setup::default().start().await;
+    let (running, job) = server.start(completion(json!({}))).await;
+    let whole = "GET /health HTTP/1.1\r\nhost: x\r\n\r\n";
+    let mut connections = Vec::new();
+    for sent in [HEAD.to_owned(), format!("{whole}{HEAD}"), format!("{HEAD}content-length: 9\r\n\r\n{{")] {
+        connections.push(connect(&server).await);
+        connections.last_mut().unwrap().write_all(sent.as_bytes()).await.unwrap();
+    }
+    assert_eq!(server.send(Call::get("/health")).reply().await.status, 200, "by now all have been accepted");
+    drop(server.stop);
+    for (connection, expected) in connections.into_iter().zip(["", "HTTP/1.1 200", "HTTP/1.1 503"]) {
+        assert!(read_to_end(connection, b"").await.starts_with(expected));
+    }
+    job.answer();
+    assert_eq!(running.reply().await.status, 200);
+}

@@ -93,3 +93,52 @@ async fn anthropics_errors_have_its_shape_wherever_they_arise() {
     let received = read_to_end(TcpStream::connect(server.address).await.unwrap(), sent.as_bytes()).await;
     assert!(received.contains(" 413 ") && received.contains(r#""type":"request_too_large""#), "{received}");
 }
+
+#[tokio::test]
+async fn no_dialect_gives_a_call_that_the_limit_cut_off() {
+    let server = Setup::default().start().await;
+    let chat = Call::post("/v1/chat/completions", json!({"messages": [{"role": "user", "content": "Hi"}]}));
+    for (call, list) in [
+        (chat, "/choices/0/message/tool_calls"),
+        (response(json!({})), "/output"),
+        (message(json!({})), "/content"),
+    ] {
+        let (exchange, job) = server.start(call).await;
+        for (index, (name, arguments)) in
+            [("whole", r#"{"a": 1}"#), ("cut", r#"{"a": "#)].into_iter().enumerate()
+        {
+            let call =
+                json!({"index": index, "id": name, "function": {"name": name, "arguments": arguments}});
+            job.pass(json!({"delta": {"tool_calls": [call]}}));
+        }
+        job.finish();
+        let calls = exchange.reply().await.json().pointer(list).unwrap().clone();
+        assert!(calls.as_array().unwrap().len() == 1 && calls[0].to_string().contains("whole"), "{calls}");
+    }
+}
+
+#[tokio::test]
+async fn a_formats_description_and_strictness_reach_the_worker() {
+    let server = Setup::default().start().await;
+    let format = json!({"type": "json_schema", "schema": {"description": "Own."}, "description": "Why."});
+    let anthropics =
+        json!({"output_config": {"format": {"type": "json_schema", "schema": {"description": "Own."}}}});
+    for (call, description, is_strict) in [
+        (response(json!({"text": {"format": format}})), "Why.\nOwn.", false),
+        (
+            response(json!({"text": {"format": merged(format.clone(), json!({"strict": true}))}})),
+            "Why.\nOwn.",
+            true,
+        ),
+        (message(anthropics), "Own.", true),
+    ] {
+        let (exchange, job) = server.start(call).await;
+        let chat = job.request.chat.clone();
+        assert_eq!(
+            (&chat.json_schema.unwrap()["description"], chat.is_schema_strict),
+            (&json!(description), is_strict)
+        );
+        job.answer();
+        exchange.reply().await;
+    }
+}

@@ -5,6 +5,7 @@ mod connections;
 mod dialects;
 mod fields;
 mod keys;
+mod logprobs;
 mod monitoring;
 mod queue;
 mod retry;

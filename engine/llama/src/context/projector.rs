@@ -15,8 +15,9 @@ unsafe extern "C" {
         path: *const c_char,
         model: *const sys::llama_model,
         batch: usize,
+        scale_to_tokens: &mut usize,
     ) -> *mut sys::mtmd_context;
-    fn numaserve_projector_bytes(path: *const c_char) -> u64;
+    fn numaserve_projector_bytes(path: *const c_char, batch: usize) -> u64;
     fn numaserve_image_tokens(
         projector: *const sys::mtmd_context,
         width: u32,
@@ -39,6 +40,8 @@ pub struct Projector {
     raw: NonNull<sys::mtmd_context>,
     model: Arc<Model>,
     batch_tokens: usize,
+    /// For a projector that does not scale an image to its planned size by itself.
+    scale_to_tokens: usize,
     encoding: Mutex<()>,
 }
 
@@ -50,22 +53,34 @@ unsafe impl Sync for Projector {}
 impl Projector {
     pub fn load(path: &Path, model: Arc<Model>, batch_tokens: usize) -> Result<Self, LlamaError> {
         let path = c_path(path)?;
+        let mut scale_to_tokens = usize::MAX;
         // SAFETY: the path is terminated, and the projector keeps the model that it points at.
-        let load =
-            || NonNull::new(unsafe { numaserve_projector_new(path.as_ptr(), model.as_ptr(), batch_tokens) });
+        let mut new = || unsafe {
+            numaserve_projector_new(path.as_ptr(), model.as_ptr(), batch_tokens, &mut scale_to_tokens)
+        };
+        let load = || NonNull::new(new());
         let raw = explained("llama.cpp could not load it", load)?;
-        let projector = Self { raw, model, batch_tokens, encoding: Mutex::default() };
+        let projector = Self { raw, model, batch_tokens, scale_to_tokens, encoding: Mutex::default() };
         // SAFETY: the projector is live.
         let sees = unsafe { sys::mtmd_support_vision(raw.as_ptr()) };
         if sees { Ok(projector) } else { Err(LlamaError("it is not made for images".into())) }
     }
 
-    /// Of its weights and its buffers, from the header alone.
-    pub fn bytes(path: &Path) -> Result<u64, LlamaError> {
+    /// Of its weights and its buffers, from the header alone. An image that would need more is scaled down.
+    pub fn bytes(path: &Path, batch_tokens: usize) -> Result<u64, LlamaError> {
         let path = c_path(path)?;
         // SAFETY: the path is terminated.
-        let size = || Some(unsafe { numaserve_projector_bytes(path.as_ptr()) }).filter(|&bytes| bytes > 0);
+        let bytes = || unsafe { numaserve_projector_bytes(path.as_ptr(), batch_tokens) };
+        let size = || Some(bytes()).filter(|&bytes| bytes > 0);
         explained("llama.cpp cannot read it as a projector", size)
+    }
+
+    /// The sides that an image must be scaled to before it is given.
+    pub fn fitted(&self, mut sides: [u32; 2]) -> Result<[u32; 2], LlamaError> {
+        while sides != [1, 1] && self.tokens(sides)? > self.scale_to_tokens {
+            sides = sides.map(|side| (side * 15 / 16).max(1));
+        }
+        Ok(sides)
     }
 
     /// How much of a context an image takes.

@@ -26,7 +26,7 @@ fn varied() -> Value {
         "when": {"type": "string", "format": "date"},
         "count": {"type": "integer", "minimum": 10, "maximum": 20},
         "日期": {"anyOf": [{"type": "string", "enum": ["a", "nullable"]}, {"type": "null"}]},
-        "inner": {"type": "object", "properties": {"z": {"type": "boolean"}, "y": {"type": "array", "items": {"enum": [1.5, "b"]}, "maxItems": 2}}, "required": ["z"]},
+        "inner": {"type": "object", "properties": {"z": {"type": "boolean"}, "y": {"type": "array", "items": {"enum": [1.5, "b"]}, "maxItems": 2}}, "required": ["z"], "additionalProperties": false},
     })
 }
 
@@ -67,4 +67,82 @@ fn random_replies_that_the_grammar_allows_are_valid_calls_and_answers() {
     assert!(problems.is_empty(), "{}", problems.join("\n"));
     let native = templates.iter().filter(|(_, format)| format.tool_mode() == "native").count();
     assert!(templates.len() >= 70 && native >= 55, "{native} of {}", templates.len());
+}
+
+fn wide_turn(calls: usize) -> Vec<Message> {
+    let mut messages = long_conversation(1, calls);
+    let rounds = messages.split_off(messages.len() - 2 * calls);
+    let tool_calls = rounds.iter().flat_map(|message| message.tool_calls.clone()).collect();
+    messages.push(Message { tool_calls, ..Message::new(Role::Assistant, "") });
+    messages.extend(rounds.into_iter().filter(|message| message.role == Role::Tool));
+    messages
+}
+
+#[test]
+fn a_long_conversation_is_rendered_once_to_the_same_prompt_and_its_abridgement_begins_the_same_reply() {
+    let mut compared = 0;
+    for (name, format) in chat_templates() {
+        for (rounds, messages) in
+            [("0", long_conversation(8, 0)), ("4", long_conversation(8, 4)), ("wide", wide_turn(5))]
+        {
+            let apply = |messages: &[Message], wants_only_prompt| {
+                format
+                    .apply(Inputs { wants_only_prompt, ..Inputs::new(&format.adapt(messages, &[]), &[]) })
+                    .ok()
+            };
+            let Some(whole) = apply(&messages, false) else { continue };
+            let short = apply(&history::skeleton(&messages), false).unwrap();
+            assert_eq!(apply(&messages, true).unwrap().prompt, whole.prompt, "{name}");
+            assert_eq!(short.generation_prompt, whole.generation_prompt, "{name} after {rounds} rounds");
+            compared += 1;
+        }
+    }
+    assert!(compared >= 200, "{compared}");
+    assert_eq!(history::skeleton(&wide_turn(500)).len(), history::skeleton(&wide_turn(5)).len());
+}
+
+/// A call of the one tool, which has this schema, as the grammar lets a model write it.
+fn random_call(format: &ChatFormat, parameters: &Value, seed: u64) -> (Syntax, String) {
+    let tools =
+        json!([{"function": {"name": "f", "description": "d", "parameters": parameters, "strict": true}}]);
+    let options = json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false});
+    let syntax = syntax(format, options);
+    let (mut recognizer, start) = syntax.recognizer().unwrap();
+    recognizer.end_thinking();
+    let text = recognizer.sample(&start, &mut fastrand::Rng::with_seed(seed)).unwrap_or_default();
+    (syntax, String::from_utf8_lossy(&text).into())
+}
+
+#[test]
+fn an_argument_whose_type_depends_on_another_can_be_written_and_read() {
+    let option = |kind: &str, value: Value| {
+        tool("", json!({"kind": {"const": kind}, "v": value}), &["kind", "v"])["function"]["parameters"]
+            .take()
+    };
+    let parameters =
+        json!({"anyOf": [option("a", json!({"const": "5 apples"})), option("b", json!({"const": 5}))]});
+    let mut problems = Vec::new();
+    for (name, format) in chat_templates() {
+        for seed in 0..4 {
+            let (syntax, text) = random_call(&format, &parameters, seed);
+            let calls = read_by_character(&syntax, &text).2;
+            let is_valid = |(name, arguments)| syntax.is_valid(&FunctionCall { name, arguments });
+            if calls.is_empty() || !calls.iter().cloned().all(is_valid) {
+                problems.push(format!("{name}: {text:?} gave {calls:?}"));
+            }
+        }
+    }
+    assert!(problems.is_empty(), "{}", problems.join("\n"));
+}
+
+#[test]
+fn a_long_argument_streams_before_its_call_ends() {
+    let parameters =
+        &tool("", json!({"text": {"const": "begun and ended"}}), &["text"])["function"]["parameters"];
+    let held_back = chat_templates().into_iter().filter(|(_, format)| {
+        let (syntax, text) = random_call(format, parameters, 0);
+        let delta = syntax.reader(&[]).push(&text[..text.rfind("ended").unwrap()], None);
+        !delta.tool_calls.iter().any(|call| call.function.arguments.contains("begun"))
+    });
+    assert_eq!(Vec::from_iter(held_back.map(|(name, _)| name)), [""; 0]);
 }

@@ -29,6 +29,7 @@ fn a_request_overrides_its_models_reasoning_and_what_cannot_be_honoured_is_refus
     }
     let (limit, prompt) = budget(GPT_OSS, json!({}), effort("low")).unwrap();
     assert!(limit.is_none() && prompt.contains("Reasoning: low"));
+    assert_eq!(budget("deepseek-ai-DeepSeek-V4", json!({}), effort("low")).unwrap().0, Some(512));
     assert!(budget(PHI_3_5, json!({}), off).is_ok() && budget(PHI_3_5, json!({}), effort("none")).is_ok());
     assert_eq!(budget(PHI_3_5, json!({}), effort("high")), Err("reasoning_effort".into()));
     for name in ["enable_thinkin_", "thinking", "think", "messages"] {
@@ -128,14 +129,33 @@ fn a_recursive_schema_with_a_way_out_is_enforced() {
 }
 
 #[test]
-fn a_strict_tool_with_only_unnamed_arguments_is_refused_where_each_needs_a_tag() {
-    let parameters = json!({"type": "object", "additionalProperties": {"type": "string"}});
-    let options = typed(
-        json!({"tools": [{"function": {"name": "f", "description": "", "parameters": parameters, "strict": true}}]}),
-    );
-    let complaint = |template| format(template).syntax(&[Message::new(Role::User, "q")], &options).err();
-    assert!(
-        complaint(QWEN_3).is_none()
-            && complaint(QWEN_3_5).unwrap().message.contains("`additionalProperties`")
-    );
+fn a_template_gets_the_nearest_effort_that_it_takes() {
+    let raising = |levels: &str| {
+        format!(
+            "{{% if reasoning_effort is defined and reasoning_effort not in {levels} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{{{{ reasoning_effort }}}}"
+        )
+    };
+    for (logic, expected) in [
+        (raising("['xhigh', 'medium', 'low']"), "low low low medium xhigh xhigh"),
+        (raising("['none', 'high']"), "none high high high high high"),
+        ("{{ reasoning_effort }}".into(), "low low low medium high high"),
+        (
+            "{{ 'utmost' if reasoning_effort == 'max' else 'usual' }}".into(),
+            "usual usual usual usual usual utmost",
+        ),
+        (
+            "{{ 'utmost' if reasoning_effort == 'max' else reasoning_effort }}".into(),
+            "low low low medium high utmost",
+        ),
+    ] {
+        let template =
+            Some(format!("{logic}|{{% for message in messages %}}{{{{ message.content }}}}{{% endfor %}}"));
+        let format = ChatFormat::new(&SMALL, &ChatSpec { template, ..ChatSpec::default() }).unwrap();
+        let given = ["none", "minimal", "low", "medium", "high", "xhigh"].map(|effort| {
+            let prompt =
+                format.render(&[Message::new(Role::User, "q")], &typed(json!({"reasoning_effort": effort})));
+            prompt.unwrap().replace("|q", "")
+        });
+        assert_eq!(given.join(" "), expected, "{logic}");
+    }
 }

@@ -13,7 +13,7 @@ fn format(template: &str) -> ChatFormat {
 }
 
 fn tool(name: &str, properties: Value, required: &[&str]) -> Value {
-    let parameters = json!({"type": "object", "properties": properties, "required": required});
+    let parameters = json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
     json!({"function": {"name": name, "description": "d", "parameters": parameters, "strict": true}})
 }
 

@@ -129,6 +129,95 @@ fn no_format_lets_through_what_the_schema_or_the_choice_rules_out() {
 }
 
 #[test]
+fn arguments_come_in_any_order_and_may_be_ones_that_the_schema_does_not_name() {
+    let json = r#"{"unit": "C", "days": 3, "note": "a", "city": "Oslo"}"#;
+    let tagged = "<tool_call>\n<function=get_weather>\n<parameter=unit>\nC\n</parameter>\n<parameter=days>\n3\n</parameter>\n\
+        <parameter=note>\na\n</parameter>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>";
+    for (template, text) in [
+        (QWEN_3_5, format!("Hm.\n</think>\n\n{tagged}")),
+        (QWEN_3, format!("<tool_call>\n{{\"name\": \"get_weather\", \"arguments\": {json}}}\n</tool_call>")),
+        (GPT_OSS, format!("<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{json}")),
+        (GEMMA_4, r#"<|tool_call>call:get_weather{unit:<|"|>C<|"|>,days:3,note:<|"|>a<|"|>,city:<|"|>Oslo<|"|>}<tool_call|>"#.into()),
+        (PHI_3_5, format!("<tool_call>[{{\"name\": \"get_weather\", \"arguments\": {json}}}]")),
+    ] {
+        let mut open = json!({"tools": options(json!({})).tools});
+        open["tools"][0]["function"]["parameters"]["additionalProperties"] = true.into();
+        let syntax = syntax(&format(template), open);
+        assert!(accepts(&syntax, &text), "{template}");
+        let expected = json!([["get_weather", serde_json::from_str::<Value>(json).unwrap()]]);
+        assert_eq!(calls_of(&read_by_character(&syntax, &text)), expected, "{template}");
+        for (right, wrong) in [("note", "city"), ("city", "town")] {
+            assert!(!accepts(&syntax, &text.replace(right, wrong)), "{template} took {wrong}");
+        }
+    }
+}
+
+#[test]
+fn a_call_that_is_cut_off_never_has_arguments_that_pass_for_whole() {
+    for (template, _, text) in REPLIES {
+        let syntax = syntax(&format(template), json!({}));
+        let whole = read(&syntax, [text]).2;
+        for (at, _) in text.char_indices() {
+            let calls = syntax.reader(&[]).push(&text[..at], Some(Ending::Cut)).tool_calls;
+            for (cut, (_, arguments)) in calls.iter().map(|call| &call.function.arguments).zip(&whole) {
+                assert!(
+                    cut == arguments || !numaserve_protocol::are_whole(cut),
+                    "{template}, cut at {at}: {cut}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_reply_is_complete_when_nothing_that_matters_could_follow() {
+    let call = r#"<tool_call>[{"name": "get-weather", "arguments": {}}]"#;
+    let (one, many) = (json!({"parallel_tool_calls": false}), json!({}));
+    let answer = json!({"tools": [], "json_schema": {"type": ["object", "integer"]}});
+    for (options, text, is_stalling, is_complete) in [
+        (&one, call, false, true),
+        (&one, &call[..call.len() - 3], true, false),
+        (&many, call, false, false),
+        (&many, call, true, true),
+        (&many, "Hello", true, false),
+        (&answer, "{}", false, true),
+        (&answer, "42", false, false),
+    ] {
+        let (mut recognizer, start) = syntax(&format(PHI_3_5), options.clone()).recognizer().unwrap();
+        let state = recognizer.after_text(&start, text.as_bytes()).unwrap();
+        assert_eq!(recognizer.is_complete(&state, is_stalling), is_complete, "{text} with {options}");
+    }
+}
+
+#[test]
+fn a_stop_string_is_seen_at_once_and_does_not_have_a_long_reply_parsed_at_every_token() {
+    let (syntax, stops) = (syntax(&format(QWEN_3), json!({})), ["END".to_owned()]);
+    let (mut reader, long) = (syntax.reader(&stops), "word ".repeat(20_000));
+    for (start, piece) in [(format!("<think>\n{long}"), "END"), (format!("\n</think>\n\n{long}"), "abc")] {
+        reader.push(&start, None);
+        let parses = (0..200).filter(|_| reader.push(piece, None) != Delta::default()).count();
+        assert!((5..30).contains(&parses) && !reader.is_stopped, "{parses}");
+    }
+    reader.push("E", None);
+    reader.push("ND", None);
+    assert!(reader.is_stopped);
+}
+
+#[test]
+fn the_schema_of_an_answer_is_shown_after_the_last_question() {
+    let messages = [(Role::User, "first"), (Role::Assistant, "a"), (Role::User, "second")]
+        .map(|(role, text)| Message::new(role, text));
+    for (template, _, _) in REPLIES {
+        let (format, schema) = (format(template), json!({"properties": {"a": {"description": "in French"}}}));
+        let render = |options| format.render(&messages, &typed(options)).unwrap();
+        let (plain, shown) = (render(json!({})), render(json!({"json_schema": schema})));
+        let (before, after) = shown.split_once("second").unwrap();
+        assert!(plain.starts_with(before) && after.contains(&schema.to_string()), "{shown}");
+        assert_eq!(render(json!({"json_schema": {"type": "object"}})), plain);
+    }
+}
+
+#[test]
 fn once_the_budget_is_spent_reasoning_can_only_be_closed() {
     for (template, _, text) in &REPLIES[..4] {
         let (before, after) = text.split_at(text.find("<b>.").unwrap() + "<b>.".len());

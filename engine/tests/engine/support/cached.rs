@@ -17,7 +17,12 @@ pub struct Cached<'model> {
 }
 
 pub fn marked(tokens: &[Token], opening: usize) -> TokenizedPrompt {
-    TokenizedPrompt { tokens: tokens.into(), opening, turns: vec![tokens.len().saturating_sub(8)] }
+    TokenizedPrompt {
+        tokens: tokens.into(),
+        opening,
+        turns: vec![tokens.len().saturating_sub(8)],
+        token_ids: None,
+    }
 }
 
 impl<'model> Cached<'model> {

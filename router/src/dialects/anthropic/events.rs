@@ -111,7 +111,7 @@ impl MessageVoice {
             }
             Kind::Text => json!({"type": "text", "text": text}),
             Kind::Call { id, name } => {
-                // It must be an object, even for a call that was cut off. A client can steer what is written.
+                // It is empty while the block opens. A client can steer what is written.
                 let safe = Some(text).filter(|text| hazard_in(text.as_bytes()).is_none());
                 let input: Option<Map<_, _>> = safe.and_then(|text| serde_json::from_str(text).ok());
                 json!({"type": "tool_use", "id": id, "name": name, "input": input.unwrap_or_default()})

@@ -24,7 +24,7 @@ pub(super) fn translate(body: &[u8], purpose: Purpose) -> Result<(Translated, Me
     fields.limit_bytes("output_config", MOST_SCHEMA_BYTES)?;
     fields.object("output_config", |config| {
         chat.read_effort(config)?;
-        config.object("format", |format| chat.read_format(format))
+        config.object("format", |format| chat.read_format(format, true))
     })?;
     let (turns, loaded_tools) = messages::read(fields, &mut chat)?;
     let hides_thinking =

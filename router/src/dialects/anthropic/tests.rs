@@ -74,7 +74,7 @@ fn what_claude_code_sends_becomes_the_same_chat() {
         ],
         "tool_choice": "required", "parallel_tool_calls": false,
         "reasoning_budget": 1024, "reasoning_effort": "low", "max_tokens": 5, "stop": "END", "top_k": 3,
-        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}},
     }));
     assert_eq!(translate(request).unwrap().0.generation, expected);
 }
@@ -145,4 +145,11 @@ fn a_failure_ends_the_stream_with_an_error_and_no_stop() {
         assert!(outline(&events, "").ends_with("content_block_delta error"));
         assert_eq!(events.last().unwrap()["error"]["type"], kind);
     }
+}
+
+#[test]
+fn a_stream_leaves_a_cut_call_open() {
+    let events = events(voice(json!({})), &busy_deltas()[..3], Ok(FinishReason::Length));
+    let ending = "content_block_start@2 content_block_delta@2 message_delta message_stop";
+    assert!(outline(&events, "index").ends_with(ending), "{}", outline(&events, "index"));
 }

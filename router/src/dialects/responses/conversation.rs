@@ -30,26 +30,20 @@ impl Conversation {
 
     pub(super) fn store(self, id: String, response: &Value, answer: &Answer) {
         let mut turns = read_back(&self.turns);
-        turns.extend(answer.blocks.iter().filter_map(turn_of));
+        turns.extend(answer.blocks.iter().map(turn_of));
         self.shelf.put(id, Stored { response: response.to_string(), turns: written(&turns) });
     }
 }
 
-fn turn_of(Block { kind, text, is_cut }: &Block) -> Option<Turn> {
+fn turn_of(Block { kind, text, .. }: &Block) -> Turn {
     let (text, origin) = (text.clone(), String::new());
     match kind {
-        Kind::Reasoning => Some(Turn::reasoning(text, origin)),
-        Kind::Text => Some(Turn::saying(Role::Assistant, vec![text.into()], origin)),
-        // No template can show half a call, and the client could not mend it here.
-        Kind::Call { .. } if *is_cut && !is_whole(&text) => None,
+        Kind::Reasoning => Turn::reasoning(text, origin),
+        Kind::Text => Turn::saying(Role::Assistant, vec![text.into()], origin),
         Kind::Call { id, name } => {
-            Some(Turn::calling(id.clone(), FunctionCall { name: name.clone(), arguments: text }, origin))
+            Turn::calling(id.clone(), FunctionCall { name: name.clone(), arguments: text }, origin)
         }
     }
-}
-
-fn is_whole(arguments: &str) -> bool {
-    serde_json::from_str::<serde::de::IgnoredAny>(arguments).is_ok()
 }
 
 fn written(turns: &[Turn]) -> String {

@@ -115,7 +115,7 @@ fn read_options(fields: &mut Fields, chat: &mut Translation) -> Result<(), ApiEr
     })?;
     fields.object("text", |text| {
         text.ignore_if("verbosity", r#""medium""#);
-        text.object("format", |format| chat.read_format(format))
+        text.object("format", |format| chat.read_format(format, false))
     })?;
     fields.object("stream_options", |options| options.flag("include_obfuscation"))?;
     fields.take::<BTreeMap<String, String>>("metadata", "an object of strings")?;

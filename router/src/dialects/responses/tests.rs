@@ -61,7 +61,7 @@ fn what_codex_sends_becomes_the_same_chat() {
         ],
         "tool_choice": {"allowed_tools": {"mode": "required", "tools": [{"function": {"name": "f"}}]}},
         "parallel_tool_calls": false, "reasoning_effort": "xhigh", "max_tokens": 9, "temperature": 0.5,
-        "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}},
     }));
     assert_eq!(translate(&Arc::default(), request).unwrap().0.generation, expected);
 }
@@ -138,7 +138,9 @@ fn a_cut_reply_is_incomplete_and_goes_on_without_its_half_call_or_its_instructio
     let last = events.last().unwrap();
     let statuses = last["response"]["output"].as_array().unwrap().iter().map(|item| item["status"].clone());
     assert_eq!(last["type"], "response.incomplete");
-    assert_eq!(Value::from_iter(statuses), json!(["completed", "completed", "incomplete"]));
+    assert_eq!(Value::from_iter(statuses), json!(["completed", "completed"]));
+    let ending = "output_item.added function_call_arguments.delta incomplete";
+    assert!(outline(&events, "").ends_with(ending), "the call is left open");
     let hi = json!({"role": "user", "content": "hi"});
     assert_eq!(
         translate(&store, json!({"previous_response_id": "resp_1"})).unwrap().0.generation,
@@ -163,4 +165,11 @@ fn a_failure_ends_the_stream_as_failed_and_is_not_stored() {
 fn an_empty_reply_still_has_a_message() {
     let events = events(voice(&Arc::default()), &[], Ok(FinishReason::Stop));
     assert_eq!(events.last().unwrap()["response"]["output"][0]["content"][0]["text"], "");
+}
+
+#[test]
+fn a_whole_call_just_before_the_limit_is_complete() {
+    let events = events(voice(&Arc::default()), &busy_deltas(), Ok(FinishReason::Length));
+    assert!(outline(&events, "").ends_with("function_call_arguments.done output_item.done incomplete"));
+    assert_eq!(events.last().unwrap()["response"]["output"][3]["status"], "completed");
 }

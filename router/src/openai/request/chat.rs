@@ -40,12 +40,14 @@ pub(super) fn read(fields: &mut Fields) -> Result<ChatOptions, ApiError> {
     } else if tool_choice == ToolChoice::Required && tools.is_empty() {
         return Err(fields.invalid("tool_choice", "requires a call, but there are no `tools`"));
     }
+    let (json_schema, is_strict) = fields.object("response_format", answer_schema)?.flatten().unzip();
     Ok(ChatOptions {
         tool_choice,
         allowed_tools,
         parallel_tool_calls: fields.take("parallel_tool_calls", "true or false")?.unwrap_or(true)
             && !is_one_call,
-        json_schema: fields.object("response_format", answer_schema)?.flatten(),
+        json_schema,
+        is_schema_strict: is_strict == Some(true),
         reasoning: reasoning(fields)?,
         tools,
     })
@@ -116,13 +118,24 @@ fn narrowed_choice(fields: &mut Fields) -> Result<Choice, ApiError> {
     })
 }
 
-fn answer_schema(fields: &mut Fields) -> Result<Option<Map<String, Value>>, ApiError> {
+/// With whether it is strict.
+type AnswerSchema = (Map<String, Value>, bool);
+
+fn answer_schema(fields: &mut Fields) -> Result<Option<AnswerSchema>, ApiError> {
     const KINDS: &str = "`text`, `json_object` or `json_schema`";
     let schema = |fields: &mut Fields| {
-        // It is enforced whether it is strict or not.
-        fields.ignore(&["name", "description", "strict"]);
-        let schema = fields.take("schema", "a JSON schema")?;
-        Ok(schema.unwrap_or_else(|| Map::from_iter([("type".into(), "object".into())])))
+        fields.ignore(&["name"]);
+        let any_object = || Map::from_iter([("type".into(), "object".into())]);
+        let mut schema = fields.take("schema", "a JSON schema")?.unwrap_or_else(any_object);
+        // The model is shown the schema, and so this with it.
+        if let Some(purpose) =
+            fields.take::<String>("description", "a string")?.filter(|text| !text.is_empty())
+        {
+            let own = schema.get("description").and_then(Value::as_str).filter(|&own| own != purpose);
+            let both = own.map_or_else(|| purpose.clone(), |own| format!("{purpose}\n{own}"));
+            schema.insert("description".into(), both.into());
+        }
+        Ok((schema, fields.flag("strict")?))
     };
     match fields.require::<String>("type", KINDS)?.as_str() {
         "text" => Ok(None),

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use numaserve_protocol::Images;
+use numaserve_protocol::{Images, unguessable_digits};
 
 use super::{Fields, MOST_MESSAGES};
 use crate::error::ApiError;
@@ -76,7 +76,7 @@ impl Gallery {
                 image.invalid("url", format_args!("is an image too many: a request may have {MOST_IMAGES}"))
             );
         } else if images.files.is_empty() {
-            images.mark = format!("y{:032x}y", fastrand::u128(..));
+            images.mark = format!("y{}y", unguessable_digits());
         }
         images.files.push(file);
         Ok(images.place(images.files.len() - 1))

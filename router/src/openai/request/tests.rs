@@ -71,6 +71,20 @@ fn a_blank_suffix_and_a_refusal_beside_content_are_not_dropped() {
 }
 
 #[test]
+fn an_images_mark_owes_nothing_to_the_generator_of_visible_ids() {
+    let mark = || {
+        fastrand::seed(1);
+        let part = r#"{"type": "image_url", "image_url": {"url": "data:;base64,"}}"#;
+        chat(&format!(r#""messages": [{{"role": "user", "content": [{part}]}}]"#))
+            .unwrap()
+            .generation
+            .images
+            .mark
+    };
+    assert_ne!(mark(), mark());
+}
+
+#[test]
 fn a_hint_about_caching_changes_nothing() {
     let [hinted, plain] =
         [r#""cache_control": {"type": "ephemeral"}"#, r#""n": 1"#].map(|extra| chat(extra).unwrap());

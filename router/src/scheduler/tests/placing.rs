@@ -11,16 +11,18 @@ fn with_warm_replica_busy(busy_seconds: usize, limits: Limits) -> Bench {
 }
 
 #[test]
-fn the_widest_idle_replica_goes_first_and_a_silent_one_last() {
+fn the_widest_idle_replica_goes_first_and_a_silent_one_waits_until_it_answers() {
     let mut bench = Bench::new(0, LIMITS);
     for threads in [20, 4, 18] {
         let replica = bench.scheduler.add_replica(threads);
         bench.on(WorkerReady(replica));
     }
     bench.on(Probed(0));
-    for (ticket, replica) in [(1, 2), (2, 1), (3, 0)] {
+    for (ticket, replica) in [(1, 2), (2, 1)] {
         assert_eq!(bench.send(tenant(0), lasting(1)), [Start { ticket, replica }]);
     }
+    assert_eq!(bench.send(tenant(0), lasting(1)), []);
+    assert_eq!(bench.on(ProbeEnded(0)), [Start { ticket: 3, replica: 0 }]);
 }
 
 #[test]

@@ -110,7 +110,7 @@ impl World {
         let waiting =
             waits.inspect(|&&until| assert!(now < until && scheduler.alarm() <= Some(until))).count();
         assert_eq!(scheduler.waiting(), waiting);
-        if waiting > 0 && scheduler.replicas().any(|state| state == ReplicaState::Idle) {
+        if waiting > 0 && scheduler.lanes.iter().any(|lane| lane.is_idle() && !lane.is_silent) {
             assert!(waiting <= 8 && scheduler.holds_end.is_some_and(|end| now < end), "a replica idles");
             self.count("held");
         }

@@ -48,6 +48,11 @@ impl Job {
         self.say_in(0, word);
     }
 
+    /// Sends a piece of any kind, in the worker's own words.
+    pub fn pass(&self, piece: serde_json::Value) {
+        self.send(&Chunk { choices: vec![serde_json::from_value(piece).unwrap()], ..Chunk::default() });
+    }
+
     /// Ends an answer that [`Self::say`] gave.
     pub fn finish(self) {
         self.end_answer(0);
@@ -158,7 +163,7 @@ fn tokenize(request: &Generation) -> TokenizedPrompt {
 
 async fn prepare(Json(request): Json<Generation>) -> Json<Prepared> {
     let prompt = tokenize(&request);
-    let most_output = request.most_output(&prompt, CONTEXT);
+    let most_output = request.max_tokens.unwrap_or(request.most_output(&prompt, CONTEXT));
     Json(Prepared { prompt, prefixes: Vec::new(), tokens_on_disk: 0, most_output })
 }
 

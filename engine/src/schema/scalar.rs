@@ -1,0 +1,99 @@
+//! Whether a text can still become a string, number, boolean or null that matches a schema. llguidance decides.
+
+use std::rc::Rc;
+
+use llguidance::Matcher;
+
+/// A matcher that is further than this past a text is left there for the one that it follows.
+const MOST_BYTES_BACK: usize = 64;
+const MOST_CURSORS: usize = 4;
+
+/// Stands for a text, whatever its length.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(super) struct TextId {
+    pub length: usize,
+    hash: u64,
+}
+
+impl TextId {
+    pub(super) fn and(self, byte: u8) -> Self {
+        let hash =
+            (self.hash.rotate_left(23) ^ u64::from(byte)).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self { length: self.length + 1, hash }
+    }
+}
+
+/// A text that can. It costs nothing to copy.
+#[derive(Clone, Default)]
+pub(super) struct ScalarPrefix {
+    before: Option<Rc<ScalarPrefix>>,
+    last: u8,
+    text: TextId,
+}
+
+impl Drop for ScalarPrefix {
+    /// In a loop, or a long one would overflow the stack.
+    fn drop(&mut self) {
+        while let Some(mut before) = self.before.take().and_then(Rc::into_inner) {
+            self.before = before.before.take();
+        }
+    }
+}
+
+#[derive(Clone)]
+struct Cursor {
+    matcher: Matcher,
+    /// Each prefix of what the matcher has consumed, from the empty one on.
+    texts: Vec<TextId>,
+}
+
+/// Answers for several texts that share most of their bytes.
+pub(super) struct ScalarMatcher(Vec<Cursor>);
+
+impl ScalarMatcher {
+    /// The matcher's tokens are bytes.
+    pub(super) fn new(matcher: Matcher) -> Self {
+        Self(vec![Cursor { matcher, texts: vec![TextId::default()] }])
+    }
+
+    pub(super) fn extend(&mut self, prefix: &ScalarPrefix, last: u8) -> Option<ScalarPrefix> {
+        let fits = self.matcher_at(prefix)?.validate_tokens(&[last.into()]).ok()? == 1;
+        fits.then(|| ScalarPrefix { before: Some(prefix.clone().into()), last, text: prefix.text.and(last) })
+    }
+
+    pub(super) fn is_whole(&mut self, prefix: &ScalarPrefix) -> bool {
+        self.matcher_at(prefix).is_some_and(|matcher| matcher.is_accepting().unwrap_or(false))
+    }
+
+    pub(super) fn takes_whole(&mut self, text: &[u8]) -> bool {
+        let whole = text.iter().try_fold(ScalarPrefix::default(), |prefix, &byte| self.extend(&prefix, byte));
+        whole.is_some_and(|whole| self.is_whole(&whole))
+    }
+
+    /// `None` once llguidance has met one of its limits.
+    fn matcher_at(&mut self, mut shared: &ScalarPrefix) -> Option<&mut Matcher> {
+        let mut missing = Vec::new();
+        let mut nearest = loop {
+            let on_the_way = (0..self.0.len())
+                .filter(|&at| self.0[at].texts.get(shared.text.length) == Some(&shared.text));
+            if let Some(nearest) = on_the_way.min_by_key(|&at| self.0[at].texts.len()) {
+                break nearest;
+            }
+            missing.push(shared);
+            shared = shared.before.as_ref()?;
+        };
+        let back = self.0[nearest].texts.len() - 1 - shared.text.length;
+        if back > MOST_BYTES_BACK && self.0.len() < MOST_CURSORS {
+            self.0.push(self.0[nearest].clone());
+            nearest = self.0.len() - 1;
+        }
+        let Cursor { matcher, texts } = &mut self.0[nearest];
+        matcher.rollback(back).ok()?;
+        texts.truncate(shared.text.length + 1);
+        for prefix in missing.into_iter().rev() {
+            matcher.consume_token(prefix.last.into()).ok()?;
+            texts.push(prefix.text);
+        }
+        Some(matcher)
+    }
+}
