@@ -101,5 +101,5 @@ $(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_proje
 	rm -rf $(@D)
 	$(VENV)/bin/python $< $(@D)
 	$(VENV)/bin/python tests/tools/tiny_heads.py $(@D)/heads
-	$(VENV)/bin/python tests/tools/tiny_projector.py $(@D)/heads/projector.gguf
+	$(VENV)/bin/python tests/tools/tiny_projector.py $(@D)/heads
 	touch $@

@@ -12,7 +12,12 @@ def user(content):
 
 
 def record(**properties):
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
 
 
 def tool(name, description="", parameters=None, **more):

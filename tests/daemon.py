@@ -107,7 +107,9 @@ def wait_for_more(results, count=10):
 
 
 class Daemon:
-    def __init__(self, *arguments, config=None, wait=True, environment=None, verify=True, **options):
+    def __init__(
+        self, *arguments, config=None, wait=True, environment=None, verify=True, under=(), **options
+    ):
         self.folder, self.wait, self.verify = tempfile.TemporaryDirectory(), wait, verify
         if config:
             self.config = Path(self.folder.name) / "numaserve.toml"
@@ -117,6 +119,7 @@ class Daemon:
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
                 [
+                    *under,
                     BINARY,
                     "serve",
                     *([] if "--listen" in arguments else ["--listen", "127.0.0.1:0"]),

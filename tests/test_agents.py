@@ -8,7 +8,7 @@ import subprocess
 import agents
 import openai
 import pydantic
-from chatting import WEATHER, named, record, streamed, tool, user
+from chatting import WEATHER, formatted, named, record, streamed, tool, user
 
 from daemon import ROOT
 
@@ -164,3 +164,37 @@ def test_the_agents_sdk_runs_plain_streamed_and_with_tools_and_a_typed_output(gr
     asked = []
     agents.set_tracing_disabled(True)
     asyncio.run(check())
+
+
+def test_arguments_come_in_the_order_that_the_model_wants(granite):
+    number = {"type": "integer"}
+    schema = {**record(path={"type": "string"}, limit=number, offset=number), "required": ["path"]}
+    question = user("Read the file a.txt with offset 100 and limit 20.")
+    [call] = granite.chat(question, tools=[tool("read_file", "Read a file", schema)])["choices"][0][
+        "message"
+    ]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"path": "a.txt", "offset": 100, "limit": 20}
+
+
+def test_the_descriptions_in_a_pydantic_model_are_instructions(granite):
+    class Facts(pydantic.BaseModel):
+        value: str = pydantic.Field(description="The capital city of the country")
+
+    answer = granite.client.chat.completions.parse(
+        model="any", messages=user("Japan"), response_format=Facts, temperature=0
+    )
+    assert "Tokyo" in answer.choices[0].message.parsed.value
+
+
+def test_a_schema_that_allows_other_members_is_answered_and_not_recited(granite):
+    class Pet(pydantic.BaseModel):
+        name: str
+
+    class Owner(pydantic.BaseModel):
+        name: str
+        age: int
+        pets: list[Pet]
+
+    fields = {"response_format": formatted(Owner.model_json_schema()), "max_tokens": 150}
+    [choice] = granite.chat(user("Ann, 31, has a cat called Bo."), **fields)["choices"]
+    assert Owner.model_validate_json(choice["message"]["content"]).age == 31

@@ -98,6 +98,21 @@ def test_bad_images_are_refused_with_the_cause_under_a_cap_on_memory(seeing):
     assert seeing.replicas()[0]["pid"] == pid
 
 
+@pytest.mark.parametrize(
+    ("kind", "small", "planned"), [("growing", 8 * 8, 46 * 46), ("uncapped", 16 * 16, 1024)]
+)
+def test_an_image_gets_no_more_tokens_than_the_plan_has_buffers_for(kind, small, planned):
+    config = (
+        f"[[model]]\nreplicas = 1\ncontext = 8192\nprojector = '{TINY_MODELS}/heads/{kind}-projector.gguf'"
+    )
+    with Daemon(TINY, config=config) as daemon:
+        with_small, with_large = (
+            daemon.chat(showing(png((9, 9, 9), side, side)), max_tokens=1)["usage"]["prompt_tokens"]
+            for side in (64, 2048)
+        )
+    assert 0.85 * planned <= with_large - with_small + small <= planned, "llama.cpp would allow 64 by 64"
+
+
 def test_a_url_is_never_fetched(seeing):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import resource
 import signal
 import stat
 
@@ -10,15 +11,12 @@ import pytest
 from agent_turns import Agents, prose
 
 from daemon import (
-    BAD_INPUT,
     SMALL,
     STAND_INS,
     TINY,
     TINY_MODELS,
     Daemon,
-    assert_refused,
     peak_bytes,
-    run,
     wait_until,
 )
 
@@ -149,17 +147,30 @@ def test_a_conversation_is_warm_on_the_other_replica_and_after_a_restart_unless_
         assert next_turn(server) > cold and server.metric("replica_restarts_total") == 0
 
 
-def test_a_folder_that_cannot_be_made_is_refused_and_one_that_fails_later_costs_only_a_warning(tmp_path):
-    (config := tmp_path / "numaserve.toml").write_text(f"prompt_cache_folder = '{tmp_path / 'cache'}'")
-    (tmp_path / "cache").touch()
-    assert_refused(run("serve", TINY, "--config", config), BAD_INPUT, "prompt_cache_folder")
-    (tmp_path / "cache").unlink()
-    with Daemon(TINY, "--replicas", "1", "--config", config) as server:
-        (tmp_path / "cache").rename(tmp_path / "gone")
-        (tmp_path / "cache").touch()
-        answers = (server.complete([65 + number % 20] * 100, max_tokens=1) for number in range(10_000))
-        wait_until(lambda: next(answers).raise_for_status() and "in memory only" in server.log())
-        assert server.log().count("in memory only") == 1
+def until_a_write_has_failed(server):
+    answers = (server.complete([65 + number % 20] * 100, max_tokens=1) for number in range(10_000))
+    wait_until(
+        lambda: next(answers).raise_for_status() and "keeps new prompts in memory only" in server.log()
+    )
+
+
+def test_a_folder_that_cannot_be_written_stops_no_start_and_no_reload_and_is_used_once_it_can_be(tmp_path):
+    (cache := tmp_path / "cache").touch()
+    config = f"prompt_cache_folder = '{cache}'"
+    with Daemon(TINY, "--replicas", "1", config=config) as server:
+        assert "`prompt_cache_folder`" in server.log() and server.reload(config).returncode == 0
+        until_a_write_has_failed(server)
+        assert server.log().count("keeps new prompts in memory only") == 1
+        cache.unlink()
+        server.complete([90] * 100, max_tokens=1)
+        wait_until(lambda: len(list(cache.glob("prompts-v1/*"))) > 1)
+
+
+def test_a_limit_on_the_size_of_files_kills_no_worker(tmp_path):
+    with Daemon(TINY, "--replicas", "1", config=f"prompt_cache_folder = '{tmp_path}'") as server:
+        resource.prlimit(server.replicas()[0]["pid"], resource.RLIMIT_FSIZE, (1000, 1000))
+        until_a_write_has_failed(server)
+        assert server.metric("replica_restarts_total") == 0
 
 
 def test_the_log_shows_where_a_prompt_departed_from_all_before_it(server):

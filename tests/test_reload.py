@@ -1,14 +1,19 @@
 """A reload applies all of a config or none of it, and costs no request."""
 
+import os
 import shutil
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from chatting import user
 
 from daemon import (
     BAD_INPUT,
     SMALL,
     TINY,
+    TINY_MODELS,
     Daemon,
     assert_refused,
     run,
@@ -35,7 +40,7 @@ def test_keys_and_limits_change_at_once_and_no_worker_restarts():
         before = pids(server)
         assert (
             server.reload("queue = 0\n" + one + "aliases = ['other']\n" + NEW).stdout
-            == "Reloaded; 0 replicas replaced\n"
+            == "Reloaded; 0 replicas replaced; revoked: old\n"
         )
         assert server.complete(key="old").status_code == 401
         assert server.complete(key="new", model="other").json()["error"]["code"] == "queue_full"
@@ -69,7 +74,7 @@ def test_a_file_that_cannot_be_applied_changes_nothing_and_the_command_says_why(
             (model(TINY, replicas=1), "cannot change how many replicas"),
             ("log_format = 'json'\n" + model(TINY), "cannot change `log_format`"),
         ]:
-            assert_refused(server.reload(config + "\n" + NEW), BAD_INPUT, "not reloaded", cause)
+            assert_refused(server.reload(config + "\n" + OLD + NEW), BAD_INPUT, "not reloaded", cause)
             assert pids(server) == before
         with steady_load(lambda _: server.complete(key="old", max_tokens=2).status_code, 1) as statuses:
             failed = server.reload(model(TINY, f"chat_template_file = '{broken}'") + OLD + NEW)
@@ -77,6 +82,74 @@ def test_a_file_that_cannot_be_applied_changes_nothing_and_the_command_says_why(
         server.wait_until_idle()
         assert pids(server)[0] != before[0] and pids(server)[1] == before[1], "only the first was tried"
         assert set(statuses) == {200} and server.complete(key="new").status_code == 401
+
+
+def statuses_of(server, *keys):
+    return [server.complete(key=key, max_tokens=1).status_code for key in keys]
+
+
+def test_a_removed_key_is_revoked_whatever_else_fails_and_with_none_left_everyone_is_refused(tmp_path):
+    with Daemon(config=model(TINY, replicas=1) + OLD + NEW) as server:
+        failed = server.reload(model(tmp_path / "absent.gguf", replicas=1) + NEW)
+        assert_refused(failed, BAD_INPUT, "absent.gguf", "revoked all the same: old")
+        assert statuses_of(server, "old", "new") == [401, 200]
+        assert_refused(
+            server.reload("queu = 1"), BAD_INPUT, "revoked all the same: new", "everyone is refused"
+        )
+        assert statuses_of(server, "old", "new", "any") == [401] * 3
+        assert server.reload(model(TINY, replicas=1)).returncode == 0
+        assert statuses_of(server, "any") == [200]
+
+
+def test_a_key_is_revoked_while_another_reload_waits_for_the_hub():
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}"}
+        with Daemon(config=model(TINY, replicas=1) + OLD + NEW, environment=environment) as server:
+            server.config.write_text(model("org/slow", replicas=1) + OLD + NEW)
+            server.process.send_signal(signal.SIGHUP)
+            with hub.accept()[0]:
+                server.config.write_text(model(TINY, replicas=1) + NEW)
+                server.process.send_signal(signal.SIGHUP)
+                wait_until(lambda: statuses_of(server, "old", "new") == [401, 200], 30)
+            hub.close()
+            wait_until(lambda: server.metric("reloads_total") == 2)
+            assert statuses_of(server, "old", "new") == [401, 200]
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_replicas_never_differ_after_their_file_changes_and_one_restarts(tmp_path, is_in_place):
+    def answers():
+        seen = []
+
+        def have_both_answered():
+            with ThreadPoolExecutor(4) as pool:
+                seen.extend(pool.map(lambda _: server.complete(max_tokens=4, logprobs=0), range(8)))
+            return len({one.headers["x-numaserve-replica"] for one in seen}) == 2
+
+        wait_until(have_both_answered)
+        return {str(one.json()["choices"][0]["logprobs"]["tokens"]) for one in seen}
+
+    shutil.copy(TINY, file := tmp_path / "model.gguf")
+    with Daemon(config=model(file)) as server:
+        before, (killed, sibling) = answers(), pids(server)
+        if not is_in_place:
+            file.unlink()
+        shutil.copy(TINY_MODELS / "qwen3.gguf", file)
+        os.kill(killed, signal.SIGKILL)
+        wait_until(lambda: killed not in pids(server) and (not is_in_place or "loaded anew" in server.log()))
+        server.wait_until_idle()
+        after = answers()
+        assert len(after) == 1 and (after != before) == is_in_place == (sibling not in pids(server))
+
+
+def test_a_request_that_gives_no_limit_gets_its_models():
+    with Daemon(config=model(TINY, "max_tokens = 7", replicas=1)) as server:
+        for asked, expected in [(None, 7), (9, 9)]:
+            answer = server.complete(max_tokens=asked, ignore_eos=True).json()
+            assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (
+                expected,
+                "length",
+            )
 
 
 def test_a_new_model_comes_in_one_replica_at_a_time_and_each_reads_prompts_with_its_own_tokens():

@@ -45,6 +45,30 @@ def test_embeddings_agree_with_the_reference_in_every_form(stack):
         assert np.array_equal(embedded(stack, alone)[0], vectors[1:2])
 
 
+def embedding_of(daemon, inputs):
+    response = daemon.http.post(
+        "/v1/embeddings", json={"model": EMBEDDER, "input": inputs}
+    ).raise_for_status()
+    return response.json()["data"][0]["embedding"], response.headers.get("x-numaserve-token-ids")
+
+
+def test_ids_are_cl100k_unless_the_models_special_tokens_or_its_config_say_otherwise(stack):
+    question, cl100k = "What is the capital of France?", [3923, 374, 279, 6864, 315, 9822, 30]
+    own = stack.http.post("/tokenize", json={"model": EMBEDDER, "content": question}).json()["tokens"]
+    vector, reading = embedding_of(stack, question)
+    assert reading is None
+    assert embedding_of(stack, [cl100k]) == (vector, "cl100k")
+    assert embedding_of(stack, [[101, *own, 102]]) == (vector, "model")
+    with Daemon(EMBEDDER, "--replicas", "1", config="[[model]]\ntoken_ids = 'Model'") as daemon:
+        unframed, reading = embedding_of(daemon, own)
+    assert reading == "model" and np.dot(unframed, vector) > 0.7
+
+
+def test_different_korean_words_get_different_vectors(stack):
+    (apple, towel), tokens = embedded(stack, ["사과", "수건"])
+    assert tokens == 6 + 7 and apple @ towel == pytest.approx(0.78, abs=0.02)
+
+
 def test_embeddings_do_not_wait_behind_a_chat(stack):
     with stack.unread_request():
         wait_until(lambda: stack.states()[0] == "busy")
@@ -60,12 +84,14 @@ def test_bad_inputs_are_refused_with_the_cause_under_a_cap_on_memory(stack):
     for fields, param, cause in [
         ({"input": ["fine", "word " * 600]}, "input[1]", "602 tokens, but this model takes at most 512"),
         ({"input": "word " * 3_000_000}, "input[0]", "at most 512"),
-        ({"input": [[101] * 500] * 700}, "input", "several requests"),
+        ({"input": [[101, 102] * 250] * 700}, "input", "several requests"),
         ({"input": [1] * 5_000_000}, "input", "several requests"),
         ({"input": ["a"] * 2049}, "input", "1 to 2048"),
         ({"input": []}, "input", "1 to 2048"),
         ({"input": [[]]}, "input[0]", "no tokens"),
-        ({"input": [10**6]}, "input", "not a token id"),
+        ({"input": [10**6]}, "input", "not a token id of cl100k"),
+        ({"input": [101, 10**6, 102]}, "input", "not a token id of this model"),
+        ({"input": [[101, 5, 102], [101, 5]]}, "input", "only one of `input[0]` and `input[1]`"),
         ({"input": ["a", 1]}, "input", "must be"),
         ({"input": "a", "dimensions": 8}, "dimensions", "not supported"),
         ({"input": "a", "model": "llama"}, "model", "only generates text"),

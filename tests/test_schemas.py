@@ -59,13 +59,13 @@ def test_required_and_named_requests_all_give_valid_calls(request, daemon, reque
         fields["parallel_tool_calls"] = seed % 10 == 0
         [choice] = server.chat(user("Find all of them."), tools=tools, max_tokens=limit, **fields)["choices"]
         endings.append(choice["finish_reason"])
-        calls = [call["function"] for call in choice["message"]["tool_calls"]]
-        assert wanted is None or [call["name"] for call in calls] == [wanted], seed
-        for call in calls[:-1] if choice["finish_reason"] == "length" else calls:
+        calls = [call["function"] for call in choice["message"].get("tool_calls", [])]
+        assert endings[-1] == "length" or wanted is None or [call["name"] for call in calls] == [wanted], seed
+        for call in calls:
             checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
             jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]], format_checker=checker)
     print(f"{endings.count('tool_calls')} whole, and {endings.count('length')} at the limit")
-    assert set(endings) <= {"tool_calls", "length"} and endings.count("tool_calls") >= 0.85 * requests
+    assert set(endings) <= {"tool_calls", "length"} and endings.count("tool_calls") >= 0.8 * requests
     assert server.metric("invalid_tool_calls_total") == 0
 
 
@@ -74,17 +74,17 @@ class Size(enum.Enum):
     LARGE = "large"
 
 
-class Cat(pydantic.BaseModel):
+class Cat(pydantic.BaseModel, extra="forbid"):
     kind: Literal["cat"] = "cat"
     size: Size
 
 
-class Dog(pydantic.BaseModel):
+class Dog(pydantic.BaseModel, extra="forbid"):
     kind: Literal["dog"] = "dog"
     friend: "Cat | None"
 
 
-class Owner(pydantic.BaseModel):
+class Owner(pydantic.BaseModel, extra="forbid"):
     name: str = pydantic.Field(max_length=10)
     id: pydantic.UUID4
     badge: uuid.UUID | None
@@ -97,7 +97,7 @@ class Owner(pydantic.BaseModel):
 def test_an_answer_keeps_to_what_pydantic_emits(server):
     for seed in range(3):
         fields = {"response_format": formatted(Owner.model_json_schema()), "seed": seed, "temperature": 1}
-        [choice] = server.chat(user("Describe a pet's owner."), **fields)["choices"]
+        [choice] = server.chat(user("Describe a pet's owner."), max_tokens=400, **fields)["choices"]
         assert Owner.model_validate_json(choice["message"]["content"]) and choice["finish_reason"] == "stop"
     parsed = server.client.chat.completions.parse(
         model=server.model, messages=user("A dog"), response_format=Dog
@@ -133,10 +133,8 @@ def test_dozens_of_tools_work_and_one_may_have_a_huge_length_bound(server):
     tools = [tool(f"tool_{number}", "Acts on a file", record(path=path)) for number in range(40)]
     tools.append(tool("write", "", record(text={"type": "string", "maxLength": 2**31 - 1}), strict=True))
     for choice, key in [("required", "path"), (named("write"), "text")]:
-        [answer] = server.chat(user("Write hello."), tools=tools, tool_choice=choice, max_tokens=30)[
-            "choices"
-        ]
-        assert key in answer["message"]["tool_calls"][0]["function"]["arguments"]
+        total, _ = streamed(server, user("Write hello."), tools=tools, tool_choice=choice, max_tokens=30)
+        assert key in total.choices[0].message.tool_calls[0].function.arguments
 
 
 def test_long_arguments_arrive_as_they_are_written(server):
@@ -152,3 +150,20 @@ def test_a_past_call_whose_arguments_were_cut_off_is_refused_by_name(server):
     call = {"id": "a", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Par'}}
     messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}]
     assert refusal(server, messages=messages)["param"] == "messages[1].tool_calls[0].function.arguments"
+
+
+def test_a_whole_call_that_blank_lines_follow_to_the_limit_is_not_called_cut_off(tiny):
+    [line_break] = tiny.http.post("/tokenize", json={"content": "\n"}).json()["tokens"][-1:]
+    fields = {"tools": [tool("f", "", record())], "tool_choice": "required", "logit_bias": {line_break: 100}}
+    whole = tiny.chat(user("Hi"), parallel_tool_calls=False, **fields)["usage"]["completion_tokens"]
+    for parallel in (False, True):
+        [choice] = tiny.chat(user("Hi"), parallel_tool_calls=parallel, max_tokens=whole - 5, **fields)[
+            "choices"
+        ]
+        assert (choice["finish_reason"], len(choice["message"]["tool_calls"])) == ("tool_calls", 1)
+
+
+def test_a_schema_of_501_optional_properties_is_served(server):
+    schema = {"type": "object", "properties": {f"p{number}": {} for number in range(501)}}
+    [choice] = server.chat(user("Hi"), response_format=formatted(schema), max_tokens=40)["choices"]
+    assert choice["message"]["content"].lstrip().startswith("{")

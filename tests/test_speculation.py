@@ -4,7 +4,7 @@ import pytest
 from chatting import WEATHER, formatted, named, record, user
 from speculation import COPY, same_until_a_tie
 
-from daemon import BAD_INPUT, SMALL, TINY, TINY_MODELS, Daemon, assert_refused, reported, run
+from daemon import BAD_INPUT, GRANITE, SMALL, TINY, TINY_MODELS, Daemon, assert_refused, reported, run
 
 
 def config(source=SMALL, **settings):
@@ -60,6 +60,18 @@ def test_a_quantized_cache_answers_and_is_reused(kind):
             answer = daemon.chat(user("What is the capital of France?"), max_tokens=12)
             assert "Paris" in answer["choices"][0]["message"]["content"]
         assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 20
+
+
+def test_a_quantized_cache_finds_room_in_the_default_models_graph():
+    with Daemon(GRANITE, "--replicas", "1", config="[[model]]\nkv_cache = 'q8_0'\ncontext = 512") as daemon:
+        answer = daemon.chat(user("What is the capital of France?"), max_tokens=12)
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+
+
+def test_a_drafter_that_is_given_as_the_model_is_named_as_one():
+    assert_refused(
+        run("plan", TINY_MODELS / "heads/assistant.gguf"), BAD_INPUT, "is a draft model", "`draft_model`"
+    )
 
 
 def test_the_plan_counts_the_cache_and_the_draft_model(tmp_path):

@@ -60,6 +60,27 @@ def test_a_worker_that_will_not_stop_is_replaced():
         assert not is_running(pid) and server.complete(max_tokens=2).status_code == 200
 
 
+def test_a_worker_that_froze_while_idle_keeps_no_request_from_its_sibling():
+    with Daemon(TINY, "--replicas", "2", config="stall_seconds = 600") as server:
+        prompt = "The same prompt every time. " * 20
+        frozen = int(server.complete(prompt, max_tokens=1).headers["x-numaserve-replica"])
+        os.kill(server.replicas()[frozen]["pid"], signal.SIGSTOP)
+        server.http.timeout = 30
+        for _ in range(4):
+            assert server.complete(prompt, max_tokens=1).headers["x-numaserve-replica"] == str(1 - frozen)
+        with ThreadPoolExecutor(6) as pool:
+            answers = pool.map(lambda _: server.complete(prompt, max_tokens=50, ignore_eos=True), range(30))
+            assert {answer.status_code for answer in answers} == {200}
+        assert server.metric("replica_restarts_total") == 0
+
+
+def test_a_request_outlasts_the_only_worker_if_that_froze_while_idle():
+    with Daemon(TINY, "--replicas", "1", config="stall_seconds = 2") as server:
+        os.kill(server.replicas()[0]["pid"], signal.SIGSTOP)
+        assert server.complete(max_tokens=1).status_code == 200
+        assert server.metric("retried_requests_total") == server.metric("replica_restarts_total") == 1
+
+
 def test_a_worker_that_passes_probes_but_makes_no_progress_is_replaced():
     seize, interrupt = 0x4206, 0x4207
     with Daemon(SMALL, "--replicas", "1", config="stall_seconds = 2") as server:
@@ -132,7 +153,8 @@ def test_a_crash_loop_backs_off_while_the_other_replica_serves(tmp_path):
         model.write_bytes(TINY.read_bytes().replace(b"llama", b"yeti!", 1))
         os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
         wait_until(lambda: "restarting it in 2s" in server.log())
-        assert re.findall(r"architecture: 'yeti!'.* in (\S+)", server.log())[:3] == ["500ms", "1s", "2s"]
+        assert re.findall(r"has been written to.* in (\S+)", server.log())[:3] == ["500ms", "1s", "2s"]
+        assert "cannot be loaded anew" in server.log() and "architecture: 'yeti!'" in server.log()
         assert server.complete(max_tokens=2).headers["x-numaserve-replica"] == "1"
         shutil.copy(TINY, model)
         server.wait_until_idle()

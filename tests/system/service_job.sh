@@ -44,8 +44,12 @@ journalctl --no-pager -u numaserve -o json KEY=agents | label journal
 { setpriv --reuid nobody numaserve reload 2>&1 || :; } | label stranger
 
 sed -i 's/^name = "chat"/&\ncontext = 400/' $config
+echo changed >/etc/numaserve/secrets/agents
 systemctl reload numaserve
 status | label reloaded
+{ ask '"max_tokens": 1' hush; ask '"max_tokens": 1' changed; } | label "new secret"
+echo hush >/etc/numaserve/secrets/agents
+numaserve reload | label "by hand"
 cp $config /tmp/good.toml
 echo 'queu = 1' >>$config
 { systemctl reload numaserve 2>/dev/null || echo "failed, $(systemctl is-active numaserve)"; } | label "bad reload"

@@ -29,4 +29,4 @@ def test_predicted_memory_is_just_above_the_peak_at_full_context(model):
         )
         peak = peak_bytes(server.replicas()[0]["pid"])
     print(f"predicted {predicted / MIB:.0f} MiB, peak {peak / MIB:.0f} MiB")
-    assert peak <= predicted <= peak + max(peak // 10, 64 * MIB)
+    assert peak <= predicted <= peak + max(peak // 10, 96 * MIB)

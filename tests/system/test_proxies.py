@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
+import pytest
 from chatting import user
 from served import fetch, free_port, haproxy, running
 
@@ -109,6 +110,18 @@ def test_conversations_spread_over_the_hosts_and_each_sticks_to_its_own(tmp_path
             {host_of(opening + (reply + user("And?")) * turn) for turn in range(4)} for opening in openings
         ]
         assert all(len(home) == 1 for home in homes) and homes[-1] != homes[-2]
+
+
+def test_a_client_that_hangs_up_on_haproxy_cancels_its_request(tmp_path):
+    with balanced(tmp_path) as (hosts, api):
+        workers = [host.daemon.replicas()[0]["pid"] for host in hosts]
+        for pid in workers:
+            os.kill(pid, signal.SIGSTOP)
+        with pytest.raises(openai.APITimeoutError):
+            api.completions.create(model="chat", prompt="1 2 3", timeout=1)
+        wait_until(
+            lambda: sum(host.daemon.metric("requests_total", outcome="cancelled") for host in hosts) == 1, 15
+        )
 
 
 def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):

@@ -66,6 +66,11 @@ def test_a_reload_waits_for_its_result_and_is_not_for_other_users(guest):
     assert guest.lines("bad reload") == ["failed, active"] and "only root and" in guest.text("stranger")
 
 
+def test_a_reload_reads_the_secrets_again(guest):
+    assert re.findall(r"^\s*HTTP/1.1 (\d+)", guest.text("new secret"), re.MULTILINE) == ["401", "200"]
+    assert guest.lines("by hand") == ["Reloaded; 0 replicas replaced; revoked: agents"]
+
+
 def test_a_killed_worker_costs_no_restart_and_a_hung_daemon_does(guest):
     assert guest.lines("after the kill") == ["1 0"] and len(guest.lines("hung")) == 1
 

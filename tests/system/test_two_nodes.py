@@ -8,7 +8,7 @@ from hollow_model import write_hollow_model
 
 from daemon import BAD_INPUT, BINARY, SMALL, STAND_INS, TINY, Daemon, pulled
 
-NODE_BYTES = 512 << 20
+NODE_BYTES = 600 << 20
 WIDER_THAN_A_NODE = STAND_INS / "qwen3-next-80b-a3b.gguf"
 
 
