@@ -34,6 +34,7 @@ def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
         "drops_page_cache": False,
         "prompt_cache": {"memory_bytes": 0},
         "chat": {"reasoning": {"chat_template_kwargs": {}}},
+        "defaults": {"max_tokens": 4, "token_ids": "Model"},
     }
     request = {
         "prompt": "Long enough for a prefill's kernels",
