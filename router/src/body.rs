@@ -14,7 +14,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use crate::App;
 use crate::error::ApiError;
 
-pub(crate) const MOST_BYTES: usize = 16 << 20;
+pub(crate) const MOST_BYTES: usize = numaserve_protocol::MOST_REQUEST_BYTES;
 pub(crate) const MOST_BYTES_ARRIVING: usize = 512 << 20;
 /// Once the port has closed, for a request that is still on its way.
 pub(crate) const TIME_TO_FINISH_SENDING: Duration = Duration::from_secs(3);

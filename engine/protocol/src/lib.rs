@@ -36,6 +36,8 @@ pub const BLOCK_TOKENS: usize = 64;
 pub const MOST_INPUT_TOKENS: usize = 300_000;
 /// Of all of a request's answers together, if they have log-probabilities, which the router may have to hold.
 pub const MOST_TOKENS_WITH_LOGPROBS: usize = 1 << 19;
+/// Of the body of a client's request.
+pub const MOST_REQUEST_BYTES: usize = 16 << 20;
 pub const MOST_IMAGE_PIXELS: u64 = 4096 * 4096;
 /// One image is read while another is computed, and each takes 12 bytes a pixel to decode, turn and copy.
 pub const IMAGE_DECODING_BYTES: u64 = 2 * 12 * MOST_IMAGE_PIXELS;

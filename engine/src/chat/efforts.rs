@@ -34,8 +34,8 @@ impl Efforts {
             let inputs = Inputs { variables: Some(&variables), ..Inputs::new(&question, &[]) };
             apply(template, inputs).ok().map(|applied| applied.prompt)
         };
-        let unchecked = render(NO_LEVEL);
-        let is_one_level = render("low") == render("high") && render("medium") == render("high");
+        let (unchecked, high) = (render(NO_LEVEL), render("high"));
+        let is_one_level = render("low") == high && render("medium") == high;
         let is_taken = |&(level, name): &(Effort, &str)| {
             // One that takes any word knows the usual three if it tells them apart, and those that it treats in
             // their own way.

@@ -1,5 +1,7 @@
 //! Rewrites a conversation so that a template drops none of it.
 
+use std::borrow::Cow;
+
 use numaserve_protocol::{ChatOptions, Message, Role, ToolCall, ToolChoice};
 use serde_json::json;
 
@@ -18,8 +20,8 @@ pub(super) fn adapt(messages: &[Message], abilities: &Abilities) -> Vec<Message>
 }
 
 /// The schema goes after the last question. In the system prompt it would cost a conversation its cache.
-pub(crate) fn with_schema_shown(messages: &[Message], options: &ChatOptions) -> Vec<Message> {
-    let mut messages = messages.to_vec();
+pub(crate) fn with_schema_shown<'a>(messages: &'a [Message], options: &ChatOptions) -> Cow<'a, [Message]> {
+    let mut messages = Cow::from(messages);
     let schema = options.json_schema.as_ref().map(|schema| json!(schema));
     let says_something = |schema: &_| *schema != json!({"type": "object"}) && *schema != json!({});
     if let Some(schema) =
@@ -27,7 +29,8 @@ pub(crate) fn with_schema_shown(messages: &[Message], options: &ChatOptions) -> 
     {
         let when = if options.tools.is_empty() { "Answer" } else { "When you need no more tools, answer" };
         let question = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
-        messages[question].content += &format!("\n\n{when} in JSON that matches this schema:\n{schema}");
+        messages.to_mut()[question].content +=
+            &format!("\n\n{when} in JSON that matches this schema:\n{schema}");
     }
     messages
 }

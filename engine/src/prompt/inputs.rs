@@ -1,7 +1,9 @@
 //! The inputs of an encoder, as tokens one after another.
 
 use numaserve_llama::{Purpose, Token};
-use numaserve_protocol::{ErrorDetail, MOST_INPUT_TOKENS, Prompt, Text, TokenIds, TokenizedPrompt};
+use numaserve_protocol::{
+    ErrorDetail, MOST_INPUT_TOKENS, MOST_REQUEST_BYTES, Prompt, Text, TokenIds, TokenizedPrompt,
+};
 
 use super::PromptReader;
 
@@ -57,8 +59,7 @@ impl PromptReader {
 
     /// Spaces and unknown words take few tokens, so this bound on the work is a loose one.
     fn most_input_bytes(&self) -> usize {
-        const LARGEST_REQUEST: usize = 16 << 20;
-        (4 * self.context * self.longest_token).min(LARGEST_REQUEST)
+        (4 * self.context * self.longest_token).min(MOST_REQUEST_BYTES)
     }
 
     fn tokenize_input(&self, text: &str, param: &str) -> Result<Vec<Token>, ErrorDetail> {

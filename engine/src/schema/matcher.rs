@@ -106,15 +106,14 @@ struct Walk<'a> {
     scalars: &'a mut [ScalarMatcher],
 }
 
-impl<'a> Walk<'a> {
+impl Walk<'_> {
     fn step(&mut self, within: Option<Rc<Container>>, place: Place, byte: u8) -> Option<Position> {
         match (&place, byte, within.as_deref()) {
             (Place::InScalar(scalars), ..) => {
-                let scalars = scalars.iter().map(|(shape, prefix)| (*shape, prefix));
-                if let Some(longer) = self.in_scalar(scalars, byte) {
+                let so_far = scalars.iter().map(|(shape, prefix)| (*shape, prefix));
+                if let Some(longer) = self.in_scalar(so_far, byte) {
                     return Some((within, longer));
                 }
-                let Place::InScalar(scalars) = &place else { unreachable!() };
                 let whole = self.whole_ones(scalars);
                 self.step(self.after_value(within, &whole)?, Place::AfterValue, byte)
             }
@@ -225,7 +224,8 @@ impl<'a> Walk<'a> {
     }
 
     fn begin_name(&mut self, object: &Container) -> Option<Place> {
-        let matchers = self.slots(object).flat_map(|slot| &slot.shape.unnamed).map(|&(matcher, _)| matcher);
+        let matchers =
+            slots(self.shapes, object).flat_map(|slot| &slot.shape.unnamed).map(|&(matcher, _)| matcher);
         let matchers =
             Vec::from_iter(BTreeSet::from_iter(matchers).into_iter().map(|id| (id, ScalarPrefix::default())));
         let Name::Open(place) = self.in_name(object, &[], &matchers, b'"')? else { return None };
@@ -245,7 +245,7 @@ impl<'a> Walk<'a> {
         }
         let longer = |(id, prefix): &(ScalarId, _)| Some((*id, self.scalars[*id].extend(prefix, byte)?));
         let matchers = Vec::from_iter(matchers.iter().filter_map(longer));
-        let leads_on = self.slots(object).any(|slot| {
+        let leads_on = slots(self.shapes, object).any(|slot| {
             let alike = slot.shape.members.range::<[u8], _>((Included(&*text), Unbounded));
             let mut named = alike.take_while(|(spelling, _)| spelling.starts_with(&text));
             named.any(|(spelling, member)| !object.names.contains(spelling) && slot.takes(member))
@@ -313,13 +313,6 @@ impl<'a> Walk<'a> {
         let mut names = BTreeSet::clone(&object.names);
         names.insert(spelling);
         Some(Container { candidates, names: names.into(), outer: object.outer.clone(), ..*object })
-    }
-
-    fn slots<'c>(&self, object: &'c Container) -> impl Iterator<Item = Slot<'c>> + use<'c>
-    where
-        'a: 'c,
-    {
-        slots(self.shapes, object)
     }
 }
 
