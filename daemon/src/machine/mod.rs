@@ -34,9 +34,13 @@ pub struct Node {
     pub distances: BTreeMap<usize, u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Core {
     pub socket: usize,
+    /// Which third-level cache it is under. On AMD's CPUs each is a chiplet, with its own link to memory.
+    pub cache: Option<usize>,
+    /// Its rank among the machine's kinds of core, the slowest first.
+    pub kind: usize,
     /// The allowed ones of its hardware threads.
     pub cpus: Vec<usize>,
 }

@@ -92,7 +92,14 @@ fn describe(topology: &Topology, allowed: &CpuSet) -> Machine {
             objects(ObjectType::Package).filter(|socket| cpuset(socket).intersects(&cpuset(object)));
         sockets.map(|socket| socket.os_index().unwrap_or(socket.logical_index())).collect()
     };
+    let kinds: Vec<_> = topology.cpu_kinds().into_iter().flatten().collect();
     let core = |object| Core {
+        cache: objects(ObjectType::L3Cache).position(|cache| cpuset(cache).intersects(&cpuset(object))),
+        kind: kinds
+            .iter()
+            .find(|kind| kind.cpuset.intersects(&cpuset(object)))
+            .and_then(|kind| kind.efficiency)
+            .unwrap_or(0),
         socket: sockets_of(object).first().copied().unwrap_or_default(),
         cpus: (cpuset(object) & allowed).iter_set().map(usize::from).collect(),
     };

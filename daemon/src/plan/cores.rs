@@ -1,5 +1,7 @@
 //! Which cores each replica computes on.
 
+use std::cmp::Reverse;
+
 use numaserve_protocol::Threads;
 
 use super::seats::Seat;
@@ -14,7 +16,8 @@ pub fn decode_threads(cores: usize) -> usize {
 
 /// One replica's cores.
 pub struct Crew {
-    /// The last ones work in both phases. Any tail of the list is spread evenly over the nodes and sockets.
+    /// The last ones work in both phases. Any tail of the list is spread evenly over the nodes, the
+    /// sockets and the third-level caches, and has the faster cores of each.
     pub cores: Vec<Core>,
     prefill: usize,
     decode: usize,
@@ -54,7 +57,7 @@ impl<'a> Pools<'a> {
             let named = |(model, demand): (usize, &Demand)| {
                 let asked = demand.overrides.cpus.as_ref()?;
                 let cpus: Vec<_> = core.cpus.iter().copied().filter(|cpu| asked.contains(cpu)).collect();
-                (!cpus.is_empty()).then_some((model, Core { socket: core.socket, cpus }))
+                (!cpus.is_empty()).then_some((model, Core { cpus, ..*core }))
             };
             match &demands.iter().enumerate().filter_map(named).collect::<Vec<_>>()[..] {
                 [] => Ok((None, core.clone())),
@@ -102,18 +105,16 @@ impl<'a> Pools<'a> {
 
     /// The seat's share of each of its nodes, in the order of a [`Crew`].
     fn offer(&self, seats: &[Seat], seat: usize) -> Vec<Core> {
-        let mut ranked = Vec::new();
+        let mut sockets = Vec::new();
         for &node in &seats[seat].span.with_cores {
-            for socket in self.share(seats, seat, node).chunk_by(|a, b| a.socket == b.socket) {
-                let rank = |index: usize| (index as f64 + 0.5) / socket.len() as f64;
-                ranked.extend(socket.iter().enumerate().map(|(index, core)| (rank(index), core.clone())));
-            }
+            sockets.extend(
+                self.share(seats, seat, node).chunk_by(|a, b| a.socket == b.socket).map(spread_over_caches),
+            );
         }
-        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-        ranked.into_iter().map(|(_, core)| core).collect()
+        interleave(sockets)
     }
 
-    /// Seats that want a set number take theirs from the front, and the others divide the rest.
+    /// Seats that want a set number take theirs from every cache in turn, and the others cut up the rest.
     fn share(&self, seats: &[Seat], seat: usize, node: usize) -> Vec<Core> {
         let model = seats[seat].model;
         let pool: Vec<_> = self.pool(model, node).cloned().collect();
@@ -128,14 +129,19 @@ impl<'a> Pools<'a> {
             asked_here.or((has_large_model && is_small(seat)).then_some(half_of_the_spare))
         };
         sharers.sort_by_key(|&seat| wanted(seat).is_none());
-        let mut rest = &pool[..];
+        let mut rest = pool.clone();
         for (&sharer, sharing) in sharers.iter().zip((1..=sharers.len()).rev()) {
-            let most = rest.len().saturating_sub(sharing - 1);
-            let (taken, others) = rest.split_at(wanted(sharer).unwrap_or(rest.len() / sharing).min(most));
-            if sharer == seat {
-                return taken.to_vec();
+            let mut taken = if wanted(sharer).is_some() { spread_over_caches(&rest) } else { rest.clone() };
+            if !is_small(sharer) && wanted(sharer).is_some() {
+                taken.sort_by_key(|core| Reverse(core.kind));
             }
-            rest = others;
+            taken.truncate(
+                wanted(sharer).unwrap_or(rest.len() / sharing).min(rest.len().saturating_sub(sharing - 1)),
+            );
+            if sharer == seat {
+                return rest.into_iter().filter(|core| taken.contains(core)).collect();
+            }
+            rest.retain(|core| !taken.contains(core));
         }
         unreachable!("a seat draws on its own nodes")
     }
@@ -160,6 +166,27 @@ impl<'a> Pools<'a> {
         }
         Ok(counts)
     }
+}
+
+/// Orders cores so that any stretch of them has about as many under each cache, the slower kinds first.
+fn spread_over_caches(cores: &[Core]) -> Vec<Core> {
+    let slowest_first = |cores: &[Core]| {
+        let mut cores = cores.to_vec();
+        cores.sort_by_key(|core| core.kind);
+        cores
+    };
+    interleave(cores.chunk_by(|a, b| a.cache == b.cache).map(slowest_first).collect())
+}
+
+/// Merges lists so that any stretch has about the same part of each.
+fn interleave(lists: Vec<Vec<Core>>) -> Vec<Core> {
+    let ranks = |list: Vec<Core>| {
+        let length = list.len() as f64;
+        list.into_iter().enumerate().map(move |(index, core)| ((index as f64 + 0.5) / length, core))
+    };
+    let mut ranked: Vec<_> = lists.into_iter().flat_map(ranks).collect();
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    ranked.into_iter().map(|(_, core)| core).collect()
 }
 
 fn check_overrides(machine: &Machine, Demand { name, overrides, .. }: &Demand) -> Result<(), PlanError> {

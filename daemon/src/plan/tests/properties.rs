@@ -18,7 +18,12 @@ fn random_machine(rng: &mut Rng) -> Machine {
     let mut nodes = Vec::new();
     for index in 0..rng.usize(1..=8) {
         let (socket, total) = (index / per_socket, rng.u64(4..64) * GIB);
-        let core = |_| Core { socket, cpus: cpus.split_off(cpus.len() - siblings) };
+        let core = |at: usize| Core {
+            socket,
+            cache: Some(at / 6),
+            kind: at % 2,
+            cpus: cpus.split_off(cpus.len() - siblings),
+        };
         nodes.push(Node {
             id: 9 * index + rng.usize(..9),
             sockets: vec![socket],
