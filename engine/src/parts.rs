@@ -54,7 +54,7 @@ impl<'spec> Models<'spec> {
     }
 
     pub(crate) fn projector(&self) -> Result<Option<Result<Projector, LlamaError>>, StartError> {
-        self.with_projector(|path| Projector::load(path, Arc::clone(&self.main), self.spec.batch_tokens))
+        self.with_projector(|path| Projector::load(path, Arc::clone(&self.main), self.spec.least_batch()))
     }
 
     /// The model can do without one that the config did not name.
@@ -68,16 +68,12 @@ impl<'spec> Models<'spec> {
         }
     }
 
-    /// Of `settings`, only the length and the threads count.
+    /// Of `settings`, only the length, the batch and the threads count.
     pub fn contexts(
         &self,
         settings: ContextSettings,
     ) -> Result<(Context<'_>, Option<Drafting<'_>>), StartError> {
-        let one_output = ContextSettings {
-            batch_tokens: self.spec.batch_tokens,
-            cache_type: cache_type(self.spec.kv_cache),
-            ..settings
-        };
+        let one_output = ContextSettings { cache_type: cache_type(self.spec.kv_cache), ..settings };
         let most_outputs = NonZeroUsize::MIN.saturating_add(self.spec.most_drafted());
         let failed = |error| StartError::Context(one_output.tokens, error);
         let settings = ContextSettings { most_outputs, ..one_output.clone() };

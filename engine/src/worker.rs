@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
-use numaserve_llama::{Encoder, Extent, Purpose};
+use numaserve_llama::{ContextSettings, Encoder, Extent, Purpose};
 use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 
 use crate::chat::ChatFormat;
@@ -69,7 +69,9 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         encoder.encode(&[0], 1, &AtomicBool::new(false)).map_err(StartError::FirstToken)?;
         report(&Ok(Loaded {
             kernels,
+            streaming: None,
             context,
+            batch_tokens: context,
             tool_mode: "none".into(),
             reasons: false,
             sees: false,
@@ -78,7 +80,9 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         next_job.into_iter().for_each(|job| encode::run(&mut encoder, job));
         return Ok(());
     }
-    let (state, drafting) = models.contexts(settings)?;
+    let batch_tokens = spec.batch_tokens;
+    let (mut state, drafting) = models.contexts(ContextSettings { batch_tokens, ..settings })?;
+    let streaming = state.choose_streaming().map_err(StartError::FirstToken)?;
     let cache = PromptCache::new(catalog, spec.prompt_cache.memory_bytes);
     let mut sequence = Sequence::new(model, state, cache).map_err(StartError::FirstToken)?;
     if let Some(drafting) = drafting {
@@ -90,7 +94,9 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     generator.projector = projector;
     report(&Ok(Loaded {
         kernels,
+        streaming: streaming.map(|streaming| streaming.name().into()),
         context,
+        batch_tokens,
         tool_mode: format.tool_mode().into(),
         reasons: format.reasons(),
         sees,

@@ -29,6 +29,7 @@ def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
         "model_files": [str(TINY_MODELS / f"{architecture}.gguf")],
         "socket": str(tmp_path / "socket"),
         "context": 512,
+        "batch_tokens": 512,
         "threads": {phase: [min(os.sched_getaffinity(0))] for phase in ("prefill", "decode")},
         "engine": {},
         "drops_page_cache": False,

@@ -73,6 +73,10 @@ impl Settings {
         *self.depths.iter().max().expect("there is a depth")
     }
 
+    fn shallowest(&self) -> usize {
+        *self.depths.iter().min().expect("there is a depth")
+    }
+
     fn context(&self) -> usize {
         context_for(self.deepest())
     }
@@ -97,16 +101,28 @@ pub fn run(host: &dyn Host, settings: &Settings) -> Result<Report, BenchError> {
     if settings.deepest() > most {
         return Err(BenchError::TooDeep { depth: settings.deepest(), most });
     }
-    eprintln!("counting the work at each depth");
-    let costs = engine::costs(host, settings)?;
 
     let mut servers = vec![Server::start_ours(host, settings)?];
+    let choices = servers[0].choices()?;
     for (number, peer) in (1..).zip(&settings.peers) {
         for variant in peer.variants() {
-            servers.push(Server::start_peer(host, settings, number, peer, variant)?);
+            servers.push(Server::start_peer(host, settings, choices.batch_tokens, number, peer, variant)?);
         }
     }
-    let heats = race::race(host, settings, &mut servers, Workload::new(&inspection.vocabulary))?;
+    let workload = Workload::new(&inspection.vocabulary);
+    let heats = race::race(host, settings, choices.batch_tokens, &mut servers, workload)?;
     let entrants = servers.into_iter().map(Server::finish).collect::<Result<_, _>>()?;
-    Ok(Report::new(settings, inspection, check, entrants, &costs, &heats))
+
+    eprintln!("counting the work at each depth");
+    let costs = engine::costs(host, settings, choices.batch_tokens)?;
+    let mut report = Report::new(settings, inspection, check, entrants, &costs, &heats);
+    if settings.profile {
+        eprintln!("timing the critical path");
+        report.add_critical_paths(
+            settings.shallowest(),
+            &engine::critical_paths(host, settings, choices.batch_tokens)?,
+        );
+    }
+    report.choices = Some(choices);
+    Ok(report)
 }

@@ -35,13 +35,13 @@ impl Peer {
         std::iter::once(None).chain(self.help.lists(REPACK).then_some(Some(REPACK)))
     }
 
-    pub(crate) fn command(&self, settings: &Settings, port: u16) -> Command {
+    pub(crate) fn command(&self, settings: &Settings, batch_tokens: usize, port: u16) -> Command {
         let mut command = Command::new(&self.path);
         command.arg("--model").arg(&settings.model);
         command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
         command.args(self.help.replica_flags(&settings.threads, settings.context()));
         command.args(self.help.known(&[
-            &["--ubatch-size", "512"],
+            &["--ubatch-size", &batch_tokens.to_string()],
             &["--cache-type-k", "f16"],
             &["--cache-type-v", "f16"],
             &["--cache-ram", "0"],

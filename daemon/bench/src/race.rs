@@ -10,8 +10,6 @@ use crate::{BenchError, Host, Settings, engine};
 
 /// After a turn a thread pool spins for a while, on the cores that the next turn needs.
 const PAUSE: Duration = Duration::from_millis(400);
-/// One whole micro-batch touches the buffers that longer prompts use.
-pub(crate) const WARM_UP_DEPTH: usize = 512;
 
 /// One round at one depth.
 pub(crate) struct Heat {
@@ -24,11 +22,13 @@ pub(crate) struct Heat {
 pub(crate) fn race(
     host: &dyn Host,
     settings: &Settings,
+    batch_tokens: usize,
     servers: &mut [Server],
     mut workload: Workload,
 ) -> Result<Vec<Vec<Heat>>, BenchError> {
     eprintln!("warming up");
-    take_turns(servers, 0, &mut workload, settings.deepest().min(WARM_UP_DEPTH))?;
+    // One whole batch touches the buffers that longer prompts use.
+    take_turns(servers, 0, &mut workload, settings.deepest().min(batch_tokens))?;
     let mut heats: Vec<Vec<Heat>> = settings.depths.iter().map(|_| Vec::new()).collect();
     for round in 0..settings.rounds.get() {
         for (&depth, heats) in settings.depths.iter().zip(&mut heats) {

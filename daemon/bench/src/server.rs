@@ -9,7 +9,7 @@ use serde_json::Value;
 use ureq::Agent;
 
 use crate::process::{Process, peak_memory_bytes};
-use crate::report::Entrant;
+use crate::report::{Choices, Entrant};
 use crate::workload::Rates;
 use crate::{BenchError, Host, Peer, Settings};
 
@@ -73,9 +73,17 @@ impl Server {
         }
     }
 
+    /// What our first replica chose as it started.
+    pub(crate) fn choices(&self) -> Result<Choices, BenchError> {
+        let mut replicas = self.wait_for_replicas().map_err(|problem| self.error(problem))?;
+        serde_json::from_value(replicas.swap_remove(0))
+            .map_err(|error| self.error(format!("in its status, {error}")))
+    }
+
     pub(crate) fn start_peer(
         host: &dyn Host,
         settings: &Settings,
+        batch_tokens: usize,
         number: usize,
         peer: &Peer,
         variant: Option<&str>,
@@ -83,7 +91,7 @@ impl Server {
         let name = variant.map_or(format!("peer {number}"), |flag| format!("peer {number} {flag}"));
         eprintln!("loading {name}");
         Self::start(host, name, Some(number), |port| {
-            let mut command = peer.command(settings, port);
+            let mut command = peer.command(settings, batch_tokens, port);
             command.args(variant);
             command
         })

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use numaserve_protocol::measure::{Measurement, Vocabulary};
 
-use crate::race::WARM_UP_DEPTH;
 use crate::results::{Figure, Results, Row};
 use crate::trial::{Turn, take_turn};
 use crate::workload::{Rates, Workload};
 use crate::{BenchError, Host, Journal, Setting, Setup, ask, context_for};
+
+const WARM_UP_DEPTH: usize = 512;
 
 /// In place of a runtime's path.
 pub const BUILT_IN: &str = "builtin";

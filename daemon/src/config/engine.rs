@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use numaserve_models::ModelSource;
-use numaserve_protocol::{EngineSpec, KernelChoice, KvCache, Runtime, Speculation, USUAL_BATCH_TOKENS};
+use numaserve_protocol::{EngineSpec, KernelChoice, KvCache, Runtime, Speculation};
 
 use super::file::ModelTable;
 use super::names::{KvCacheName, SpeculationName};
@@ -35,7 +35,7 @@ impl EngineConfig {
             is_projector_a_guess: is_auto && runtime.is_none(),
             kernels: flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into(),
             kv_cache: table.kv_cache.map_or(KvCache::F16, KvCacheName::into),
-            batch_tokens: table.batch_tokens.unwrap_or(USUAL_BATCH_TOKENS),
+            batch_tokens: table.batch_tokens,
             speculation: table.speculation.map_or(implied, SpeculationName::into),
             draft_tokens: table.draft_tokens,
             runtime: runtime.map(|program| Runtime {
@@ -56,7 +56,7 @@ impl EngineConfig {
             _ if spec.draft_tokens.is_some_and(|tokens| !DRAFT_TOKENS.contains(&tokens)) => {
                 "`draft_tokens` runs from 1 to 32"
             }
-            _ if !BATCH_TOKENS.contains(&spec.batch_tokens) => "`batch_tokens` runs from 64 to 8192",
+            _ if !BATCH_TOKENS.contains(&spec.least_batch()) => "`batch_tokens` runs from 64 to 8192",
             _ if is_built_in && is_turbo => {
                 "the turbo types of `kv_cache` need a `runtime` that has them; the built-in engine has \"q8_0\" and \"q4_0\""
             }

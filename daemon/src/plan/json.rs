@@ -49,6 +49,7 @@ fn replica((id, replica): (usize, &ReplicaPlan)) -> Value {
         "prefill_threads": replica.threads.prefill.len(),
         "decode_threads": replica.threads.decode.len(),
         "context": footprint.map(|footprint| footprint.context),
+        "batch_tokens": footprint.map(|footprint| footprint.batch_tokens),
         "memory": memory,
         "reasons": replica.reasons,
     })

@@ -1,4 +1,4 @@
-//! The memory that a plan has left, and the contexts and prompt caches that it buys.
+//! The memory that a plan has left, and the contexts, batches and prompt caches that it buys.
 
 use numaserve_protocol::measure::Footprint;
 
@@ -104,7 +104,20 @@ pub fn grow_contexts(demands: &[Demand], seats: &mut [Seat], room: &mut Room) ->
     demands.iter().enumerate().map(grow).collect()
 }
 
-/// Then likewise for the prompt caches. Gives, by model, whether it got all that it could use.
+/// Then likewise for the batches.
+pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut Room) {
+    for (model, footprint) in footprints.iter_mut().enumerate() {
+        if let Some(larger) = footprint.with_larger_batch()
+            && let Some(extra) = larger.bytes().checked_sub(footprint.bytes())
+            && room.can_spare(seats, model, extra)
+        {
+            room.grant(seats, model, extra);
+            *footprint = larger;
+        }
+    }
+}
+
+/// And last for the prompt caches. Gives, by model, whether it got all that it could use.
 pub fn grow_caches(
     demands: &[Demand],
     footprints: &mut [Footprint],

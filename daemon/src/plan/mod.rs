@@ -94,6 +94,7 @@ impl Plan {
         let Seating { mut seats, mut room, .. } = Seating::fill(machine, demands, &pools)?;
         seats.sort_by(|a, b| (a.model, &a.span.nodes).cmp(&(b.model, &b.span.nodes)));
         let mut footprints = memory::grow_contexts(demands, &mut seats, &mut room);
+        memory::grow_batches(&mut footprints, &mut seats, &mut room);
         // The prompt caches are empty while the files load.
         let room_at_start = room.clone();
         let has_whole_cache = memory::grow_caches(demands, &mut footprints, &mut seats, &mut room);

@@ -22,6 +22,7 @@ pub fn of_replica(
     let demand = &demands[seat.model];
     let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, &crew.threads())];
     reasons.extend(for_context(demand, footprint));
+    reasons.extend(for_batch(demand, footprint));
     reasons.extend(for_cache(demand, has_whole_cache));
     reasons
 }
@@ -88,6 +89,15 @@ fn for_context(demand: &Demand, Footprint { context, .. }: Footprint) -> Option<
         Some(longer) => format!("because at {} the cache would outweigh the model", longer.context),
     };
     Some(format!("its context is {context} tokens, {cause}"))
+}
+
+fn for_batch(demand: &Demand, Footprint { batch_tokens, larger_batch, .. }: Footprint) -> Option<String> {
+    let cause = match larger_batch {
+        Some(larger) => format!("because {} would take over half of the memory that is left", larger.tokens),
+        None if batch_tokens > demand.least().batch_tokens => "so that each expert sees more of them".into(),
+        None => return None,
+    };
+    Some(format!("it computes a prompt in batches of {batch_tokens} tokens, {cause}"))
 }
 
 fn for_cache(demand: &Demand, is_whole: bool) -> Option<String> {

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use numaserve_protocol::measure::Footprint;
 use numaserve_protocol::{CacheSpec, WorkerSpec};
 use numaserve_router::Seat;
 use procfs::process::Process;
@@ -105,7 +106,7 @@ impl Deployment {
             && self.config.prompt_cache_disk == config.prompt_cache_disk;
         let footprint = self.plan.replicas.iter().find(|replica| replica.model == at)?.footprint;
         (model.demand.footprints, model.demand.overrides.prompt_cache_bytes) =
-            (vec![footprint], Some(footprint.prompt_cache));
+            (vec![Footprint { larger_batch: None, ..footprint }], Some(footprint.prompt_cache));
         is_same.then_some(model)
     }
 
@@ -162,6 +163,7 @@ impl Deployment {
             header: materials.header().into(),
             socket: sockets.join(format!("{id}.sock")),
             context: plan.footprint.context,
+            batch_tokens: plan.footprint.batch_tokens,
             threads: plan.threads.clone(),
             engine: materials.engine.clone(),
             chat: self.config.models[plan.model].chat.clone(),

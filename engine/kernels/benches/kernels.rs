@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use numaserve_kernels::ceilings::{READ_PATTERNS, multiply_in_registers};
 use numaserve_kernels::{
-    Attention, AttentionShape, DeltaNet, Element, Format, INPUT_BLOCK, InputBlock, Kernels, Product, Routing,
-    Scratch, Shape,
+    Attention, AttentionShape, Chunking, DeltaNet, Element, Format, INPUT_BLOCK, InputBlock, Kernels,
+    Product, Routing, Scratch, Shape, Streaming,
 };
 use support::*;
 
@@ -27,23 +27,28 @@ fn report(name: &str, unit: &str, mut run: impl FnMut() -> usize) {
         let lap = Instant::now();
         best = best.max(run() as f64 / lap.elapsed().as_secs_f64());
     }
-    println!("{name:<44}{:>8.1} G{unit}/s", best / 1e9);
+    println!("{name:<52}{:>8.1} G{unit}/s", best / 1e9);
 }
 
 fn products(kernels: Kernels, memory: &[u8]) {
-    for (format, tokens) in Format::ALL
-        .into_iter()
-        .flat_map(|format| [1, 2, 4, 5, 6, 8, 12, 32, 256].map(|tokens| (format, tokens)))
+    let batches = [2, 4, 5, 6, 8, 12, 32, 256].map(|tokens| (tokens, Streaming::default()));
+    let cases = Streaming::ALL.map(|streaming| (1, streaming)).into_iter().chain(batches);
+    for (format, (tokens, streaming)) in
+        Format::ALL.into_iter().flat_map(|format| cases.clone().map(move |case| (format, case)))
     {
         let shape = Shape::new(format, if tokens < 256 { 2048 } else { 256 }, 2048).unwrap();
         let mut inputs = vec![InputBlock::default(); tokens * shape.columns() / INPUT_BLOCK];
         kernels.quantize(format, &random(&mut Rng::with_seed(1), tokens * shape.columns(), 1.0), &mut inputs);
         let (mut routing, mut scratch, mut result) =
             (Routing::default(), Scratch::default(), vec![0.0; tokens * shape.rows()]);
-        routing.set(tokens, 1, |_| 0, |token| token);
+        routing.set(1, (0..tokens).map(|token| (0, token)));
         let mut matrices = memory.chunks_exact(shape.packed_bytes()).cycle();
         report(
-            &format!("{} {format:?}, {tokens} tokens", kernels.name()),
+            &format!(
+                "{} {format:?}, {tokens} tokens {}",
+                kernels.name(),
+                if tokens == 1 { streaming.name() } else { "" }
+            ),
             if tokens > 12 { "MAC" } else { "B" },
             || {
                 let weights = matrices.next().unwrap();
@@ -52,6 +57,8 @@ fn products(kernels: Kernels, memory: &[u8]) {
                     weights,
                     inputs: &inputs,
                     routing: &routing,
+                    bias: None,
+                    streaming,
                     outputs: cells(&mut result),
                 };
                 kernels.multiply(&product, 0..product.tiles(), &mut scratch);
@@ -65,7 +72,7 @@ fn attention(kernels: Kernels) {
     let (rng, keys) = (&mut Rng::with_seed(2), 2048);
     for ([heads, kv_heads, length], tokens) in [[32, 4, 128], [16, 8, 64], [16, 2, 256], [8, 8, 64]]
         .into_iter()
-        .flat_map(|sizes| [(sizes, 1), (sizes, 96)])
+        .flat_map(|sizes| [(sizes, 1), (sizes, 16), (sizes, 96)])
     {
         let shape = AttentionShape { tokens, heads, kv_heads, keys, value_length: length };
         let queries = Stored::random(rng, Element::F32, [tokens, heads, length], 1.0);
@@ -92,9 +99,10 @@ fn attention(kernels: Kernels) {
             "MAC",
             || {
                 if shape.suits_chunks() {
-                    kernels.attend_chunks(attention, 0..attention.chunk_parts(), partials, scratch);
-                    kernels.merge_chunks(attention, 0..heads, partials);
-                    return 2 * heads * shape.keys * length;
+                    let chunking = &Chunking::new(attention);
+                    kernels.attend_chunks(chunking, 0..chunking.parts(), partials, scratch);
+                    kernels.merge_chunks(chunking, 0..tokens * heads, partials);
+                    return 2 * tokens * heads * shape.keys * length;
                 }
                 kernels.attend(attention, 0..4, scratch);
                 2 * 4 * 48 * shape.keys * length

@@ -4,7 +4,7 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
 
 use crate::floats::Floats;
-use crate::formats::{Block, Unpacked, Weights};
+use crate::formats::{Block, Bytes, Panel, Weights};
 use crate::input::InputBlock;
 use crate::isa::{Isa, Kernel, unrolled};
 use crate::layout::TILE_ROWS;
@@ -13,7 +13,7 @@ use crate::layout::TILE_ROWS;
 pub(crate) const VECTORS: usize = 2;
 /// The most tiles in a strip.
 pub(crate) const TILES: usize = 2;
-pub(crate) const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 /// From the end of the block in use: far enough to cover latency, and near enough to stay in the first-level cache.
 const PREFETCH_DISTANCE: usize = 1024;
 
@@ -27,8 +27,8 @@ pub(crate) struct Sums(pub [[f32; TILE_ROWS]; TILES]);
 pub(crate) struct Strip<'a, W> {
     tiles: [&'a [u8]; TILES],
     blocks: usize,
-    /// How far past the block in use each tile is prefetched.
-    ahead: [usize; TILES],
+    /// How far past the block in use each tile is prefetched, if at all.
+    ahead: Option<[usize; TILES]>,
     format: PhantomData<fn() -> W>,
 }
 
@@ -36,14 +36,18 @@ impl<'a, W: Weights> Strip<'a, W> {
     pub(crate) fn new(tiles: [&'a [u8]; TILES]) -> Self {
         assert!(tiles[0].len() == tiles[1].len() && tiles[0].len().is_multiple_of(W::BLOCK_BYTES));
         let blocks = tiles[0].len() / W::BLOCK_BYTES;
-        Self { tiles, blocks, ahead: [PREFETCH_DISTANCE; TILES], format: PhantomData }
+        Self { tiles, blocks, ahead: None, format: PhantomData }
+    }
+
+    pub(crate) fn prefetched_if(self, wanted: bool) -> Self {
+        Self { ahead: wanted.then_some([PREFETCH_DISTANCE; TILES]), ..self }
     }
 
     /// A pass over it then fetches the next run of one tile alone.
     pub(crate) fn fetching_next_run_of(self, tile: usize) -> Self {
         let mut ahead = [0; TILES];
         ahead[tile] = self.tiles[tile].len();
-        Self { ahead, ..self }
+        Self { ahead: Some(ahead), ..self }
     }
 
     /// The same strip, but the compiler cannot tell. It would else keep the words that several groups share,
@@ -77,8 +81,9 @@ pub(crate) const fn tiles_of<I: Isa>(vectors: usize) -> usize {
     vectors * I::LANES / TILE_ROWS
 }
 
+/// Asks for the cache line at any address.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     // SAFETY: a prefetch never faults, wherever it points.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
@@ -138,8 +143,9 @@ impl<I: Isa, W: Weights, const V: usize, const N: usize, const STREAMED: bool> K
 /// Asks for one group's share of the lines of a block further on, so that the requests are evenly spread.
 #[inline(always)]
 fn prefetch_share<I: Isa, W: Weights, const V: usize>(strip: &Strip<W>, block: usize, group: usize) {
+    let Some(ahead) = strip.ahead else { return };
     let lines = W::BLOCK_BYTES.div_ceil(CACHE_LINE);
-    for (tile, ahead) in strip.tiles[..tiles_of::<I>(V)].iter().zip(strip.ahead) {
+    for (tile, ahead) in strip.tiles[..tiles_of::<I>(V)].iter().zip(ahead) {
         for line in lines * group / W::GROUPS..lines * (group + 1) / W::GROUPS {
             prefetch(tile.as_ptr().wrapping_add((block + 1) * W::BLOCK_BYTES + ahead + line * CACHE_LINE));
         }
@@ -159,9 +165,16 @@ fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
     let steps = I::dot_steps(W::BYTES);
     let mut dots = [[isa.splat(0); V]; N];
     unrolled!(step in 8 => {
-        let mut weights = [isa.splat(0); V];
-        unrolled!(v in V => { weights[v] = W::word(for_words[v], group, step) });
-        unrolled!(n in N => { add_step::<I, W, V>(isa, weights, &inputs[n][group], step, &mut dots[n]) });
+        let (mut weights, mut signs) = ([isa.splat(0); V], [isa.splat(0); V]);
+        unrolled!(v in V => {
+            weights[v] = W::word(for_words[v], group, step);
+            if const { matches!(W::BYTES, Bytes::Magnitudes) } {
+                signs[v] = W::signs(for_words[v], step);
+            }
+        });
+        unrolled!(n in N => {
+            add_step::<I, W, V>(isa, blocks, [weights, signs], &inputs[n][group], step, &mut dots[n]);
+        });
         if (step + 1).is_multiple_of(steps) {
             unrolled!(v in V => { add_dots::<I, W, V, N>(isa, blocks[v], [group, step / steps, v], &dots, block_sums) });
         }
@@ -172,16 +185,22 @@ fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
 #[inline(always)]
 fn add_step<I: Isa, W: Weights, const V: usize>(
     isa: I,
-    weights: [I::Int; V],
+    blocks: [Block<I>; V],
+    [weights, signs]: [[I::Int; V]; 2],
     input: &InputBlock,
     step: usize,
     dots: &mut [I::Int; V],
 ) {
-    let steps = I::dot_steps(W::BYTES);
+    let (steps, word) = (I::dot_steps(W::BYTES), isa.splat(input.words[step]));
+    if const { matches!(W::BYTES, Bytes::Magnitudes) } {
+        return unrolled!(v in V => {
+            let so_far = if step == 0 { W::start(blocks[v]) } else { dots[v] };
+            dots[v] = isa.pin(isa.dot_step(W::BYTES, so_far, weights[v], isa.xor(word, signs[v])));
+        });
+    }
     if step.is_multiple_of(steps) {
         *dots = [isa.splat(input.start::<I>(W::BYTES, step / steps)); V];
     }
-    let word = isa.splat(input.words[step]);
     unrolled!(v in V => { dots[v] = isa.pin(isa.dot_step(W::BYTES, dots[v], weights[v], word)) });
 }
 
@@ -232,25 +251,24 @@ fn add_block<I: Isa, W: Weights, const V: usize, const N: usize>(
     }
 }
 
-/// Unpacks a strip into a panel: for each of its tiles in turn, its blocks as [`Unpacked`].
-pub(crate) struct Unpack<'a, W> {
-    pub strip: &'a Strip<'a, W>,
+/// Unpacks a strip into a panel: for each of its tiles in turn, its blocks as `P`.
+pub(crate) struct Unpack<'a, P: Panel> {
+    pub strip: &'a Strip<'a, P::Packed>,
     pub panel: &'a mut [u8],
 }
 
-impl<I: Isa, W: Weights> Kernel<I> for Unpack<'_, W> {
+impl<I: Isa, P: Panel> Kernel<I> for Unpack<'_, P> {
     #[inline(always)]
     fn run(self, isa: I) {
         let Self { strip, panel } = self;
-        let tile_bytes = strip.blocks * Unpacked::<W>::BLOCK_BYTES;
+        let tile_bytes = strip.blocks * P::BLOCK_BYTES;
         assert_eq!(panel.len(), tiles_of::<I>(VECTORS) * tile_bytes);
         for index in 0..strip.blocks {
-            unrolled!(group in W::GROUPS => {
+            unrolled!(group in P::GROUPS => {
                 for (vector, block) in strip.afresh().blocks::<I, VECTORS>(isa, index).into_iter().enumerate() {
-                    let tile = tiles_of::<I>(vector) * tile_bytes;
-                    let offset = tile + index * Unpacked::<W>::BLOCK_BYTES;
+                    let offset = tiles_of::<I>(vector) * tile_bytes + index * P::BLOCK_BYTES;
                     // SAFETY: the panel was checked to hold every block of every tile.
-                    unsafe { Unpacked::<W>::write(block, group, panel.as_mut_ptr().add(offset)) };
+                    unsafe { P::write(block, group, panel.as_mut_ptr().add(offset)) };
                 }
             });
         }

@@ -14,8 +14,8 @@ pub struct Convolution<'a> {
     pub channels: usize,
     /// For each channel, a weight for each tap, the oldest first.
     pub weights: &'a [f32],
-    /// For each channel, its inputs just before this batch.
-    pub history: &'a [f32],
+    /// For each channel, its inputs just before this batch. `next_history` may be this itself.
+    pub history: &'a [Cell<f32>],
     /// For each token, a value for each channel, `input_stride` floats after the last token's.
     pub inputs: &'a [f32],
     pub input_stride: usize,
@@ -56,7 +56,7 @@ impl<I: Isa> Kernel<I> for Channels<'_> {
         let history = &convolution.history.as_chunks::<{ TAPS - 1 }>().0[channels.clone()];
         for (channel, (weights, history)) in weights.iter().zip(history).enumerate() {
             taps.iter().zip(weights).for_each(|(tap, &weight)| tap[channel].set(weight));
-            window.iter().zip(history).for_each(|(row, &input)| row[channel].set(input));
+            window.iter().zip(history).for_each(|(row, input)| row[channel].set(input.get()));
         }
         for (token, outputs) in convolution.outputs.chunks(convolution.channels).enumerate() {
             let inputs = &convolution.inputs[token * convolution.input_stride..][channels.clone()];

@@ -70,26 +70,21 @@ impl<I: Isa> Kernel<I> for StateRows<'_> {
         let own = (head * size + rows.start) * size..(head * size + rows.end) * size;
         let (mut state, next_state) = (&net.state[own.clone()], &net.next_state[own]);
         let scale = (size as f32).sqrt().recip();
+        // What the state makes of the coming token's key. Each token's pass finds it for the next.
+        let mut recalled = [[0.0; PART_ROWS]; CACHED_ROWS / PART_ROWS];
+        for (old, recalled) in state.chunks_exact(PART_ROWS * size).zip(&mut recalled) {
+            let old = [0, 1, 2, 3].map(|place| Row::of_cells(&old[place * size..][..size]));
+            [*recalled] = dots(isa, old, [keys.row(0)]);
+        }
         for token in 0..net.tokens {
-            [queries, keys, values].iter().for_each(|rows| rows.prefetch(token + 2));
-            let (query, key, value) =
-                (queries.row::<F32>(token), keys.row::<F32>(token), values.row::<F32>(token));
+            [queries, keys, values].iter().for_each(|rows| rows.prefetch(token + 3));
+            let vectors = [keys.row(token), queries.row(token), keys.row((token + 1).min(net.tokens - 1))];
             let (decay, beta) = (net.log_decays[token * heads + head].exp(), net.betas[token * heads + head]);
-            let [[key_by_query, ..]] = dots(isa, [key; 4], [query]);
-            let outputs = &net.outputs[(token * heads + head) * size..][rows.clone()];
-
-            // Both products use the old state, so that one pass reads it and one more updates it.
-            let mut corrections = [0.0; CACHED_ROWS];
-            for (part, old) in state.chunks_exact(PART_ROWS * size).enumerate() {
-                let old = [0, 1, 2, 3].map(|place| Row::of_cells(&old[place * size..][..size]));
-                let [by_key, by_query] = dots(isa, old, [key, query]);
-                for (place, row) in (part * PART_ROWS..).take(PART_ROWS).enumerate() {
-                    corrections[row] = (value.get(rows.start + row) - decay * by_key[place]) * beta;
-                    outputs[row].set((decay * by_query[place] + corrections[row] * key_by_query) * scale);
-                }
-            }
+            let value = values.row::<F32>(token);
+            let outputs =
+                net.outputs[(token * heads + head) * size..][rows.clone()].as_chunks::<PART_ROWS>().0;
             let parts = state.chunks_exact(PART_ROWS * size).zip(next_state.chunks_exact(PART_ROWS * size));
-            for ((old, new), corrections) in parts.zip(corrections.as_chunks().0) {
+            for (part, ((old, new), outputs)) in parts.zip(outputs).enumerate() {
                 if token + 1 == net.tokens {
                     // This pass reads only the cache, so it can fetch the rows that come next.
                     let later = old.as_ptr().wrapping_add(CACHED_ROWS * size).cast::<u8>();
@@ -97,35 +92,48 @@ impl<I: Isa> Kernel<I> for StateRows<'_> {
                         .step_by(CACHE_LINE)
                         .for_each(|byte| prefetch(later.wrapping_add(byte)));
                 }
-                update(isa, old, new, decay, corrections, key);
+                let mut corrections = recalled[part];
+                for (row, correction) in (rows.start + part * PART_ROWS..).zip(&mut corrections) {
+                    *correction = (value.get(row) - decay * *correction) * beta;
+                }
+                let [by_query, by_next_key] = update(isa, old, new, decay, corrections, vectors);
+                outputs.iter().zip(by_query).for_each(|(output, product)| output.set(product * scale));
+                recalled[part] = by_next_key;
             }
             state = next_state;
         }
     }
 }
 
+/// Updates some rows by `key`, and gives their products with the other two. It sums as [`dots`] does, so a
+/// token's bits are the same wherever it stands in a batch.
 #[inline(always)]
 fn update<I: Isa>(
     isa: I,
     old: &[Cell<f32>],
     new: &[Cell<f32>],
     decay: f32,
-    corrections: &[f32; PART_ROWS],
-    key: Row<F32>,
-) {
-    let size = key.vectors::<I>() * I::LANES;
-    assert!(old.len() == PART_ROWS * size && new.len() == old.len());
-    for index in 0..key.vectors::<I>() {
-        let key = key.vector(isa, index);
-        for (row, &correction) in corrections.iter().enumerate() {
-            let at = row * size + index * I::LANES;
+    corrections: [f32; PART_ROWS],
+    [key, query, next_key]: [Row<F32>; 3],
+) -> [[f32; PART_ROWS]; 2] {
+    let vectors = key.vectors::<I>();
+    assert!(query.vectors::<I>() == vectors && next_key.vectors::<I>() == vectors);
+    assert!(old.len() == PART_ROWS * vectors * I::LANES && new.len() == old.len());
+    let (mut by_query, mut by_next_key) = ([isa.zero(); PART_ROWS], [isa.zero(); PART_ROWS]);
+    for index in 0..vectors {
+        let (key, query, next_key) =
+            (key.vector(isa, index), query.vector(isa, index), next_key.vector(isa, index));
+        for row in 0..PART_ROWS {
+            let at = (row * vectors + index) * I::LANES;
             // SAFETY: both slices were checked to hold every row, and each row this vector.
             let (old, new) =
                 unsafe { (old.get_unchecked(at..at + I::LANES), new.get_unchecked(at..at + I::LANES)) };
-            isa.write(
-                new,
-                isa.mul_add(key, isa.splat_float(correction), isa.mul(isa.read(old), isa.splat_float(decay))),
-            );
+            let decayed = isa.mul(isa.read(old), isa.splat_float(decay));
+            let updated = isa.mul_add(key, isa.splat_float(corrections[row]), decayed);
+            isa.write(new, updated);
+            by_query[row] = isa.pinned_mul_add(updated, query, by_query[row]);
+            by_next_key[row] = isa.pinned_mul_add(updated, next_key, by_next_key[row]);
         }
     }
+    [isa.sum_each(by_query), isa.sum_each(by_next_key)]
 }

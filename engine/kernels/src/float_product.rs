@@ -20,9 +20,9 @@ pub struct FloatProduct<'a> {
 }
 
 impl FloatProduct<'_> {
-    /// The units of work: every four rows of every matrix that has an input.
+    /// The units of work: every four rows, for every group of inputs that share a matrix.
     pub fn tiles(&self) -> usize {
-        self.routing.matrices_in_use() * self.rows.div_ceil(4)
+        self.routing.groups() * self.rows.div_ceil(4)
     }
 
     fn multiply<I: Isa, E: Load>(&self, isa: I, tiles: Range<usize>) {

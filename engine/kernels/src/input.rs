@@ -28,7 +28,7 @@ impl InputBlock {
     #[inline(always)]
     pub(crate) fn start<I: Isa>(&self, bytes: Bytes, half: usize) -> i32 {
         match bytes {
-            Bytes::Below16 | Bytes::Below32 => 0,
+            Bytes::Below16 | Bytes::Below32 | Bytes::Magnitudes => 0,
             Bytes::Above32 => self.starts[half],
             Bytes::Above16 => self.starts[2],
             // Their signs move to the inputs, so they have no offset.

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use crate::bit_order::{Order, reorder};
+
 pub const TILE_ROWS: usize = 16;
 /// The bytes of one transposed word: four from each row of a tile.
 pub(crate) const WORD: usize = 4 * TILE_ROWS;
@@ -85,13 +87,15 @@ pub struct Shape {
     pub(crate) format: Format,
     pub(crate) rows: usize,
     pub(crate) columns: usize,
+    row_bytes: usize,
 }
 
 impl Shape {
     /// `None` unless there is at least one row, of whole blocks.
     pub fn new(format: Format, rows: usize, columns: usize) -> Option<Self> {
         let fits = rows > 0 && columns > 0 && columns.is_multiple_of(format.block_weights());
-        fits.then_some(Self { format, rows, columns })
+        let row_bytes = columns / format.block_weights() * format.block_bytes();
+        fits.then_some(Self { format, rows, columns, row_bytes })
     }
 
     pub fn format(self) -> Format {
@@ -107,7 +111,7 @@ impl Shape {
     }
 
     pub fn row_bytes(self) -> usize {
-        self.columns / self.format.block_weights() * self.format.block_bytes()
+        self.row_bytes
     }
 
     pub fn tiles(self) -> usize {
@@ -133,6 +137,10 @@ impl Shape {
             for (lane, row) in rows.chunks(self.row_bytes()).enumerate() {
                 self.for_each_field(lane, |in_row, in_tile| tile[in_tile].copy_from_slice(&row[in_row]));
             }
+            for block in tile.chunks_mut(TILE_ROWS * self.format.block_bytes()) {
+                let words = &mut block[TILE_ROWS * self.format.short_bytes()..];
+                reorder::<WORD>(self.format, Order::Packed, words.as_chunks_mut().0);
+            }
         }
     }
 
@@ -141,6 +149,9 @@ impl Shape {
         assert!(index < self.rows);
         let tile = &packed[index / TILE_ROWS * self.tile_bytes()..][..self.tile_bytes()];
         self.for_each_field(index % TILE_ROWS, |in_row, in_tile| row[in_row].copy_from_slice(&tile[in_tile]));
+        for block in row[..self.row_bytes()].chunks_mut(self.format.block_bytes()) {
+            reorder::<4>(self.format, Order::File, block[self.format.fields().words].as_chunks_mut().0);
+        }
     }
 
     /// Visits every field of the row in `lane`, with its place in the row and its place in the tile.

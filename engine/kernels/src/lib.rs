@@ -6,6 +6,7 @@
 
 mod accumulate;
 mod attention;
+mod bit_order;
 pub mod ceilings;
 mod convolution;
 mod delta_net;
@@ -16,14 +17,18 @@ mod input;
 mod isa;
 mod layout;
 mod product;
+mod rotation;
 mod routing;
 mod row_operators;
 mod rows;
 mod scratch;
+mod streaming;
+mod top_k;
 
 use std::ops::Range;
 
-pub use attention::{Attention, AttentionShape};
+pub use accumulate::{CACHE_LINE, prefetch};
+pub use attention::{Attention, AttentionShape, Chunking};
 pub use convolution::Convolution;
 pub use delta_net::DeltaNet;
 pub use float_product::FloatProduct;
@@ -32,10 +37,16 @@ pub use input::{INPUT_BLOCK, InputBlock, Rounding};
 pub use isa::Kernels;
 pub use layout::{Format, Shape, TILE_ROWS};
 pub use product::Product;
+pub use rotation::{Pairing, Rotation};
 pub use routing::Routing;
-pub use row_operators::{Gate, Norm};
+pub use row_operators::{Gate, Norm, Operand};
 pub use rows::{Element, Heads, Rows};
 pub use scratch::Scratch;
+pub use streaming::Streaming;
+pub use top_k::{MOST_CHOSEN, top_k};
+
+/// In a batch of up to this many tokens, each gets the bits that it would get alone.
+pub const MOST_EXACT_TOKENS: usize = 16;
 
 /// Cuts `items`, counted through groups of `each`, into every group's index and its own items.
 pub fn runs_within(items: Range<usize>, each: usize) -> impl Iterator<Item = (usize, Range<usize>)> {

@@ -4,21 +4,20 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use crate::accumulate::{Accumulate, CACHE_LINE, Strip, Sums, TILES, Unpack, VECTORS, prefetch, tiles_of};
-use crate::formats::{self, Unpacked, Weights};
+use crate::formats::{self, Panel, SignsApart, Unpacked, Weights};
 use crate::input::{INPUT_BLOCK, InputBlock};
 use crate::isa::{Isa, Kernels, with_constant, with_isa};
 use crate::layout::{Format, Shape, TILE_ROWS};
 use crate::routing::{Route, Routing};
 use crate::scratch::Scratch;
+use crate::streaming::Streaming;
 
 /// Up to this many inputs, unpacking in registers costs less than writing a panel.
 const MOST_DIRECT_INPUTS: usize = 4;
 /// The groups in a run of [`Product::in_two_passes`], which the second pass finds in the first-level cache.
 const RUN_GROUPS: usize = 8;
-/// The groups of all the tiles in a panel: 20 KiB, to stay in the first-level cache.
-const PANEL_GROUPS: usize = 32;
-/// Q6_K unpacks to the most.
-pub(crate) const PANEL_BYTES: usize = PANEL_GROUPS / 8 * Unpacked::<formats::Q6K>::BLOCK_BYTES;
+/// Four blocks of Q6_K, which unpacks to the most. It stays in the first-level cache.
+pub(crate) const PANEL_BYTES: usize = 4 * Unpacked::<formats::Q6K>::BLOCK_BYTES;
 /// The inputs that meet one panel after another should stay in the second-level cache.
 const INPUT_CACHE_BYTES: usize = 320 << 10;
 
@@ -29,6 +28,9 @@ pub struct Product<'a> {
     /// Rows of `shape.columns()` values, quantized for the shape's format.
     pub inputs: &'a [InputBlock],
     pub routing: &'a Routing,
+    /// Added to the outputs: a value for each row of each matrix.
+    pub bias: Option<&'a [f32]>,
+    pub streaming: Streaming,
     /// Rows of `shape.rows()` values. Cells, because threads write different parts of each row.
     pub outputs: &'a [Cell<f32>],
 }
@@ -49,40 +51,50 @@ impl Kernels {
 }
 
 impl Product<'_> {
-    /// The units of work: every tile of every matrix that has an input. No two write the same output.
+    /// The units of work: every tile, for every group of inputs that share a matrix. No two write the same output.
     pub fn tiles(&self) -> usize {
-        self.routing.matrices_in_use() * self.shape.tiles()
+        self.routing.groups() * self.shape.tiles()
     }
 
     fn multiply<I: Isa>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
         match self.shape.format {
-            Format::Q4_0 => self.multiply_as::<I, formats::Q40>(isa, tiles, scratch),
-            Format::Q5_0 => self.multiply_as::<I, formats::Q50>(isa, tiles, scratch),
-            Format::IQ4_NL => self.multiply_as::<I, formats::Iq4Nl>(isa, tiles, scratch),
-            Format::IQ4_XS => self.multiply_as::<I, formats::Iq4Xs>(isa, tiles, scratch),
-            Format::MXFP4 => self.multiply_as::<I, formats::Mxfp4>(isa, tiles, scratch),
-            Format::Q4_K => self.multiply_as::<I, formats::Q4K>(isa, tiles, scratch),
-            Format::Q5_K => self.multiply_as::<I, formats::Q5K>(isa, tiles, scratch),
-            Format::Q6_K => self.multiply_as::<I, formats::Q6K>(isa, tiles, scratch),
-            Format::Q8_0 => self.multiply_as::<I, formats::Q80>(isa, tiles, scratch),
+            Format::Q4_0 => self.multiply_as::<I, Unpacked<formats::Q40>>(isa, tiles, scratch),
+            Format::Q5_0 => self.multiply_as::<I, Unpacked<formats::Q50>>(isa, tiles, scratch),
+            Format::IQ4_NL => self.multiply_as::<I, Unpacked<formats::Iq4Nl>>(isa, tiles, scratch),
+            Format::IQ4_XS => self.multiply_as::<I, Unpacked<formats::Iq4Xs>>(isa, tiles, scratch),
+            Format::MXFP4 => self.multiply_as::<I, Unpacked<formats::Mxfp4>>(isa, tiles, scratch),
+            Format::Q4_K => self.multiply_as::<I, Unpacked<formats::Q4K>>(isa, tiles, scratch),
+            Format::Q5_K => self.multiply_as::<I, Unpacked<formats::Q5K>>(isa, tiles, scratch),
+            Format::Q6_K => self.multiply_as::<I, Unpacked<formats::Q6K>>(isa, tiles, scratch),
+            Format::Q8_0 => {
+                if const { I::PAIRS_SATURATE } {
+                    self.multiply_as::<I, SignsApart>(isa, tiles, scratch);
+                } else {
+                    self.multiply_as::<I, Unpacked<formats::Q80>>(isa, tiles, scratch);
+                }
+            }
         }
     }
 
-    fn multiply_as<I: Isa, W: Weights>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
+    fn multiply_as<I: Isa, P: Panel>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
         for (matrix, own, routes) in self.routing.matrices(self.shape.tiles(), tiles) {
-            let matrix = &self.weights[matrix * self.shape.packed_bytes()..][..self.shape.packed_bytes()];
-            if const { tiles_of::<I>(VECTORS) < TILES } && routes.len() == 1 {
-                // One input leaves registers for a second tile, and so for a second stream from memory.
-                self.direct::<I, W, { 2 * VECTORS }, 1>(isa, matrix, own, routes);
+            if routes.len() == 1 && self.streaming.has_two_streams != (tiles_of::<I>(VECTORS) == TILES) {
+                // The usual vectors make two streams in AVX-512 and one in AVX2. These make the other number.
+                if const { I::LANES == TILE_ROWS } {
+                    self.direct::<I, P::Packed, 1, 1>(isa, matrix, own, routes);
+                } else {
+                    self.direct::<I, P::Packed, { 2 * VECTORS }, 1>(isa, matrix, own, routes);
+                }
             } else if routes.len() <= MOST_DIRECT_INPUTS {
-                with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, W, VECTORS, N>(isa, matrix, own, routes));
+                with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, P::Packed, VECTORS, N>(isa, matrix, own, routes));
             } else if routes.len() <= 2 * MOST_DIRECT_INPUTS {
-                self.in_two_passes::<I, W>(isa, matrix, own, routes);
+                self.in_two_passes::<I, P::Packed>(isa, matrix, own, routes);
             } else {
-                let passes = (routes.len() * size_of_val(self.input(routes[0]))).div_ceil(INPUT_CACHE_BYTES);
+                let input_bytes = self.shape.columns / INPUT_BLOCK * size_of::<InputBlock>();
+                let passes = (routes.len() * input_bytes).div_ceil(INPUT_CACHE_BYTES);
                 for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
                     for pair in strips(own.clone(), tiles_of::<I>(VECTORS)) {
-                        self.through_panels::<I, W>(isa, matrix, pair, routes, scratch);
+                        self.through_panels::<I, P>(isa, matrix, pair, routes, scratch);
                     }
                 }
             }
@@ -93,16 +105,17 @@ impl Product<'_> {
     fn direct<I: Isa, W: Weights, const V: usize, const N: usize>(
         &self,
         isa: I,
-        matrix: &[u8],
+        matrix: usize,
         tiles: Range<usize>,
         routes: &[Route],
     ) {
-        let inputs = std::array::from_fn(|n| self.input(routes[n]));
+        let inputs = self.inputs_within(routes, 0..self.shape.columns / INPUT_BLOCK);
         for pair in strips(tiles, tiles_of::<I>(V)) {
-            let strip = &Strip::<W>::new(pair.map(|tile| self.tile(matrix, tile)));
+            let strip = &Strip::<W>::new(pair.map(|tile| self.tile(matrix, tile)))
+                .prefetched_if(self.streaming.prefetches);
             let mut sums = [Sums::default(); N];
             isa.run(Accumulate::<W, V, N, true> { strip, inputs, sums: &mut sums });
-            self.store(&pair[..tiles_of::<I>(V)], routes, &sums);
+            self.store(matrix, &pair[..tiles_of::<I>(V)], routes, &sums);
         }
     }
 
@@ -111,7 +124,7 @@ impl Product<'_> {
     fn in_two_passes<I: Isa, W: Weights>(
         &self,
         isa: I,
-        matrix: &[u8],
+        matrix: usize,
         tiles: Range<usize>,
         routes: &[Route],
     ) {
@@ -127,79 +140,104 @@ impl Product<'_> {
                 for (pass, (routes, sums)) in routes.chunks(half).zip(sums.chunks_mut(half)).enumerate() {
                     let strip = &Strip::<W>::new(run).fetching_next_run_of(pass % tiles_of::<I>(VECTORS));
                     with_constant!(N = routes.len(), [2, 3, 4] => {
-                        let inputs = std::array::from_fn(|n| &self.input(routes[n])[groups.clone()]);
+                        let inputs = self.inputs_within(routes, groups.clone());
                         let sums = sums.try_into().expect("there is a sum for each route");
                         isa.run(Accumulate::<W, VECTORS, N, true> { strip, inputs, sums });
                     });
                 }
             }
-            self.store(&pair[..tiles_of::<I>(VECTORS)], routes, sums);
+            self.store(matrix, &pair[..tiles_of::<I>(VECTORS)], routes, sums);
         }
     }
 
     /// Unpacks a strip a panel at a time, and runs every input over each panel.
-    fn through_panels<I: Isa, W: Weights>(
+    fn through_panels<I: Isa, P: Panel>(
         &self,
         isa: I,
-        matrix: &[u8],
+        matrix: usize,
         pair: [usize; TILES],
         routes: &[Route],
         Scratch { panel, sums, .. }: &mut Scratch,
     ) {
         sums.clear();
         sums.resize(routes.len(), Sums::default());
-        let (all_groups, panel_groups) =
-            (self.shape.columns / INPUT_BLOCK, PANEL_GROUPS / tiles_of::<I>(VECTORS));
+        // Nine inputs go faster as three threes than with one left over.
+        let each = routes.len().div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
+        let all_groups = self.shape.columns / INPUT_BLOCK;
+        let panel_groups = P::GROUPS << (PANEL_BYTES / tiles_of::<I>(VECTORS) / P::BLOCK_BYTES).ilog2();
         for first in (0..all_groups).step_by(panel_groups) {
             let groups = first..all_groups.min(first + panel_groups);
-            let bytes = groups.start / W::GROUPS * W::BLOCK_BYTES..groups.end / W::GROUPS * W::BLOCK_BYTES;
-            let packed = pair.map(|tile| &self.tile(matrix, tile)[bytes.clone()]);
-            let tile_bytes = groups.len() / W::GROUPS * Unpacked::<W>::BLOCK_BYTES;
+            let (is_last, tiles) = (groups.end == all_groups, &pair[..tiles_of::<I>(VECTORS)]);
+            let [start, end] =
+                [groups.start, groups.end].map(|group| group / P::GROUPS * P::Packed::BLOCK_BYTES);
+            let packed = pair.map(|tile| &self.tile(matrix, tile)[start..end]);
+            let tile_bytes = groups.len() / P::GROUPS * P::BLOCK_BYTES;
             let panel = &mut panel.0[..tiles_of::<I>(VECTORS) * tile_bytes];
-            isa.run(Unpack { strip: &Strip::<W>::new(packed), panel });
-            let strip =
-                &Strip::<Unpacked<W>>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
+            isa.run(Unpack::<P> { strip: &Strip::new(packed), panel });
+            let strip = &Strip::<P>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
 
             // The next panel's weights follow these in memory: fetch a share of them before each batch.
-            let share = bytes.len().div_ceil(CACHE_LINE).div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
-            let batches = routes.chunks(I::PANEL_INPUTS).zip(sums.chunks_mut(I::PANEL_INPUTS));
+            let share = (end - start).div_ceil(CACHE_LINE).div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
+            let batches = routes.chunks(each).zip(sums.chunks_mut(each));
             for (batch, (routes, sums)) in batches.enumerate() {
                 for tile in &packed[..tiles_of::<I>(VECTORS)] {
                     let next = tile.as_ptr_range().end.wrapping_add(batch * share * CACHE_LINE);
                     (0..share).for_each(|line| prefetch(next.wrapping_add(line * CACHE_LINE)));
                 }
+                // Each output is on a line of its own, which is fetched while its sum is finished.
+                for route in routes.iter().filter(|_| is_last) {
+                    for tile in tiles {
+                        let first = self
+                            .outputs
+                            .as_ptr()
+                            .wrapping_add(route.output * self.shape.rows + tile * TILE_ROWS);
+                        prefetch(first.wrapping_add(TILE_ROWS - 1).cast());
+                    }
+                }
                 with_constant!(N = routes.len(), [1, 2, 3, 4, 5, 6] => if const { N <= I::PANEL_INPUTS } {
-                    let inputs = std::array::from_fn(|n| &self.input(routes[n])[groups.clone()]);
+                    let inputs = self.inputs_within(routes, groups.clone());
                     let sums = sums.try_into().expect("there is a sum for each route");
                     isa.run(Accumulate::<_, VECTORS, N, false> { strip, inputs, sums });
                 });
+                if is_last {
+                    self.store(matrix, tiles, routes, sums);
+                }
             }
         }
-        self.store(&pair[..tiles_of::<I>(VECTORS)], routes, sums);
-    }
-
-    fn tile<'m>(&self, matrix: &'m [u8], index: usize) -> &'m [u8] {
-        &matrix[index * self.shape.tile_bytes()..][..self.shape.tile_bytes()]
-    }
-
-    fn input(&self, route: Route) -> &[InputBlock] {
-        let blocks = self.shape.columns / INPUT_BLOCK;
-        &self.inputs[route.input * blocks..][..blocks]
     }
 
     #[inline(always)]
-    fn store(&self, tiles: &[usize], routes: &[Route], sums: &[Sums]) {
+    fn tile(&self, matrix: usize, index: usize) -> &[u8] {
+        let bytes = self.shape.tile_bytes();
+        &self.weights[(matrix * self.shape.tiles() + index) * bytes..][..bytes]
+    }
+
+    #[inline(always)]
+    fn inputs_within<const N: usize>(&self, routes: &[Route], groups: Range<usize>) -> [&[InputBlock]; N] {
+        let mut inputs = [&self.inputs[..0]; N];
+        for (input, route) in inputs.iter_mut().zip(routes) {
+            *input = &self.inputs[route.input * (self.shape.columns / INPUT_BLOCK) + groups.start..]
+                [..groups.len()];
+        }
+        inputs
+    }
+
+    #[inline(always)]
+    fn store(&self, matrix: usize, tiles: &[usize], routes: &[Route], sums: &[Sums]) {
         let rows = self.shape.rows;
         for (route, sums) in routes.iter().zip(sums) {
             let output = &self.outputs[route.output * rows..][..rows];
-            for (tile, values) in tiles.iter().zip(&sums.0) {
+            for (tile, sums) in tiles.iter().zip(&sums.0) {
                 let rest = &output[tile * TILE_ROWS..];
-                let copy =
-                    |cells: &[Cell<f32>]| cells.iter().zip(*values).for_each(|(cell, value)| cell.set(value));
-                // A whole tile has a constant length, which lets the copy be done in vectors.
-                match rest.get(..TILE_ROWS) {
-                    Some(whole) => copy(whole),
-                    None => copy(rest),
+                match (self.bias, rest.first_chunk::<TILE_ROWS>()) {
+                    // A whole tile has a constant length, which lets the copy be done in vectors.
+                    (None, Some(whole)) => whole.iter().zip(*sums).for_each(|(cell, sum)| cell.set(sum)),
+                    (None, None) => rest.iter().zip(sums).for_each(|(cell, &sum)| cell.set(sum)),
+                    (Some(bias), _) => {
+                        let (mut sums, bias) = (*sums, &bias[matrix * rows + tile * TILE_ROWS..]);
+                        sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+                        rest.iter().zip(sums).for_each(|(cell, sum)| cell.set(sum));
+                    }
                 }
             }
         }

@@ -8,7 +8,10 @@ pub(crate) struct Route {
     pub output: usize,
 }
 
-/// The routes that share one matrix.
+/// More routes to one matrix make several groups, so that many threads can share a matrix of few rows.
+const MOST_ROUTES_IN_GROUP: usize = 256;
+
+/// Routes that share one matrix.
 struct Group {
     matrix: usize,
     routes: Range<usize>,
@@ -23,41 +26,41 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// Output `n` is input `input_of(n)` times matrix `matrix_of(n)`. Sorts the outputs by matrix.
-    pub fn set(
-        &mut self,
-        outputs: usize,
-        matrices: usize,
-        matrix_of: impl Fn(usize) -> usize,
-        input_of: impl Fn(usize) -> usize,
-    ) {
+    /// Takes each output's matrix and input, in the outputs' order, and sorts them by matrix.
+    pub fn set(&mut self, matrices: usize, outputs: impl Iterator<Item = (usize, usize)> + Clone) {
         self.next_place.clear();
         self.next_place.resize(matrices, 0);
-        (0..outputs).for_each(|output| self.next_place[matrix_of(output)] += 1);
+        outputs.clone().for_each(|(matrix, _)| self.next_place[matrix] += 1);
 
         self.groups.clear();
         let mut start = 0;
         for (matrix, place) in self.next_place.iter_mut().enumerate() {
-            let count = std::mem::replace(place, start);
-            if count > 0 {
-                self.groups.push(Group { matrix, routes: start..start + count });
+            let end = start + std::mem::replace(place, start);
+            while start < end {
+                let groups_left = (end - start).div_ceil(MOST_ROUTES_IN_GROUP);
+                let routes = start..start + (end - start) / groups_left;
+                start = routes.end;
+                self.groups.push(Group { matrix, routes });
             }
-            start += count;
         }
 
-        self.routes.resize(outputs, Route::default());
-        for output in 0..outputs {
-            let place = &mut self.next_place[matrix_of(output)];
-            self.routes[*place] = Route { input: input_of(output), output };
-            *place += 1;
-        }
+        self.routes.resize(start, Route::default());
+        outputs.enumerate().for_each(|(output, (matrix, input))| {
+            self.routes[self.next_place[matrix]] = Route { input, output };
+            self.next_place[matrix] += 1;
+        });
     }
 
-    pub(crate) fn matrices_in_use(&self) -> usize {
+    pub fn groups(&self) -> usize {
         self.groups.len()
     }
 
-    /// Cuts a run of tiles, counted through the matrices in use, into each one's index, own tiles and routes.
+    /// The inputs that a run of tiles meets, some perhaps more than once.
+    pub fn inputs(&self, tiles_each: usize, tiles: Range<usize>) -> impl Iterator<Item = usize> {
+        self.matrices(tiles_each, tiles).flat_map(|(_, _, routes)| routes).map(|route| route.input)
+    }
+
+    /// Cuts a run of tiles, counted through the groups, into each one's matrix, own tiles and routes.
     pub(crate) fn matrices(
         &self,
         tiles_each: usize,

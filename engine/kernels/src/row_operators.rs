@@ -15,9 +15,10 @@ pub enum Norm {
     L2 { epsilon: f32 },
 }
 
-/// How a feed-forward layer's gate weighs its other half.
+/// How a gate weighs the values that it stands beside.
 #[derive(Clone, Copy, Debug)]
 pub enum Gate {
+    Sigmoid,
     Silu,
     /// By the usual approximation with tanh.
     Gelu,
@@ -28,7 +29,21 @@ pub enum Gate {
     },
 }
 
+/// What is done to each value of a row.
+#[derive(Clone, Copy)]
+pub enum Operand<'a> {
+    Add(&'a [Cell<f32>]),
+    Multiply(&'a [Cell<f32>]),
+    Scale(f32),
+}
+
 impl Kernels {
+    /// `output` may be `input` or the operand.
+    pub fn combine(self, input: &[Cell<f32>], operand: Operand, output: &[Cell<f32>]) {
+        assert!(input.len().is_multiple_of(FLOAT_GROUP) && output.len() == input.len());
+        with_isa!(self, isa => isa.run(Combine { input, operand, output }));
+    }
+
     /// Normalizes `input`, and multiplies it by `factor` and any `weights`. `output` may be `input` itself.
     pub fn normalize(
         self,
@@ -41,6 +56,12 @@ impl Kernels {
         assert!(input.len().is_multiple_of(FLOAT_GROUP) && output.len() == input.len());
         assert!(weights.is_none_or(|weights| weights.len() == input.len()));
         with_isa!(self, isa => isa.run(Normalize { norm, input, factor, weights, output }));
+    }
+
+    /// `output` may be either of the others.
+    pub fn gate(self, kind: Gate, gates: &[Cell<f32>], values: &[Cell<f32>], output: &[Cell<f32>]) {
+        assert!(output.len().is_multiple_of(FLOAT_GROUP) && [gates.len(), values.len()] == [output.len(); 2]);
+        with_isa!(self, isa => isa.run(Gated { kind, gates, values, output }));
     }
 
     /// Quantizes the gated values without storing them as floats.
@@ -67,6 +88,28 @@ impl Kernels {
     pub fn weighted_sum(self, rows: &[f32], stride: usize, weights: &[f32], output: &[Cell<f32>]) {
         assert!(output.len().is_multiple_of(FLOAT_GROUP));
         with_isa!(self, isa => isa.run(WeightedSum { rows, stride, weights, output }));
+    }
+}
+
+struct Combine<'a> {
+    input: &'a [Cell<f32>],
+    operand: Operand<'a>,
+    output: &'a [Cell<f32>],
+}
+
+impl<I: Isa> Kernel<I> for Combine<'_> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let pairs = self.input.chunks_exact(I::LANES).zip(self.output.chunks_exact(I::LANES));
+        for (index, (values, output)) in pairs.enumerate() {
+            let values = isa.read(values);
+            let combined = match self.operand {
+                Operand::Add(terms) => isa.add(values, isa.read(&terms[index * I::LANES..])),
+                Operand::Multiply(factors) => isa.mul(values, isa.read(&factors[index * I::LANES..])),
+                Operand::Scale(factor) => isa.mul(values, isa.splat_float(factor)),
+            };
+            isa.write(output, combined);
+        }
     }
 }
 
@@ -106,6 +149,23 @@ impl<I: Isa> Kernel<I> for Normalize<'_> {
     }
 }
 
+struct Gated<'a> {
+    kind: Gate,
+    gates: &'a [Cell<f32>],
+    values: &'a [Cell<f32>],
+    output: &'a [Cell<f32>],
+}
+
+impl<I: Isa> Kernel<I> for Gated<'_> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let inputs = self.gates.chunks_exact(I::LANES).zip(self.values.chunks_exact(I::LANES));
+        for ((gates, values), output) in inputs.zip(self.output.chunks_exact(I::LANES)) {
+            isa.write(output, gate(isa, self.kind, isa.read(gates), isa.read(values)));
+        }
+    }
+}
+
 struct QuantizeGated<'a> {
     format: Format,
     kind: Gate,
@@ -136,6 +196,7 @@ impl<I: Isa> Kernel<I> for QuantizeGated<'_> {
 #[inline(always)]
 fn gate<I: Isa>(isa: I, kind: Gate, gate: I::Float, value: I::Float) -> I::Float {
     match kind {
+        Gate::Sigmoid => isa.times_sigmoid(value, gate),
         Gate::Silu => isa.times_sigmoid(isa.mul(gate, value), gate),
         Gate::Gelu => {
             // (1 + tanh(x)) / 2 is the sigmoid of 2x.

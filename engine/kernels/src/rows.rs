@@ -1,5 +1,6 @@
 //! Rows of numbers that are used as they are stored: float weights, activations and the KV cache.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -104,7 +105,8 @@ pub(crate) use with_element;
 /// Rows at a fixed distance from each other.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
-    pub bytes: &'a [u8],
+    /// Cells, because one thread may add a row to a KV cache while others read theirs.
+    pub bytes: &'a [Cell<u8>],
     pub element: Element,
     /// In elements: a multiple of [`FLOAT_GROUP`].
     pub length: usize,
@@ -117,7 +119,7 @@ impl<'a> Rows<'a> {
     pub(crate) fn row<E: Load>(&self, index: usize) -> Row<'a, E> {
         assert!(self.element == E::ELEMENT);
         let bytes = &self.bytes[index * self.stride..][..E::ELEMENT.row_bytes(self.length)];
-        Row { start: bytes.as_ptr(), length: self.length, borrow: PhantomData }
+        Row { start: bytes.as_ptr().cast(), length: self.length, borrow: PhantomData }
     }
 
     /// `count` rows from `first`, with one check of their bounds.
@@ -135,7 +137,7 @@ impl<'a> Rows<'a> {
     #[inline(always)]
     pub(crate) fn prefetch(&self, index: usize) {
         for offset in (0..self.element.row_bytes(self.length)).step_by(CACHE_LINE) {
-            prefetch(self.bytes.as_ptr().wrapping_add(index * self.stride + offset));
+            prefetch(self.bytes.as_ptr().wrapping_add(index * self.stride + offset).cast());
         }
     }
 }
@@ -156,10 +158,14 @@ impl<'a> Heads<'a> {
         Rows { bytes: &self.first.bytes[index * self.stride..], ..self.first }
     }
 
+    pub(crate) fn skipping(&self, tokens: usize) -> Self {
+        Self { first: Rows { bytes: &self.first.bytes[tokens * self.first.stride..], ..self.first }, ..*self }
+    }
+
     #[inline(always)]
     pub(crate) fn prefetcher(&self, token: usize, heads: Range<usize>) -> Prefetcher {
         let Rows { bytes, element, length, stride } = self.first;
-        let next = bytes.as_ptr().wrapping_add(token * stride + heads.start * self.stride);
+        let next = bytes.as_ptr().wrapping_add(token * stride + heads.start * self.stride).cast();
         let lines_in_row = element.row_bytes(length).div_ceil(CACHE_LINE);
         let run_bytes = (heads.len() - 1) * self.stride + element.row_bytes(length);
         Prefetcher { next, offset: 0, run_bytes, stride, lines_in_row }
@@ -206,7 +212,7 @@ impl<E> Copy for Row<'_, E> {}
 
 impl<'a> Row<'a, F32> {
     #[inline(always)]
-    pub(crate) fn of_cells(cells: &'a [std::cell::Cell<f32>]) -> Self {
+    pub(crate) fn of_cells(cells: &'a [Cell<f32>]) -> Self {
         Self { start: cells.as_ptr().cast(), length: cells.len(), borrow: PhantomData }
     }
 

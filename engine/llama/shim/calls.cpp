@@ -47,6 +47,11 @@ bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * stat
     return caught(sink, [&] { *status = llama_decode(context, batch); });
 }
 
+// Some models otherwise take every token through their last layer, in case prediction heads want them.
+void numaserve_finish_outputs_alone(llama_context * context) noexcept {
+    llama_set_embeddings_nextn(context, false, true);
+}
+
 void numaserve_give_hidden_states(llama_context * context, bool of_outputs_alone) noexcept {
     llama_set_embeddings_nextn(context, true, of_outputs_alone);
 }

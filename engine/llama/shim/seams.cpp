@@ -1,9 +1,13 @@
 // Connects ggml's private interfaces to functions in Rust, which make every decision.
 
+#include "binary-ops.h"
 #include "ggml-backend-impl.h"
+#include "ggml-cpu-impl.h"
 #include "ggml-cpu.h"
 #include "ggml-impl.h"
+#include "ops.h"
 #include "traits.h"
+#include "unary-ops.h"
 
 #include <atomic>
 #include <pthread.h>
@@ -72,7 +76,58 @@ struct pool_head {
     alignas(64) std::atomic<uint32_t> barriers_passed;
 };
 
+using operator_function = void (*)(const ggml_compute_params *, ggml_tensor *);
+
+// The common operators that never touch their thread pool, so that a share of one can run within a step of ours.
+static operator_function without_barriers(ggml_op op) {
+    switch (op) {
+        case GGML_OP_DUP: return ggml_compute_forward_dup;
+        case GGML_OP_CPY: return ggml_compute_forward_cpy;
+        case GGML_OP_CONT: return ggml_compute_forward_cont;
+        case GGML_OP_ADD: return ggml_compute_forward_add;
+        case GGML_OP_ADD_ID: return ggml_compute_forward_add_id;
+        case GGML_OP_SUB: return ggml_compute_forward_sub;
+        case GGML_OP_MUL: return ggml_compute_forward_mul;
+        case GGML_OP_DIV: return ggml_compute_forward_div;
+        case GGML_OP_SQR: return ggml_compute_forward_sqr;
+        case GGML_OP_SQRT: return ggml_compute_forward_sqrt;
+        case GGML_OP_SCALE: return ggml_compute_forward_scale;
+        case GGML_OP_CLAMP: return ggml_compute_forward_clamp;
+        case GGML_OP_UNARY: return ggml_compute_forward_unary;
+        case GGML_OP_GLU: return ggml_compute_forward_glu;
+        case GGML_OP_NORM: return ggml_compute_forward_norm;
+        case GGML_OP_RMS_NORM: return ggml_compute_forward_rms_norm;
+        case GGML_OP_L2_NORM: return ggml_compute_forward_l2_norm;
+        case GGML_OP_SUM_ROWS: return ggml_compute_forward_sum_rows;
+        case GGML_OP_SOFT_MAX: return ggml_compute_forward_soft_max;
+        case GGML_OP_ARGSORT: return ggml_compute_forward_argsort;
+        case GGML_OP_ROPE: return ggml_compute_forward_rope;
+        case GGML_OP_GET_ROWS: return ggml_compute_forward_get_rows;
+        case GGML_OP_SET_ROWS: return ggml_compute_forward_set_rows;
+        case GGML_OP_REPEAT: return ggml_compute_forward_repeat;
+        case GGML_OP_CONCAT: return ggml_compute_forward_concat;
+        case GGML_OP_SSM_CONV: return ggml_compute_forward_ssm_conv;
+        default: return nullptr;
+    }
+}
+
 extern "C" {
+
+bool numaserve_needs_no_barrier(const ggml_tensor * node) noexcept {
+    return without_barriers(node->op);
+}
+
+size_t numaserve_work_bytes(ggml_tensor * node, int threads) noexcept {
+    ggml_cgraph alone = {};
+    alone.nodes = &node;
+    alone.n_nodes = 1;
+    return ggml_graph_plan(&alone, threads, nullptr).work_size;
+}
+
+void numaserve_compute_share(ggml_tensor * node, int thread, int threads, void * work, size_t work_bytes) noexcept {
+    const ggml_compute_params params = { thread, threads, work_bytes, work, nullptr, false };
+    without_barriers(node->op)(&params, node);
+}
 
 void numaserve_install(hooks given) noexcept {
     rust = given;

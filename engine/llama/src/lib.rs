@@ -17,8 +17,8 @@ use llama_cpp_sys_2 as sys;
 
 pub use chat::{ChatTemplate, ReplyParser, steps_rendered};
 pub use context::{
-    BATCH_TOKENS, CacheType, Context, ContextSettings, DecodeError, Encoder, Heads, MemoryUse, Projector,
-    Purpose, StateShape,
+    BATCH_TOKENS, CacheType, Context, ContextSettings, DecodeError, Encoder, Heads, MemoryUse, PartTimes,
+    Projector, Purpose, StateShape,
 };
 pub use model::{Extent, Model, Token};
 pub use quantize::{Quantization, quantize, tensor_bytes};

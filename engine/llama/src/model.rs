@@ -157,6 +157,12 @@ impl Model {
         Some(count(unsafe { sys::llama_model_n_swa(self.as_ptr()) })).filter(|&window| window > 0)
     }
 
+    pub fn has_experts(&self) -> bool {
+        let architecture: String = self.metadata(c"general.architecture").unwrap_or_default();
+        let key = std::ffi::CString::new(format!("{architecture}.expert_count")).unwrap_or_default();
+        self.metadata::<usize>(&key).is_some_and(|experts| experts > 1)
+    }
+
     /// A number or a short word from the GGUF's metadata.
     pub fn metadata<T: std::str::FromStr>(&self, key: &CStr) -> Option<T> {
         let mut text = [0u8; 64];

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 pub struct EngineSpec {
     pub kernels: KernelChoice,
     pub kv_cache: KvCache,
-    /// The most tokens of a prompt that are computed together.
-    pub batch_tokens: usize,
+    /// The most tokens of a prompt that are computed together, if the plan is not to choose.
+    pub batch_tokens: Option<usize>,
     pub speculation: Option<Speculation>,
     /// The most tokens in a draft.
     pub draft_tokens: Option<usize>,
@@ -24,11 +24,16 @@ pub struct EngineSpec {
     pub runtime: Option<Runtime>,
 }
 
-pub const USUAL_BATCH_TOKENS: usize = 512;
+const USUAL_BATCH_TOKENS: usize = 512;
 
 const USUAL_DRAFT_TOKENS: usize = 15;
 
 impl EngineSpec {
+    /// The batch that any plan allows. An image must fit it.
+    pub fn least_batch(&self) -> usize {
+        self.batch_tokens.unwrap_or(USUAL_BATCH_TOKENS)
+    }
+
     /// The longest draft that the built-in engine checks.
     pub fn most_drafted(&self) -> usize {
         self.speculation.map_or(0, |_| self.draft_tokens.unwrap_or(USUAL_DRAFT_TOKENS))
@@ -40,7 +45,7 @@ impl Default for EngineSpec {
         Self {
             kernels: KernelChoice::Auto,
             kv_cache: KvCache::F16,
-            batch_tokens: USUAL_BATCH_TOKENS,
+            batch_tokens: None,
             speculation: None,
             draft_tokens: None,
             draft_model: None,

@@ -16,6 +16,8 @@ pub struct WorkerSpec {
     pub header: PathBuf,
     pub socket: PathBuf,
     pub context: usize,
+    /// As planned.
+    pub batch_tokens: usize,
     pub threads: Threads,
     pub engine: EngineSpec,
     /// The files' page cache would crowd the replica's own memory, and is dropped as they load.
@@ -82,7 +84,10 @@ pub struct StartFailure {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Loaded {
     pub kernels: String,
+    /// The way of reading weights that its trial found fastest.
+    pub streaming: Option<String>,
     pub context: usize,
+    pub batch_tokens: usize,
     pub tool_mode: String,
     pub reasons: bool,
     pub sees: bool,

@@ -16,6 +16,8 @@ pub enum Measurement {
     Vocabulary { model: PathBuf },
     /// Answered with the [`Costs`] at each depth.
     Costs { subject: Subject, depths: Vec<usize>, decoded_tokens: usize },
+    /// Answered with the [`CriticalPaths`] for each count of `threads`.
+    CriticalPaths { subject: Subject, depth: usize, threads: Vec<usize> },
     /// Answered with [`Ceilings`].
     Ceilings { compute_cpus: Vec<usize> },
     /// Answered, without loading, with the [`Footprint`] at `context`, or else at rising contexts.
@@ -26,6 +28,9 @@ pub enum Measurement {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Footprint {
     pub context: usize,
+    pub batch_tokens: usize,
+    /// One that would be faster, for the plan to take if there is room.
+    pub larger_batch: Option<LargerBatch>,
     pub weights: u64,
     /// The KV cache and any recurrent state.
     pub state: u64,
@@ -36,7 +41,20 @@ pub struct Footprint {
     pub process: u64,
 }
 
+/// What stands in place of a [`Footprint`]'s own figures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LargerBatch {
+    pub tokens: usize,
+    pub state: u64,
+    pub compute: u64,
+}
+
 impl Footprint {
+    pub fn with_larger_batch(self) -> Option<Self> {
+        let LargerBatch { tokens, state, compute } = self.larger_batch?;
+        Some(Self { batch_tokens: tokens, larger_batch: None, state, compute, ..self })
+    }
+
     pub fn bytes(&self) -> u64 {
         self.weights + self.state + self.compute + self.prompt_cache + self.process
     }
@@ -47,6 +65,7 @@ pub struct Subject {
     pub model: PathBuf,
     pub kernels: KernelChoice,
     pub threads: Threads,
+    pub batch_tokens: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,6 +120,23 @@ pub struct Cost {
     pub integer_multiply_adds: f64,
     /// Empty with our kernels off.
     pub seconds_by_operator: BTreeMap<String, f64>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CriticalPaths {
+    pub threads: usize,
+    pub prefill: CriticalPath,
+    pub decode: CriticalPath,
+}
+
+/// What one token's steps would take on more threads than there are, if memory kept up with them.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CriticalPath {
+    pub seconds: f64,
+    /// One thread's time, over that of all the threads together.
+    pub efficiency: f64,
+    /// Spent besides on one thread, around the graph.
+    pub seconds_outside: f64,
 }
 
 /// The memory that measuring [`Ceilings`] takes. It must dwarf the caches, which grow with the cores.

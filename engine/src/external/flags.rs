@@ -114,8 +114,8 @@ pub(super) fn translate(
     }
     flags.need_file("the need for a key", "--api-key-file", Some(&files.key))?;
     // It hears of a cancel only between whole batches.
-    flags.need("`batch_tokens`", &["--batch-size"], engine.batch_tokens)?;
-    flags.need("`batch_tokens`", &["--ubatch-size"], engine.batch_tokens)?;
+    flags.need("`batch_tokens`", &["--batch-size"], engine.least_batch())?;
+    flags.need("`batch_tokens`", &["--ubatch-size"], engine.least_batch())?;
     flags.kv_cache(engine.kv_cache)?;
     flags.speculation(engine)?;
     flags.words.extend(help.known(&[

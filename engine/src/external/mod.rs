@@ -120,7 +120,9 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     tasks.block_on(link.until_loaded());
     report(&Ok(Loaded {
         kernels: "external".into(),
+        streaming: None,
         context: spec.context,
+        batch_tokens: spec.batch_tokens,
         tool_mode: if format.tool_mode() == "native" { "native" } else { "none" }.into(),
         reasons: format.reasons(),
         sees: false,

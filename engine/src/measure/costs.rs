@@ -2,14 +2,12 @@
 
 use std::sync::atomic::AtomicBool;
 
-use numaserve_llama::{BATCH_TOKENS, Context, DecodeError, Model, Token};
+use numaserve_llama::{Context, DecodeError, Model};
 use numaserve_protocol::measure::{Cost, Costs, Subject};
 
 use super::MeasureError;
-use crate::start::{choose_kernels, context_settings};
-
-/// Tokens, and how many of them need logits.
-type Batch<'a> = (&'a [Token], usize);
+use super::dummy::{Batch, context_and_tokens, prompt_batches};
+use crate::start::choose_kernels;
 
 pub(super) fn costs(
     subject: &Subject,
@@ -18,18 +16,10 @@ pub(super) fn costs(
 ) -> Result<Vec<Costs>, MeasureError> {
     let model = Model::load(&subject.model, choose_kernels(subject.kernels)?)?;
     let length = depths.iter().max().unwrap_or(&0) + decoded_tokens;
-    let mut context = Context::new(&model, &context_settings(length, &subject.threads))?;
-    let size = Token::try_from(model.vocabulary_size()).expect("a vocabulary's ids are tokens");
-    let mut random = fastrand::Rng::with_seed(0);
-    let tokens: Vec<Token> = (0..length).map(|_| random.i32(0..size)).collect();
-
-    // The first batch pays for the first touch of every buffer.
-    mean_cost(&mut context, &[(&tokens[..length.min(BATCH_TOKENS)], 1)])?;
+    let (mut context, tokens) = context_and_tokens(&model, subject, length)?;
     let at_depth = |&depth: &usize| {
         context.clear();
-        // As in service, only the prompt's last token has logits, which spares most of the last layer.
-        let mut prompt: Vec<Batch> = tokens[..depth].chunks(BATCH_TOKENS).map(|batch| (batch, 0)).collect();
-        prompt.last_mut().into_iter().for_each(|(_, outputs)| *outputs = 1);
+        let prompt = prompt_batches(&tokens[..depth], subject.batch_tokens);
         let answer: Vec<Batch> =
             tokens[depth..][..decoded_tokens].chunks(1).map(|token| (token, 1)).collect();
         Ok(Costs { prefill: mean_cost(&mut context, &prompt)?, decode: mean_cost(&mut context, &answer)? })

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use numaserve_llama::{ContextSettings, Encoder, Extent, MemoryUse, Projector, Purpose};
-use numaserve_protocol::measure::Footprint;
+use numaserve_protocol::measure::{Footprint, LargerBatch};
 use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, EngineSpec, IMAGE_DECODING_BYTES, KernelChoice};
 
 use super::MeasureError;
@@ -17,6 +17,8 @@ use crate::{Drafting, Models, external};
 const SHORTEST_CONTEXT: usize = 4096;
 /// An encoder's buffers grow with the square of its context, so one that nobody chose is at most this long.
 const LONGEST_ENCODER_CONTEXT: usize = 2048;
+/// An expert sees a small part of a batch, and so repays the reading of its weights better in a large one.
+const BATCH_FOR_EXPERTS: usize = 2048;
 /// Our operators' rounded copies of their inputs take at most one part in this many of llama.cpp's buffers.
 const WORKSPACE_PART: u64 = 5;
 /// Code that has not run yet, graphs, and each thread's stack and scratch.
@@ -34,7 +36,7 @@ pub(super) fn footprints(
     let kernels = if engine.runtime.is_some() { KernelChoice::Off } else { engine.kernels };
     let engine = &EngineSpec { kernels, ..engine.clone() };
     let models = &Models::open(path, engine, Extent::Outline, &mut |_| {})?;
-    let model = &models.main;
+    let (model, least_batch) = (&models.main, engine.least_batch());
     let (trained, generates) = (model.trained_context(), model.purpose() == Purpose::Generate);
     let contexts: Vec<_> = match context {
         Some(context) if context > trained => return Err(MeasureError::BeyondTraining(trained)),
@@ -50,29 +52,31 @@ pub(super) fn footprints(
         let format = ChatFormat::new(model, &ChatSpec::default()).map_err(StartError::Chat)?;
         let _reader = PromptReader::new(Arc::clone(model), format.into(), trained);
         let _contexts = generates
-            .then(|| models.contexts(outline_settings(contexts[0].min(SHORTEST_CONTEXT))))
+            .then(|| models.contexts(outline_settings(contexts[0].min(SHORTEST_CONTEXT), least_batch)))
             .transpose()?;
         procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
     };
 
-    let checkpoint = if generates { checkpoint_bytes(models)? } else { 0 };
+    let checkpoint = if generates { checkpoint_bytes(models, least_batch)? } else { 0 };
     let images = models
-        .with_projector(|path| Projector::bytes(path, engine.batch_tokens))?
+        .with_projector(|path| Projector::bytes(path, least_batch))?
         .and_then(Result::ok)
         .map_or(0, |bytes| bytes + IMAGE_DECODING_BYTES);
     let (processes, checkpoints) = match engine.runtime {
         Some(_) => (2, external::CHECKPOINTS),
         None => (1, u64::from(engine.speculation.is_some())),
     };
-    let footprint = |context| {
-        let MemoryUse { weights, state, compute } = memory_use(models, context)?;
+    let footprint = |context, batch_tokens| {
+        let MemoryUse { weights, state, compute } = memory_use(models, context, batch_tokens)?;
         // llama.cpp keeps room for an encoder's logits too.
         let rows = if generates { engine.most_drafted() } else { context };
         let outputs = (rows * (model.vocabulary_size() + model.output_width()) * size_of::<f32>()) as u64;
         // The largest tensors load first, so only one that outweighs all the rest makes loading the peak.
         let loading = (2 * model.largest_repacked_bytes()).saturating_sub(weights + state);
-        Ok(Footprint {
+        Ok::<_, MeasureError>(Footprint {
             context,
+            batch_tokens: if generates { batch_tokens } else { context },
+            larger_batch: None,
             weights,
             state,
             compute: (compute
@@ -88,7 +92,16 @@ pub(super) fn footprints(
                 + BYTES_A_TOKEN * context as u64,
         })
     };
-    contexts.into_iter().map(footprint).collect()
+    let may_grow =
+        generates && engine.batch_tokens.is_none() && engine.runtime.is_none() && model.has_experts();
+    let with_choice = |context: usize| {
+        let tokens = BATCH_FOR_EXPERTS.min(context);
+        let larger = (may_grow && tokens > least_batch).then(|| footprint(context, tokens)).transpose()?;
+        let larger_batch =
+            larger.map(|Footprint { state, compute, .. }| LargerBatch { tokens, state, compute });
+        Ok(Footprint { larger_batch, ..footprint(context, least_batch)? })
+    };
+    contexts.into_iter().map(with_choice).collect()
 }
 
 /// A checkpoint, with its last rows and its cells' records, and a block on its way from the disk.
@@ -96,16 +109,16 @@ fn least_cache(checkpoint: u64, bytes_a_token: u64) -> u64 {
     if checkpoint == 0 { 0 } else { checkpoint + 2 * BLOCK_TOKENS as u64 * bytes_a_token + (1 << 20) }
 }
 
-fn outline_settings(tokens: usize) -> ContextSettings {
+fn outline_settings(tokens: usize, batch_tokens: usize) -> ContextSettings {
     // Its one thread never runs, and so is never pinned.
-    ContextSettings::new(tokens, vec![0])
+    ContextSettings { batch_tokens, ..ContextSettings::new(tokens, vec![0]) }
 }
 
-fn memory_use(models: &Models, tokens: usize) -> Result<MemoryUse, MeasureError> {
+fn memory_use(models: &Models, tokens: usize, batch_tokens: usize) -> Result<MemoryUse, MeasureError> {
     if models.main.purpose() != Purpose::Generate {
-        return Ok(Encoder::new(&models.main, outline_settings(tokens))?.memory_use()?);
+        return Ok(Encoder::new(&models.main, outline_settings(tokens, batch_tokens))?.memory_use()?);
     }
-    let (context, drafting) = models.contexts(outline_settings(tokens))?;
+    let (context, drafting) = models.contexts(outline_settings(tokens, batch_tokens))?;
     let main = context.memory_use()?;
     let draft = match drafting {
         None | Some(Drafting::Lookup) => return Ok(main),
@@ -120,12 +133,13 @@ fn memory_use(models: &Models, tokens: usize) -> Result<MemoryUse, MeasureError>
 }
 
 /// The state that cannot be rewound is the part that does not grow with the context.
-fn checkpoint_bytes(models: &Models) -> Result<u64, MeasureError> {
+fn checkpoint_bytes(models: &Models, batch_tokens: usize) -> Result<u64, MeasureError> {
     let model = &models.main;
     if !model.is_recurrent() && model.sliding_window().is_none() {
         return Ok(0);
     }
     let past_window = (2 * model.sliding_window().unwrap_or(0)).max(SHORTEST_CONTEXT).next_power_of_two();
-    let [short, long] = [past_window, 2 * past_window].map(|context| memory_use(models, context));
+    let [short, long] =
+        [past_window, 2 * past_window].map(|context| memory_use(models, context, batch_tokens));
     Ok((2 * short?.state).saturating_sub(long?.state))
 }

@@ -2,7 +2,9 @@
 
 mod ceilings;
 mod costs;
+mod critical_path;
 mod divergence;
+mod dummy;
 mod footprint;
 mod inspect;
 
@@ -48,6 +50,9 @@ fn take(measurement: &Measurement) -> Result<Value, MeasureError> {
         Measurement::Vocabulary { model } => json!(inspect::vocabulary(&Model::load_vocabulary(model)?)),
         Measurement::Costs { subject, depths, decoded_tokens } => {
             json!(costs::costs(subject, depths, *decoded_tokens)?)
+        }
+        Measurement::CriticalPaths { subject, depth, threads } => {
+            json!(critical_path::critical_paths(subject, *depth, threads)?)
         }
         Measurement::Ceilings { compute_cpus } => json!(ceilings::ceilings(compute_cpus)?),
         Measurement::Footprints { model, engine, context } => {

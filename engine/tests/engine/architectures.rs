@@ -6,8 +6,8 @@
 use std::path::Path;
 
 use crate::support::*;
-use numaserve_kernels::Kernels;
-use numaserve_llama::{Context, ContextSettings, Model};
+use numaserve_kernels::{Kernels, MOST_EXACT_TOKENS};
+use numaserve_llama::{CacheType, Context, ContextSettings, Model};
 
 /// The most [`relative_error`] that rounding explains, over a phase's tokens: about twice what it gives.
 #[derive(Clone, Copy)]
@@ -59,16 +59,7 @@ fn logits(path: &Path, kernels: Option<Kernels>) -> Logits {
 fn logits_with(path: &Path, kernels: Option<Kernels>, settings: &ContextSettings) -> Logits {
     let model = Model::load(path, kernels).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
     let mut context = Context::new(&model, settings).unwrap();
-    let mut tokens = random_tokens(&model, 0, 512).into_iter();
-    let logits = PHASES.map(|(_, batches)| {
-        let mut rows = Vec::new();
-        for &size in batches {
-            let batch: Vec<_> = tokens.by_ref().take(size).collect();
-            let logits = context.decode(&batch, size, &NEVER).unwrap();
-            rows.extend(logits.chunks(model.vocabulary_size()).map(<[f32]>::to_vec));
-        }
-        rows
-    });
+    let logits = logits_in(&model, &mut context, PHASES.map(|(_, batches)| batches));
     // Or llama.cpp would be compared with itself.
     let operators = context.profile(|context| context.decode(&[1], 1, &NEVER).map(drop)).unwrap().0;
     let ran = |name: &str| operators.keys().any(|operator| operator.contains(name));
@@ -76,6 +67,19 @@ fn logits_with(path: &Path, kernels: Option<Kernels>, settings: &ContextSettings
     let has_alibi = path.ends_with("bloom.gguf");
     assert!(has_alibi || !ran("FLASH_ATTN"), "{}: {operators:?}", path.display());
     logits
+}
+
+fn logits_in(model: &Model, context: &mut Context, phases: [&[usize]; PHASES.len()]) -> Logits {
+    let mut tokens = random_tokens(model, 0, 512).into_iter();
+    phases.map(|batches| {
+        let mut rows = Vec::new();
+        for &size in batches {
+            let batch: Vec<_> = tokens.by_ref().take(size).collect();
+            let logits = context.decode(&batch, size, &NEVER).unwrap();
+            rows.extend(logits.chunks(model.vocabulary_size()).map(<[f32]>::to_vec));
+        }
+        rows
+    })
 }
 
 /// The distance between two rows of logits, as a share of the reference's length.
@@ -121,7 +125,7 @@ fn every_architecture_agrees() {
 fn the_bits_are_the_same_for_1_2_7_and_20_threads() {
     let (_cores, kernels) = (cores(), Some(Kernels::available()[0]));
     for (name, _) in MODELS {
-        // One real thread takes the parts in turn, so llama.cpp's own operators are divided alike in every run.
+        // One real thread takes the parts in turn, so the operators that ggml runs are divided alike in every run.
         let one_cpu = || ContextSettings { cpus: settings(512).cpus[..1].to_vec(), ..settings(512) };
         let split = |parts| {
             logits_with(
@@ -147,10 +151,76 @@ fn the_bits_are_the_same_when_decode_has_threads_of_its_own() {
     }
 }
 
+/// The batches pass 320 keys, where attention's chunks grow, and the windows move on within them.
+#[test]
+fn each_token_of_a_short_batch_gets_the_bits_that_it_would_get_alone() {
+    let _cores = cores();
+    let quantized = ["gemma2", "gpt-oss", "llama", "qwen35"].map(|name| (name, CacheType::Q8_0));
+    let mut failures = Vec::new();
+    // These leave work to llama.cpp, which sums otherwise in a batch: ALiBi, Q3_K, and rows of an odd length.
+    let names =
+        MODELS.iter().map(|(name, _)| *name).filter(|name| !["bloom", "mixtral", "olmo2"].contains(name));
+    for (name, cache_type) in names.map(|name| (name, CacheType::F16)).chain(quantized) {
+        for kernels in Kernels::available() {
+            let model = Model::load(&generated(&format!("tiny-models/{name}.gguf")), Some(kernels)).unwrap();
+            let in_batches = |sizes: &[usize]| {
+                let mut context =
+                    Context::new(&model, &ContextSettings { cache_type, ..settings(512) }).unwrap();
+                let mut tokens = random_tokens(&model, 0, 512).into_iter();
+                let mut decode = |size, outputs| {
+                    context
+                        .decode(&Vec::from_iter(tokens.by_ref().take(size)), outputs, &NEVER)
+                        .unwrap()
+                        .to_vec()
+                };
+                decode(245, 0);
+                sizes.iter().flat_map(|&size| decode(size, size)).map(f32::to_bits).collect::<Vec<_>>()
+            };
+            let sizes = [MOST_EXACT_TOKENS, 2, 3, 4, 5, 8, 9, 13, 1, MOST_EXACT_TOKENS];
+            if in_batches(&sizes) != in_batches(&vec![1; sizes.iter().sum()]) {
+                failures.push(format!("{name} with {cache_type:?} on {}", kernels.name()));
+            }
+        }
+    }
+    assert_eq!(failures, [""; 0]);
+}
+
+#[test]
+fn choosing_how_to_stream_changes_no_bit() {
+    let (_cores, model) = (cores(), load_with_best_kernels(&generated("tiny-models/qwen35moe.gguf")));
+    let [untried, tried] = [false, true].map(|tries| {
+        let mut context = Context::new(&model, &settings(512)).unwrap();
+        assert!(!tries || context.choose_streaming().unwrap().is_some());
+        [3, 5, 8].map(|token| context.decode(&[token], 1, &NEVER).unwrap().to_vec())
+    });
+    assert!(untried == tried);
+}
+
+/// `scripts/test-avx512` runs this one under the emulator, so it is short.
+#[test]
+fn whole_models_agree_on_the_demanded_kernels() {
+    let _cores = cores();
+    let demanded = std::env::var("NUMASERVE_TEST_ISA").unwrap_or(Kernels::available()[0].name().into());
+    let kernels =
+        Kernels::available().into_iter().find(|kernels| kernels.name() == demanded).expect("the CPU has it");
+    for (name, bound) in
+        MODELS.into_iter().filter(|(name, _)| ["gpt-oss", "llama", "qwen35moe"].contains(name))
+    {
+        let [stock, ours] = [None, Some(kernels)].map(|kernels| {
+            let model = Model::load(&generated(&format!("tiny-models/{name}.gguf")), kernels).unwrap();
+            logits_in(
+                &model,
+                &mut Context::new(&model, &settings(512)).unwrap(),
+                [&[21], &[5, 2], &[9], &[1; 3]],
+            )
+        });
+        assert_eq!(disagreements(&format!("{name} on {demanded}"), bound, &stock, &ours), [""; 0]);
+    }
+}
+
 #[test]
 fn a_quantized_cache_agrees() {
-    let (_cores, settings) =
-        (cores(), ContextSettings { cache_type: numaserve_llama::CacheType::Q8_0, ..settings(512) });
+    let (_cores, settings) = (cores(), ContextSettings { cache_type: CacheType::Q8_0, ..settings(512) });
     for name in ["gemma2", "gpt-oss", "llama", "qwen35"] {
         let path = generated(&format!("tiny-models/{name}.gguf"));
         let [stock, ours] =

@@ -22,7 +22,8 @@ fn converse(
     choose: &dyn Fn(&[Token], &[f32]) -> Token,
 ) -> (Vec<Token>, Vec<f32>, Drafted) {
     let models = Models::open(path, spec, Extent::Whole, &mut |_| {}).unwrap();
-    let (context, drafting) = models.contexts(settings(1024)).unwrap();
+    let (context, drafting) =
+        models.contexts(numaserve_llama::ContextSettings { batch_tokens: 64, ..settings(1024) }).unwrap();
     let cache = PromptCache::new(Arc::new(Catalog::new(Identity::named(""), None).unwrap()), AMPLE);
     let mut sequence = Sequence::new(&models.main, context, cache).unwrap();
     if let Some(drafting) = drafting {
@@ -76,7 +77,7 @@ fn greedy(_: &[Token], logits: &[f32]) -> Token {
 
 fn with(speculation: Speculation, draft_model: Option<&str>) -> EngineSpec {
     let draft_model = draft_model.map(|name| generated(&format!("tiny-models/{name}.gguf")));
-    EngineSpec { speculation: Some(speculation), draft_model, batch_tokens: 64, ..EngineSpec::default() }
+    EngineSpec { speculation: Some(speculation), draft_model, ..EngineSpec::default() }
 }
 
 /// A plain cache, experts, sliding windows, each kind of recurrent state, and a state that is saved whole.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use numaserve_protocol::measure::Cost;
+use numaserve_protocol::measure::{Cost, CriticalPath};
 use serde::{Deserialize, Serialize};
 
 use super::{Entrant, is_better_setting};
@@ -34,6 +34,9 @@ pub(super) struct Figure {
     pub speeds: Vec<Speed>,
     /// Our time for one token, with `--profile`.
     pub seconds_by_operator: Option<BTreeMap<String, f64>>,
+    /// With `--profile`, at the least depth.
+    #[serde(default)]
+    pub critical_path_by_threads: BTreeMap<usize, CriticalPath>,
 }
 
 /// Ratios are taken within each round, so that the host's drift between rounds cancels.
@@ -86,6 +89,7 @@ impl Figure {
             ceiling_tokens_per_second: has_ceiling.then(|| over_rounds(&ceiling)),
             speeds: servers.iter().enumerate().map(speed).collect(),
             seconds_by_operator: profile.then(|| cost.seconds_by_operator.clone()),
+            critical_path_by_threads: BTreeMap::new(),
         }
     }
 }

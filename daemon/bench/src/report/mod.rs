@@ -3,7 +3,7 @@
 mod figure;
 mod text;
 
-use numaserve_protocol::measure::{Barriers, Ceilings, Costs, Inspection};
+use numaserve_protocol::measure::{Barriers, Ceilings, Costs, CriticalPaths, Inspection};
 use serde::{Deserialize, Serialize};
 
 use crate::Settings;
@@ -21,6 +21,8 @@ pub struct Report {
     numaserve: String,
     model: String,
     kernels: String,
+    #[serde(default)]
+    pub(crate) choices: Option<Choices>,
     nodes: Vec<usize>,
     compute_cpus: Vec<usize>,
     rounds: usize,
@@ -32,6 +34,13 @@ pub struct Report {
     /// Ours comes first.
     servers: Vec<Entrant>,
     figures: Vec<Figure>,
+}
+
+/// What our server chose for itself. The peers get the same batch.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Choices {
+    pub batch_tokens: usize,
+    streaming: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,6 +75,7 @@ impl Report {
             numaserve: env!("CARGO_PKG_VERSION").into(),
             model: settings.model.display().to_string(),
             kernels: inspection.kernels,
+            choices: None,
             nodes: settings.nodes.clone(),
             compute_cpus: settings.threads.prefill.clone(),
             rounds: settings.rounds.get(),
@@ -76,6 +86,15 @@ impl Report {
             integer_multiply_adds_per_second: ceiling(|ceilings| ceilings.integer_multiply_adds),
             servers,
             figures,
+        }
+    }
+
+    pub(crate) fn add_critical_paths(&mut self, depth: usize, paths: &[CriticalPaths]) {
+        for figure in self.figures.iter_mut().filter(|figure| figure.depth == depth) {
+            let of_phase = |paths: &CriticalPaths| {
+                (paths.threads, if figure.phase == Phase::Prefill { paths.prefill } else { paths.decode })
+            };
+            figure.critical_path_by_threads = paths.iter().map(of_phase).collect();
         }
     }
 

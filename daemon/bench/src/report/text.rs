@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::{Display, Formatter, Result};
 
-use numaserve_protocol::measure::Barriers;
+use numaserve_protocol::measure::{Barriers, CriticalPath};
 
 use super::figure::{Figure, TokenWork};
-use super::{Report, is_better_setting};
+use super::{Choices, Report, is_better_setting};
 use crate::check::Check;
 use crate::spread::Spread;
 
@@ -34,6 +34,10 @@ impl Report {
             self.nodes, self.compute_cpus
         )?;
         writeln!(out, "kernels   {}", self.kernels)?;
+        if let Some(Choices { batch_tokens, streaming }) = &self.choices {
+            writeln!(out, "batch     {batch_tokens} tokens")?;
+            streaming.iter().try_for_each(|streaming| writeln!(out, "streaming {streaming}"))?;
+        }
         match self.check {
             Some(Check { prefill_divergence, decode_divergence, limit }) => writeln!(
                 out,
@@ -103,7 +107,18 @@ fn write_figure(out: &mut Formatter, figure: &Figure) -> Result {
     if let Some(ceiling) = figure.ceiling_tokens_per_second {
         write_row(out, ["ceiling", &scaled(ceiling, 1.0, 1), "", ""])?;
     }
-    figure.seconds_by_operator.iter().try_for_each(|seconds| write_profile(out, seconds))
+    figure.seconds_by_operator.iter().try_for_each(|seconds| write_profile(out, seconds))?;
+    write_critical_paths(out, &figure.critical_path_by_threads)
+}
+
+fn write_critical_paths(out: &mut Formatter, paths: &BTreeMap<usize, CriticalPath>) -> Result {
+    if !paths.is_empty() {
+        writeln!(out, "\n  critical path, which ignores the memory's limit")?;
+    }
+    paths.iter().try_for_each(|(threads, path)| {
+        let (inside, percent, outside) = (1e6 * path.seconds, 100.0 * path.efficiency, 1e6 * path.seconds_outside);
+        writeln!(out, "{inside:>10.1} us/token on {threads} threads, {percent:.0}% efficient, and {outside:.1} us around the graph")
+    })
 }
 
 fn write_profile(out: &mut Formatter, seconds_by_operator: &BTreeMap<String, f64>) -> Result {

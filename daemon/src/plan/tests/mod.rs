@@ -3,6 +3,7 @@ mod properties;
 use std::num::NonZeroUsize;
 
 use hwlocality::cpu::cpuset::CpuSet;
+use numaserve_protocol::measure::LargerBatch;
 
 use super::*;
 use crate::display::ranges;
@@ -73,6 +74,56 @@ fn two_xeons_get_a_replica_each_and_the_router_keeps_off_the_decode_cores() {
         Threads { prefill: (20..40).collect(), decode: (24..40).collect(), are_loose: false }
     );
     assert_eq!(ranges(&plan.router_cpus), "0-3,20-23,40-43,60-63");
+}
+
+#[test]
+fn threads_are_spread_evenly_over_chiplets() {
+    let epyc = machine("pack:2 [numa(memory=192GiB)] l3:8 core:4 pu:1");
+    let on_each_chiplet = |demands: &[Demand]| {
+        let replicas =
+            Plan::new(&epyc, demands).unwrap().replicas.into_iter().filter(|replica| replica.model == 0);
+        let decode = replicas.map(|replica| replica.threads.decode).min_by_key(Vec::len).unwrap();
+        let on = |chiplet| decode.iter().filter(|&cpu| cpu % 32 / 4 == chiplet).count();
+        let mut counts = Vec::from_iter((0..8).map(on));
+        counts.sort_unstable();
+        counts
+    };
+    assert_eq!(on_each_chiplet(&[model(18)]), [3, 3, 3, 3, 3, 3, 4, 4]);
+    assert_eq!(on_each_chiplet(&[model(18), model(1)]), [2, 3, 3, 3, 3, 3, 3, 3]);
+    let sixteen = NonZeroUsize::new(16);
+    let limited = with(model(18), |asked| (asked.threads, asked.prefill_threads) = (sixteen, sixteen));
+    assert_eq!(on_each_chiplet(&[limited]), [2; 8]);
+}
+
+#[test]
+fn the_slow_cores_are_the_ones_left_out() {
+    let mut hybrid = machine("pack:1 [numa(memory=192GiB)] l3:1 core:24 pu:1");
+    hybrid.nodes[0].cores[..8].iter_mut().for_each(|core| core.kind = 1);
+    let decode =
+        |demands: &[Demand]| ranges(&Plan::new(&hybrid, demands).unwrap().replicas[0].threads.decode);
+    assert_eq!(decode(&[model(18)]), "0-7,13-23");
+    assert_eq!(decode(&[model(18), model(1)]), "0-7,14-23");
+    let eight = NonZeroUsize::new(8);
+    assert_eq!(
+        decode(&[with(model(18), |asked| (asked.threads, asked.prefill_threads) = (eight, eight))]),
+        "0-7"
+    );
+}
+
+#[test]
+fn a_larger_batch_is_taken_only_where_it_leaves_as_much_room_again() {
+    let planned = |compute_gib: u64| {
+        let larger_batch = Some(LargerBatch { tokens: 2048, state: GIB, compute: compute_gib * GIB });
+        let mut demand = model(18);
+        demand.footprints = vec![Footprint { batch_tokens: 512, larger_batch, ..demand.least() }];
+        let replica = Plan::new(&machine(XEON), &[demand]).unwrap().replicas.swap_remove(0);
+        assert_eq!(replica.bytes_by_node, [replica.footprint.bytes()]);
+        (replica.footprint.batch_tokens, replica.footprint.compute / GIB, replica.reasons.join("\n"))
+    };
+    let (taken, declined) = (planned(80), planned(90));
+    assert_eq!([(taken.0, taken.1), (declined.0, declined.1)], [(2048, 80), (512, 0)]);
+    assert!(taken.2.contains("batches of 2048 tokens, so that each expert"), "{}", taken.2);
+    assert!(declined.2.contains("batches of 512 tokens, because 2048 would take"), "{}", declined.2);
 }
 
 #[test]

@@ -5,89 +5,40 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::{Attention, AttentionShape, HIDDEN, NO_SCORE, all_are, inverse, mask_vector};
+use super::chunking::{Chunking, Piece, Span};
+use super::{Attention, HIDDEN, NO_SCORE, all_are, inverse, mask_vector};
 use crate::floats::{FLOAT_GROUP, Floats};
 use crate::isa::{Isa, Kernel, Kernels, with_constant, with_isa};
 use crate::rows::{F32, Heads, Load, Prefetcher, Row, Rows, dots, with_element};
-use crate::runs_within;
 use crate::scratch::Scratch;
 
-/// The parts come in multiples of this where the context allows, so that 16 or 20 threads divide them evenly.
-/// It cannot follow the thread count, or the result's bits would.
-const EVEN_PARTS: usize = 80;
-/// A shorter chunk would cost as much to merge as to compute.
-const FEWEST_KEYS: usize = 32;
-const MOST_KEYS: usize = 1024;
-
-impl AttentionShape {
-    /// Whether [`Kernels::attend_chunks`] suits this shape better than [`Kernels::attend`].
-    pub fn suits_chunks(self) -> bool {
-        self.tokens <= 8 && (self.tokens <= 2 || self.rows() <= 32)
-    }
-
-    /// The most floats that the partial results can take.
-    pub fn partial_floats(self) -> usize {
-        self.chunks(self.keys) * self.tokens * self.heads * self.partial_length()
-    }
-
-    /// A query's mixed values, and then its peak score and its total weight.
-    fn partial_length(self) -> usize {
-        self.value_length + FLOAT_GROUP
-    }
-
-    fn chunks(self, keys: usize) -> usize {
-        let even = (1..=EVEN_PARTS).find(|chunks| (chunks * self.kv_heads).is_multiple_of(EVEN_PARTS));
-        keys.div_ceil(MOST_KEYS).next_multiple_of(even.unwrap_or(EVEN_PARTS)).min(keys.div_ceil(FEWEST_KEYS))
-    }
-}
-
-impl Attention<'_> {
-    /// The units of work for [`Kernels::attend_chunks`]: each KV head in each chunk.
-    pub fn chunk_parts(&self) -> usize {
-        self.shape.chunks(self.seen_groups().len() * FLOAT_GROUP) * self.shape.kv_heads
-    }
-
-    /// From the first group of keys that any token sees, to the last.
-    fn seen_groups(&self) -> Range<usize> {
-        let is_seen = |group: &usize| self.sees_any(group * FLOAT_GROUP..(group + 1) * FLOAT_GROUP);
-        let mut groups = 0..self.shape.keys / FLOAT_GROUP;
-        groups.find(is_seen).map_or(0..0, |first| first..groups.rfind(is_seen).unwrap_or(first) + 1)
-    }
-
-    fn sees_any(&self, keys: Range<usize>) -> bool {
-        (0..self.shape.tokens).any(|token| !all_are(&self.mask_row(token)[keys.clone()], HIDDEN))
-    }
-}
-
 impl Kernels {
-    /// Computes the partial results of some of the [parts](Attention::chunk_parts).
+    /// Computes the partial results of some of the [parts](Chunking::parts).
     pub fn attend_chunks(
         self,
-        attention: &Attention,
+        chunking: &Chunking,
         parts: Range<usize>,
         partials: &[Cell<f32>],
         scratch: &mut Scratch,
     ) {
-        let (shape, seen) = (attention.shape, attention.seen_groups());
-        let chunks = shape.chunks(seen.len() * FLOAT_GROUP);
-        let start = |chunk: usize| (seen.start + seen.len() * chunk / chunks) * FLOAT_GROUP;
-        for (chunk, kv_heads) in runs_within(parts, shape.kv_heads) {
-            let (keys, floats) = (start(chunk)..start(chunk + 1), shape.rows() * shape.partial_length());
-            let partials =
-                &partials[(chunk * shape.kv_heads + kv_heads.start) * floats..][..kv_heads.len() * floats];
-            let [scores] = scratch.floats([kv_heads.len() * shape.rows() * keys.len()]);
-            let chunk = &Chunk { attention, keys, kv_heads, scores, partials };
+        for Piece { attention, keys, kv_heads, floats } in chunking.pieces(parts) {
+            let [scores] = scratch.floats([kv_heads.len() * attention.shape.rows() * keys.len()]);
+            let chunk = &Chunk { attention, keys, kv_heads, scores, partials: &partials[floats] };
             with_isa!(self, isa => chunk.attend(isa));
         }
     }
 
     /// Once every part is done: computes some of the outputs' rows.
-    pub fn merge_chunks(self, attention: &Attention, rows: Range<usize>, partials: &[Cell<f32>]) {
-        with_isa!(self, isa => isa.run(Merge { attention, rows, partials }));
+    pub fn merge_chunks(self, chunking: &Chunking, rows: Range<usize>, partials: &[Cell<f32>]) {
+        for (span, rows) in
+            chunking.cut(rows, |span| span.attention.shape.tokens * span.attention.shape.heads)
+        {
+            with_isa!(self, isa => isa.run(Merge { span, rows, partials: &partials[span.first_float..] }));
+        }
     }
 }
 
-/// Neighbouring KV heads over the same keys, which lie together in the cache.
+/// A [`Piece`], with its working memory.
 struct Chunk<'a> {
     attention: &'a Attention<'a>,
     keys: Range<usize>,
@@ -109,7 +60,8 @@ impl Chunk<'_> {
     fn attend<I: Isa>(&self, isa: I) {
         let Attention { shape, keys, values, .. } = self.attention;
         self.partials.iter().for_each(|cell| cell.set(0.0));
-        if !self.attention.sees_any(self.keys.clone()) {
+        if (0..shape.tokens).all(|token| all_are(&self.attention.mask_row(token)[self.keys.clone()], HIDDEN))
+        {
             self.partials
                 .chunks(shape.partial_length())
                 .for_each(|partial| partial[shape.value_length].set(NO_SCORE));
@@ -259,7 +211,7 @@ fn add_values<I: Isa, E: Load, const N: usize, const V: usize>(
 }
 
 struct Merge<'a> {
-    attention: &'a Attention<'a>,
+    span: &'a Span<'a>,
     rows: Range<usize>,
     partials: &'a [Cell<f32>],
 }
@@ -267,8 +219,8 @@ struct Merge<'a> {
 impl<I: Isa> Kernel<I> for Merge<'_> {
     #[inline(always)]
     fn run(self, isa: I) {
-        let Self { attention, rows, partials } = self;
-        let (shape, chunks) = (attention.shape, attention.chunk_parts() / attention.shape.kv_heads);
+        let Self { span, rows, partials } = self;
+        let (attention, shape, chunks) = (&span.attention, span.attention.shape, span.chunks());
         let (length, group) = (shape.value_length, shape.group());
         for (token, head) in rows.map(|row| (row / shape.heads, row % shape.heads)) {
             let line = head / group * shape.rows() + token * group + head % group;

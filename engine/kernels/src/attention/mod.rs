@@ -2,6 +2,7 @@
 //! a few tokens. Both read a key once for all the query heads that share it, and keep scores in powers of two.
 
 mod chunked;
+mod chunking;
 mod tiled;
 
 use std::cell::Cell;
@@ -10,6 +11,7 @@ use std::f32::consts::LOG2_E;
 use crate::floats::Floats;
 use crate::isa::Isa;
 use crate::rows::{F32, Heads, Row};
+pub use chunking::Chunking;
 
 /// Minus infinity in f16: the mask's entry for a key that a token may not see.
 const HIDDEN: u16 = 0xfc00;
@@ -36,6 +38,7 @@ impl AttentionShape {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct Attention<'a> {
     pub shape: AttentionShape,
     /// In `f32`.

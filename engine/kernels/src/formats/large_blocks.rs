@@ -1,6 +1,7 @@
 //! The formats whose blocks have 256 weights, with integer scales under one factor.
 
 use super::{Block, Bytes, FIFTH_BITS, LOW_NIBBLES, Weights, non_linear};
+use crate::bit_order::Order;
 use crate::isa::Isa;
 use crate::layout::Format;
 
@@ -17,7 +18,18 @@ fn six_bit_bytes<I: Isa>(block: Block<I>, which: usize, group: usize) -> I::Int 
     }
 }
 
-/// Q4_K, and Q5_K, which has eight more words of fifth bits before the nibbles.
+/// The four weights at `step` of `group`. `high_bits` are those that they have above their nibbles.
+#[inline(always)]
+fn joined<I: Isa>(block: Block<I>, format: Format, [group, step]: [usize; 2], high_bits: i32) -> I::Int {
+    let ([low, high], short_bytes) = (Order::Packed.weights(format, group, step), format.short_bytes());
+    let nibbles = block.bits(block.word(short_bytes, low.word), low.shift, 0, LOW_NIBBLES);
+    if high_bits == 0 {
+        return nibbles;
+    }
+    block.isa.or(nibbles, block.bits(block.word(short_bytes, high.word), high.shift, 4, high_bits))
+}
+
+/// Q4_K, and Q5_K, which has a fifth bit for each weight.
 pub(crate) struct WithMinimums<const FIVE_BITS: bool>;
 pub(crate) type Q4K = WithMinimums<false>;
 pub(crate) type Q5K = WithMinimums<true>;
@@ -29,13 +41,7 @@ impl<const FIVE_BITS: bool> Weights for WithMinimums<FIVE_BITS> {
 
     #[inline(always)]
     fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        let nibbles = block.word(4, if FIVE_BITS { 11 } else { 3 } + 8 * (group / 2) + step);
-        let low = block.bits(nibbles, 4 * (group % 2), 0, LOW_NIBBLES);
-        if FIVE_BITS {
-            block.isa.or(low, block.bits(block.word(4, 3 + step), group, 4, FIFTH_BITS))
-        } else {
-            low
-        }
+        joined(block, Self::FORMAT, [group, step], if FIVE_BITS { FIFTH_BITS } else { 0 })
     }
 
     #[inline(always)]
@@ -58,19 +64,13 @@ impl Weights for Q6K {
 
     #[inline(always)]
     fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
-        let (side, quarter) = (group / 4, group % 4);
-        let low = block.word(2, 16 * side + 8 * (quarter % 2) + step);
-        let high = block.word(2, 32 + 8 * side + step);
-        block.isa.or(
-            block.bits(low, 4 * (quarter / 2), 0, LOW_NIBBLES),
-            block.bits(high, 2 * quarter, 4, 0x3030_3030),
-        )
+        joined(block, Self::FORMAT, [group, step], 0x3030_3030)
     }
 
     #[inline(always)]
     fn scale<I: Isa>(block: Block<I>, group: usize, half: usize) -> I::Int {
         let index = 2 * group + half;
-        block.isa.scale_of_byte(block.word(2, 48 + index / 4), index % 4, true)
+        block.isa.scale_of_byte(block.word(2, Order::Packed.scales(Self::FORMAT, index / 4)), index % 4, true)
     }
 }
 

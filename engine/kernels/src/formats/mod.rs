@@ -4,12 +4,12 @@
 //! block. The scales and minimums are integers for a group of 32 weights, and only large blocks have them.
 
 mod large_blocks;
+mod panels;
 mod small_blocks;
-mod unpacked;
 
 pub(crate) use large_blocks::{Iq4Xs, Q4K, Q5K, Q6K};
+pub(crate) use panels::{Panel, SignsApart, Unpacked};
 pub(crate) use small_blocks::{Iq4Nl, Mxfp4, Q40, Q50, Q80};
-pub(crate) use unpacked::Unpacked;
 
 use crate::input::INPUT_BLOCK;
 use crate::isa::Isa;
@@ -28,13 +28,15 @@ pub(crate) enum Bytes {
     Above128,
     /// Any signed byte, after [`Isa::prepare_signed`].
     Signed,
+    /// The magnitude of a signed byte, whose sign is in [`Weights::signs`].
+    Magnitudes,
 }
 
 impl Bytes {
     /// Whether a few of their products overflow 16 bits.
     #[inline(always)]
     pub(crate) fn are_wide(self) -> bool {
-        matches!(self, Self::Above128 | Self::Signed)
+        matches!(self, Self::Above128 | Self::Signed | Self::Magnitudes)
     }
 }
 
@@ -121,6 +123,16 @@ pub(crate) trait Weights {
     #[inline(always)]
     fn factor<I: Isa>(block: Block<I>) -> I::Float {
         block.half(0)
+    }
+
+    /// For [`Bytes::Magnitudes`]: ones in the bytes of the word at `step` whose weights are negative.
+    fn signs<I: Isa>(_: Block<I>, _step: usize) -> I::Int {
+        unreachable!("the weights have their signs")
+    }
+
+    /// For [`Bytes::Magnitudes`]: what each row's sum starts from.
+    fn start<I: Isa>(_: Block<I>) -> I::Int {
+        unreachable!("the inputs say what a sum starts from")
     }
 
     /// From [`Isa::scale_of_byte`]. `half` of the group matters only for [`Bytes::Above32`].

@@ -113,6 +113,7 @@ impl Isa for Avx512Vnni {
         fn splat(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn shift_left(a: __m512i, bits: i32) -> __m512i { _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits)) }
         fn shift_right(a: __m512i, bits: i32) -> __m512i { _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits)) }
         fn shift_right_signed(a: __m512i, bits: i32) -> __m512i { _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits)) }
@@ -129,6 +130,10 @@ impl Isa for Avx512Vnni {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn neg_mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fnmadd_ps(a, b, c) }
         fn prepare_signed(weights: __m512i) -> __m512i { _mm512_xor_si512(weights, _mm512_set1_epi8(i8::MIN)) }
+
+        fn magnitudes_and_signs(bytes: __m512i) -> [__m512i; 2] {
+            [_mm512_abs_epi8(bytes), _mm512_movm_epi8(_mm512_movepi8_mask(bytes))]
+        }
 
         fn where_greater(a: __m512, b: __m512, value: __m512) -> __m512 {
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_GT_OQ>(a, b), value)

@@ -111,6 +111,7 @@ pub(crate) trait Isa: Copy {
     fn splat(self, value: i32) -> Self::Int;
     fn and(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn or(self, a: Self::Int, b: Self::Int) -> Self::Int;
+    fn xor(self, a: Self::Int, b: Self::Int) -> Self::Int;
     fn shift_left(self, a: Self::Int, bits: i32) -> Self::Int;
     fn shift_right(self, a: Self::Int, bits: i32) -> Self::Int;
     fn shift_right_signed(self, a: Self::Int, bits: i32) -> Self::Int;
@@ -140,6 +141,8 @@ pub(crate) trait Isa: Copy {
     fn dot_steps(bytes: Bytes) -> usize;
     /// Turns a signed weight into what [`Self::dot_step`] takes for [`Bytes::Signed`].
     fn prepare_signed(self, weights: Self::Int) -> Self::Int;
+    /// Of signed bytes: their magnitudes, and ones in those that are negative.
+    fn magnitudes_and_signs(self, bytes: Self::Int) -> [Self::Int; 2];
     /// Adds each row's four weights times the same four inputs.
     fn dot_step(self, bytes: Bytes, sum: Self::Int, weights: Self::Int, inputs: Self::Int) -> Self::Int;
     /// Emits nothing, but keeps the operations that made `vector` before those pinned later. Left to itself

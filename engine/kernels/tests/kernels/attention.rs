@@ -1,9 +1,11 @@
 //! Both forms of attention against the textbook formula.
 
+use std::cell::Cell;
+
 use crate::support::*;
 use fastrand::Rng;
 use half::f16;
-use numaserve_kernels::{Attention, AttentionShape, Element, Scratch};
+use numaserve_kernels::{Attention, AttentionShape, Chunking, Element, Heads, Kernels, Scratch};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -64,8 +66,7 @@ fn assert_matches(case: Case, mask: impl Fn(usize, usize) -> f32) {
 
     let tolerance = 5e-6 * f64::from(case.reach);
     assert_close_however_split(&format!("{case:?}"), &wanted, tolerance, |kernels, parts| {
-        let (mut result, mut partials) =
-            (vec![f32::NAN; wanted.len()], vec![f32::NAN; case.shape.partial_floats()]);
+        let mut result = vec![f32::NAN; wanted.len()];
         let attention = &Attention {
             shape: case.shape,
             queries: queries.heads(),
@@ -78,20 +79,47 @@ fn assert_matches(case: Case, mask: impl Fn(usize, usize) -> f32) {
             sinks: case.has_sinks.then_some(&sinks),
             outputs: cells(&mut result),
         };
-        let (partials, scratch) = (cells(&mut partials), &mut Scratch::default());
-        if case.shape.suits_chunks() {
-            shares(attention.chunk_parts(), parts)
-                .for_each(|share| kernels.attend_chunks(attention, share, partials, scratch));
-            shares(tokens * heads, parts).for_each(|rows| kernels.merge_chunks(attention, rows, partials));
-        } else {
-            shares(attention.tiles(), parts).for_each(|tiles| kernels.attend(attention, tiles, scratch));
-        }
+        attend(kernels, attention, parts);
         result
     });
 }
 
+fn attend(kernels: Kernels, attention: &Attention, parts: usize) {
+    let (shape, scratch) = (attention.shape, &mut Scratch::default());
+    if !shape.suits_chunks() {
+        return shares(attention.tiles(), parts).for_each(|tiles| kernels.attend(attention, tiles, scratch));
+    }
+    let (chunking, mut partials) = (&Chunking::new(attention), vec![f32::NAN; shape.partial_floats()]);
+    let partials = cells(&mut partials);
+    shares(chunking.parts(), parts)
+        .for_each(|share| kernels.attend_chunks(chunking, share, partials, scratch));
+    shares(shape.tokens * shape.heads, parts).for_each(|rows| kernels.merge_chunks(chunking, rows, partials));
+}
+
+/// With no soft cap and no sinks.
+fn plain<'a>(
+    shape: AttentionShape,
+    [queries, cache]: [Heads<'a>; 2],
+    mask: &'a [u16],
+    outputs: &'a [Cell<f32>],
+) -> Attention<'a> {
+    let (keys, values, mask_stride) = (cache, cache, shape.keys);
+    Attention {
+        shape,
+        queries,
+        keys,
+        values,
+        mask,
+        mask_stride,
+        scale: 0.3,
+        soft_cap: None,
+        sinks: None,
+        outputs,
+    }
+}
+
 /// One token and three take the chunked form, and the others the tiled one.
-const TOKENS: [usize; 3] = [1, 3, 11];
+const TOKENS: [usize; 3] = [1, 3, 17];
 
 #[test]
 fn every_head_size_and_group_matches_in_both_caches() {
@@ -110,7 +138,7 @@ fn every_head_size_and_group_matches_in_both_caches() {
 
 #[test]
 fn batches_below_at_and_above_a_strip_match() {
-    for tokens in [9, 23, 24, 25, 48, 49, 101] {
+    for tokens in [16, 23, 24, 25, 48, 49, 101] {
         let case = case(tokens, [1, 1], 144, 16);
         assert_matches(case, causal(case));
     }
@@ -122,23 +150,43 @@ fn a_long_context_matches_and_divides_among_twenty() {
         let case = case(1, heads, keys, 16);
         assert_matches(case, causal(case));
     }
-    for kv_heads in [1, 2, 3, 4, 8, 32] {
-        let cache = Stored::random(&mut Rng::with_seed(1), Element::F32, [1, 1, 16], 1.0);
-        let (shape, heads, mask) = (case(1, [kv_heads; 2], 4096, 16).shape, cache.heads(), &[0; 4096]);
-        let (queries, keys, values) = (heads, heads, heads);
-        let attention = Attention {
-            shape,
-            queries,
-            keys,
-            values,
-            mask,
-            mask_stride: 0,
-            scale: 1.0,
-            soft_cap: None,
-            sinks: None,
-            outputs: &[],
+    let cache = Stored::random(&mut Rng::with_seed(1), Element::F32, [1, 1, 16], 1.0);
+    for (kv_heads, keys) in [2, 4, 8, 32].into_iter().flat_map(|heads| [(heads, 4112), (heads, 30_000)]) {
+        let (shape, mask) = (case(1, [kv_heads; 2], keys, 16).shape, vec![0; keys]);
+        let parts = Chunking::new(&plain(shape, [cache.heads(); 2], &mask, &[])).parts();
+        assert!(
+            10 * parts >= 9 * parts.next_multiple_of(20),
+            "{parts} parts for {kv_heads} KV heads and {keys} keys"
+        );
+    }
+}
+
+#[test]
+fn each_of_sixteen_tokens_gets_the_bits_that_it_would_get_alone() {
+    let (rng, shape) = (&mut Rng::with_seed(2), case(16, [16, 8], 512, 16).shape);
+    let queries = Stored::random(rng, Element::F32, [16, 16, 16], 4.0);
+    let cache = Stored::random(rng, Element::F16, [512, 8, 16], 2.0);
+    // Within the batch the chunks grow longer at 320 keys, and the window leaves a group of keys behind.
+    for (kernels, window) in
+        kernels_under_test().into_iter().flat_map(|kernels| [(kernels, 512), (kernels, 100)])
+    {
+        let entry = |at: usize| {
+            let is_seen = (at / 512 + 312).checked_sub(at % 512).is_some_and(|age| age < window);
+            f16::from_f32_const(if is_seen { 0.0 } else { HIDDEN }).to_bits()
         };
-        assert_eq!(attention.chunk_parts() % 20, 0, "{kv_heads} KV heads");
+        let (mask, mut together) = (Vec::from_iter((0..16 * 512).map(entry)), vec![f32::NAN; 16 * 256]);
+        attend(kernels, &plain(shape, [queries.heads(), cache.heads()], &mask, cells(&mut together)), 7);
+        for (token, wanted) in together.chunks(256).enumerate() {
+            let (mut query, mut alone) = (queries.heads(), vec![f32::NAN; 256]);
+            query.first.bytes = &query.first.bytes[token * query.first.stride..];
+            let shape = AttentionShape { tokens: 1, keys: 336, ..shape };
+            attend(
+                kernels,
+                &plain(shape, [query, cache.heads()], &mask[token * 512..], cells(&mut alone)),
+                1,
+            );
+            assert!(bits(&alone) == bits(wanted), "{} token {token}, window {window}", kernels.name());
+        }
     }
 }
 

@@ -3,8 +3,8 @@
 use crate::support::*;
 use fastrand::Rng;
 use numaserve_kernels::{
-    Convolution, DeltaNet, Element, FloatProduct, Format, Gate, INPUT_BLOCK, InputBlock, Norm, Product,
-    Routing, Scratch, Shape,
+    Convolution, DeltaNet, Element, FloatProduct, Format, Gate, INPUT_BLOCK, InputBlock, Norm, Operand,
+    Pairing, Product, Rotation, Routing, Scratch, Shape, Streaming, top_k,
 };
 
 fn doubles(values: &[f32]) -> Vec<f64> {
@@ -24,7 +24,7 @@ fn products_with_float_weights_match_dense_and_by_experts() {
             let weights = Stored::random(rng, element, [matrices * rows, 1, 48], 1.0);
             let inputs = Stored::random(rng, Element::F32, [outputs, 1, 48], 1.0);
             let (matrix_of, mut routing) = (|output: usize| output * output % matrices, Routing::default());
-            routing.set(outputs, matrices, matrix_of, |output| output / 2);
+            routing.set(matrices, (0..outputs).map(|output| (matrix_of(output), output / 2)));
             let of_cell = |at: usize| {
                 dot(weights.row(matrix_of(at / rows) * rows + at % rows, 0), inputs.row(at / rows / 2, 0))
             };
@@ -121,8 +121,9 @@ fn the_convolution_matches_for_batches_shorter_and_longer_than_its_history() {
         let kept = (0..3 * channels).map(|at| input(tokens + at % 3, at / 3));
         let wanted: Vec<_> = (0..tokens * channels).map(output).chain(kept).collect();
         assert_close_however_split(&format!("{tokens} tokens"), &wanted, 2e-6, |kernels, parts| {
-            let mut result = vec![f32::NAN; wanted.len()];
+            let mut result = [&vec![f32::NAN; tokens * channels][..], history].concat();
             let (outputs, next_history) = cells(&mut result).split_at(tokens * channels);
+            let history = next_history;
             let convolution =
                 Convolution { channels, weights, history, inputs, input_stride, outputs, next_history };
             shares(convolution.parts(), parts)
@@ -179,6 +180,64 @@ fn the_weighted_sum_matches() {
 }
 
 #[test]
+fn rows_are_added_multiplied_and_scaled_in_place() {
+    let rng = &mut Rng::with_seed(10);
+    let (row, mut other) = (random(rng, 48, 5.0), random(rng, 48, 5.0));
+    let pairs = || doubles(&row).into_iter().zip(doubles(&other));
+    let wanted: Vec<_> = pairs().map(|(x, y)| -3.0 * (x + y) * y).collect();
+    let other = cells(&mut other);
+    assert_close_however_split("rows", &wanted, 1e-6, |kernels, _| {
+        let mut result = row.clone();
+        let in_place = cells(&mut result);
+        for operand in [Operand::Add(other), Operand::Multiply(other), Operand::Scale(-3.0)] {
+            kernels.combine(in_place, operand, in_place);
+        }
+        result
+    });
+}
+
+#[test]
+fn both_pairings_rotate_the_front_of_a_row_and_keep_the_rest() {
+    let (rng, turned) = (&mut Rng::with_seed(8), 64);
+    let (row, angles) = (random(rng, 96, 3.0), random(rng, turned / 2, 3.0));
+    for pairing in [Pairing::Neighbours, Pairing::Halves] {
+        let (mut wanted, mut of_firsts, mut of_seconds) =
+            (doubles(&row), vec![0.0; turned], vec![0.0; turned]);
+        for (pair, (sin, cos)) in angles.iter().map(|angle| angle.sin_cos()).enumerate() {
+            let (x, y) =
+                if pairing == Pairing::Halves { (pair, turned / 2 + pair) } else { (2 * pair, 2 * pair + 1) };
+            (of_firsts[x], of_firsts[y], of_seconds[x], of_seconds[y]) = (cos, sin, -sin, cos);
+            (wanted[x], wanted[y]) =
+                ((row[x] * cos - row[y] * sin).into(), (row[x] * sin + row[y] * cos).into());
+        }
+        let rotation = Rotation { pairing, of_firsts: &of_firsts, of_seconds: &of_seconds };
+        assert_close_however_split(&format!("{pairing:?}"), &wanted.repeat(2), 1e-6, |kernels, _| {
+            let mut result = [vec![f32::NAN; row.len()], row.clone()].concat();
+            let (apart, in_place) = cells(&mut result).split_at(row.len());
+            kernels.rotate(rotation, in_place, apart);
+            kernels.rotate(rotation, in_place, in_place);
+            result
+        });
+    }
+}
+
+#[test]
+fn the_top_scores_are_those_that_a_stable_sort_puts_first() {
+    let rng = &mut Rng::with_seed(9);
+    for (count, chosen) in [(1, 1), (4, 4), (32, 8), (512, 10), (40, 32)] {
+        let odd = [f32::NEG_INFINITY, f32::INFINITY, f32::NAN, -f32::NAN, 0.0, 1e-40];
+        let score =
+            |_| if rng.u8(..8) == 0 { odd[rng.usize(..odd.len())] } else { f32::from(rng.i8(-20..20)) };
+        let scores: Vec<f32> = (0..count).map(score).collect();
+        let mut wanted: Vec<_> = (0..).zip(&scores).collect();
+        wanted.sort_by(|one, other| other.1.total_cmp(one.1));
+        let result = vec![std::cell::Cell::new(-1); chosen];
+        top_k(&scores, &result);
+        assert!(result.iter().map(|cell| cell.get()).eq(wanted[..chosen].iter().map(|(index, _)| *index)));
+    }
+}
+
+#[test]
 fn the_total_odds_match_on_ragged_logits() {
     let mut logits = random(&mut Rng::with_seed(7), 101, 30.0);
     (logits[3], logits[100]) = (f32::NEG_INFINITY, 30.0);
@@ -204,10 +263,11 @@ fn gated_inputs_match_to_within_their_eight_bits() {
         .collect();
     let (mut weights, mut routing) = (vec![0; shape.packed_bytes()], Routing::default());
     shape.pack(&identity, &mut weights);
-    routing.set(blocks, 1, |_| 0, |block| block);
+    routing.set(1, (0..blocks).map(|block| (0, block)));
 
-    for kind in [Gate::Silu, Gate::Gelu, Gate::ClampedSilu { steepness: 1.702, limit: 7.0 }] {
+    for kind in [Gate::Sigmoid, Gate::Silu, Gate::Gelu, Gate::ClampedSilu { steepness: 1.702, limit: 7.0 }] {
         let gated = |(gate, value): (f64, f64)| match kind {
+            Gate::Sigmoid => sigmoid(gate) * value,
             Gate::Silu => gate * sigmoid(gate) * value,
             Gate::Gelu => {
                 0.5 * gate
@@ -219,6 +279,12 @@ fn gated_inputs_match_to_within_their_eight_bits() {
             }
         };
         let exact: Vec<f64> = doubles(&gates).into_iter().zip(doubles(&values)).map(gated).collect();
+        assert_close_however_split(&format!("{kind:?} in floats"), &exact, 1e-5, |kernels, _| {
+            let mut result = values.clone();
+            let in_place = cells(&mut result);
+            kernels.gate(kind, cells(&mut gates.clone()), in_place, in_place);
+            result
+        });
         let step_of = |at: usize| {
             exact[at / INPUT_BLOCK * INPUT_BLOCK..][..INPUT_BLOCK]
                 .iter()
@@ -243,6 +309,8 @@ fn gated_inputs_match_to_within_their_eight_bits() {
                 weights: &weights,
                 inputs: &inputs,
                 routing: &routing,
+                bias: None,
+                streaming: Streaming::default(),
                 outputs: cells(&mut result),
             };
             kernels.multiply(&product, 0..product.tiles(), &mut Scratch::default());

@@ -1,11 +1,11 @@
 //! Every product kernel against a scalar loop.
 
 use crate::support::formats::{dequantize, factor_offsets};
-use crate::support::{bits, cells, kernels_under_test, rounded_to_eight_bits, shares};
+use crate::support::{bits, cells, kernels_under_test, random, rounded_to_eight_bits, shares};
 use fastrand::Rng;
 use half::f16;
 use numaserve_kernels::{
-    Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape,
+    Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape, Streaming,
 };
 
 struct Case {
@@ -15,6 +15,8 @@ struct Case {
     inputs: Vec<f32>,
     /// For each output: its matrix and its input.
     routes: Vec<(usize, usize)>,
+    bias: Option<Vec<f32>>,
+    streaming: Streaming,
 }
 
 impl Case {
@@ -31,7 +33,8 @@ impl Case {
         rng.fill(&mut weights);
         let routes = (0..inputs).map(|input| (0, input)).collect();
         let inputs = (0..inputs * shape.columns()).map(|_| (rng.f32() - 0.5) * 8.0).collect();
-        let mut case = Self { format, shape, weights, inputs, routes };
+        let mut case =
+            Self { format, shape, weights, inputs, routes, bias: None, streaming: Streaming::default() };
         case.set_factors(|| (rng.f32() - 0.5) * 0.02);
         case
     }
@@ -63,10 +66,19 @@ impl Case {
         kernels.quantize(self.format, &self.inputs, &mut inputs);
         let mut routing = Routing::default();
         let matrices = weights.len() / self.shape.packed_bytes();
-        routing.set(self.routes.len(), matrices, |n| self.routes[n].0, |n| self.routes[n].1);
+        routing.set(matrices, self.routes.iter().copied());
         let mut result = vec![f32::NAN; self.routes.len() * self.shape.rows()];
         let outputs = cells(&mut result);
-        let product = Product { shape: self.shape, weights, inputs: &inputs, routing: &routing, outputs };
+        let (bias, streaming) = (self.bias.as_deref(), self.streaming);
+        let product = Product {
+            shape: self.shape,
+            weights,
+            inputs: &inputs,
+            routing: &routing,
+            bias,
+            streaming,
+            outputs,
+        };
         let mut scratch = Scratch::default();
         shares(product.tiles(), parts).for_each(|tiles| kernels.multiply(&product, tiles, &mut scratch));
         result
@@ -130,6 +142,9 @@ fn rows_longer_than_a_panel_and_batches_larger_than_the_cache_match() {
         Case::random(rng, format, 18, blocks + 1, 1, 2).assert_matches_reference(&all);
     }
     Case::random(rng, Format::Q4_K, 2, 9, 1, 97).assert_matches_reference(&all);
+    Case::random(rng, Format::Q8_0, 2, 35, 1, 9).assert_matches_reference(&all);
+    // More inputs than one group of routes holds.
+    Case::random(rng, Format::Q8_0, 17, 1, 1, 515).assert_matches_reference(&all);
 }
 
 #[test]
@@ -139,7 +154,7 @@ fn the_extremes_of_each_format_do_not_saturate() {
     for (format, byte) in
         Format::ALL.into_iter().flat_map(|f| [0x00, 0x77, 0x7f, 0x80, 0xff].map(|byte| (f, byte)))
     {
-        for (inputs, factor) in [(4, 1.0), (6, -65504.0), (1, 6e-8)] {
+        for (inputs, factor) in [(4, 1.0), (6, -65504.0), (1, 6e-8), (9, 1.0)] {
             let mut case = Case::random(rng, format, 2, 1, 1, inputs);
             case.weights.fill(byte);
             if format == Format::Q6_K && byte == 0 {
@@ -180,9 +195,25 @@ fn the_bits_do_not_depend_on_the_split_or_the_batch() {
         for parts in [2, 7, 20] {
             assert_eq!(bits(&case.run(kernels, parts)), whole, "{} {format:?} in {parts}", kernels.name());
         }
+        for streaming in Streaming::ALL {
+            case.streaming = streaming;
+            assert_eq!(bits(&case.run(kernels, 1)), whole, "{} {format:?}, {streaming:?}", kernels.name());
+        }
         let crowded = case.routes.iter().position(|route| route.0 == 0).unwrap();
         case.routes = vec![case.routes[crowded]];
         assert_eq!(bits(&case.run(kernels, 1)), whole[crowded * 37..][..37], "{} {format:?}", kernels.name());
+    }
+}
+
+#[test]
+fn each_expert_adds_its_own_bias() {
+    let rng = &mut Rng::with_seed(7);
+    for kernels in kernels_under_test() {
+        let (mut case, bias) = (experts(rng, Format::MXFP4), random(rng, 6 * 37, 1.0));
+        let added = case.routes.iter().flat_map(|(expert, _)| &bias[expert * 37..][..37]);
+        let wanted: Vec<_> = case.run(kernels, 1).iter().zip(added).map(|(sum, bias)| sum + bias).collect();
+        case.bias = Some(bias);
+        assert_eq!(bits(&case.run(kernels, 7)), bits(&wanted), "{}", kernels.name());
     }
 }
 

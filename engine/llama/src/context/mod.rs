@@ -5,22 +5,22 @@ mod heads;
 mod projector;
 mod settings;
 mod state;
+mod timing;
 
-use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use crate::log::{TextSink, explained};
 use crate::seams::Executor;
-use crate::{LlamaError, Model, Token, Work, c_int, count, sys};
+use crate::{LlamaError, Model, Token, c_int, count, sys};
 pub use encoder::{Encoder, Purpose};
 pub use heads::Heads;
 pub use projector::Projector;
 pub use settings::{BATCH_TOKENS, CacheType, ContextSettings};
 use state::Layout;
 pub use state::StateShape;
+pub use timing::PartTimes;
 
 unsafe extern "C" {
     fn numaserve_decode(
@@ -29,6 +29,7 @@ unsafe extern "C" {
         status: &mut i32,
         error: TextSink,
     ) -> bool;
+    fn numaserve_finish_outputs_alone(context: *mut sys::llama_context);
     fn numaserve_memory_use(
         context: *const sys::llama_context,
         total: &mut MemoryUse,
@@ -77,12 +78,21 @@ pub struct Context<'model> {
 
 impl<'model> Context<'model> {
     pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
-        Self::create(model, settings, None, |params| params)
+        Self::create(model, settings, None, |params| params).inspect(Self::finish_outputs_alone)
     }
 
     /// A context that takes turns with this one, on its threads.
     pub fn beside(&self, model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
-        Self::create(model, settings, Some(self), |params| params)
+        Self::create(model, settings, Some(self), |params| params).inspect(Self::finish_outputs_alone)
+    }
+
+    /// Skips the last layer's feed-forward for tokens whose logits nobody reads. Without our kernels the model
+    /// is the reference, and runs as llama.cpp would run it.
+    fn finish_outputs_alone(&self) {
+        if self.model.kernels().is_some() {
+            // SAFETY: the context is live.
+            unsafe { numaserve_finish_outputs_alone(self.raw.as_ptr()) };
+        }
     }
 
     fn create(
@@ -136,12 +146,12 @@ impl<'model> Context<'model> {
         })
     }
 
-    /// The most tokens that one [`Self::decode`] takes.
     /// An encoder's has none, and cannot generate.
     pub fn has_memory(&self) -> bool {
         !self.memory().is_null()
     }
 
+    /// The most tokens that one [`Self::decode`] takes.
     pub fn batch_tokens(&self) -> usize {
         self.batch_tokens
     }
@@ -228,29 +238,6 @@ impl<'model> Context<'model> {
         let known =
             unsafe { numaserve_memory_use(self.raw.as_ptr(), &mut total, TextSink::new(&mut thrown)) };
         if known { Ok(total) } else { Err(LlamaError(thrown)) }
-    }
-
-    /// How many barriers the threads have passed, those inside operators too, by ggml's own count.
-    /// It wraps around, and one thread passes none.
-    pub fn barriers(&self) -> u32 {
-        self.executor.barriers()
-    }
-
-    /// Runs `batches` with a barrier after every operator, to time each. Gives the time by operator (none with
-    /// our kernels off), and the work of the last batch.
-    pub fn profile<E>(
-        &mut self,
-        batches: impl FnOnce(&mut Self) -> Result<(), E>,
-    ) -> Result<(BTreeMap<String, Duration>, Work), E> {
-        self.executor.start_profile();
-        let result = batches(self);
-        let profile = self.executor.finish_profile().unwrap_or_default();
-        result.map(|()| profile)
-    }
-
-    /// How many nodes of the last batch's graph ran on our kernels.
-    pub fn own_nodes(&self) -> usize {
-        self.executor.own_nodes()
     }
 
     fn memory(&self) -> sys::llama_memory_t {

@@ -111,7 +111,7 @@ impl Context<'_> {
         pixels: &[u8],
         cancel: &AtomicBool,
     ) -> Result<(), DecodeError> {
-        assert!(std::ptr::eq(&*projector.model, self.model) && self.batch_tokens == projector.batch_tokens);
+        assert!(std::ptr::eq(&*projector.model, self.model) && self.batch_tokens >= projector.batch_tokens);
         assert_eq!(pixels.len(), 3 * width as usize * height as usize);
         let _alone = projector.encoding.lock().unwrap_or_else(PoisonError::into_inner);
         let (raw, mut thrown) = (self.raw.as_ptr(), String::new());

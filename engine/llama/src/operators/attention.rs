@@ -1,16 +1,19 @@
 //! `FLASH_ATTN_EXT`.
 
-use numaserve_kernels::{Attention, AttentionShape, FLOAT_GROUP};
+use std::ops::Range;
 
-use super::workspace::Dealer;
-use super::{Operator, Place, Task, Thread, Workspace};
+use numaserve_kernels::{Attention, AttentionShape, Chunking, FLOAT_GROUP};
+
+use super::team::Dealer;
+use super::{Action, Operator, Place, Task, Thread, Workspace};
 use crate::seams::tensor::Tensor;
-use crate::sys;
+use crate::{count, sys};
 
 /// Tiles that are done together share the conversion of keys and values, and must fit the second-level cache.
 const LONGEST_RUN_OF_TILES: usize = 4;
 
-pub(super) fn tasks(node: Tensor, workspace: &mut Workspace) -> Option<Vec<Task>> {
+/// May take over the last of the `earlier` tasks, where they store the token's key and value.
+pub(super) fn tasks(node: Tensor, earlier: &mut Vec<Task>, workspace: &mut Workspace) -> Option<Vec<Task>> {
     let (queries, keys, values, mask) =
         (node.source(0), node.source(1), node.source(2), node.optional_source(3)?);
     let ([_, tokens, heads, 1], [_, key_count, kv_heads, 1]) = (queries.size(), keys.size()) else {
@@ -36,15 +39,77 @@ pub(super) fn tasks(node: Tensor, workspace: &mut Workspace) -> Option<Vec<Task>
         return Some(vec![Task::instead_of(node, attend(Pass::Tiles(Dealer::default())))]);
     }
     workspace.reserve_partials(shape.partial_floats());
+    let mut stores = Vec::new();
+    while let Some(Task { action: Action::Stock(last), .. }) = earlier.last()
+        && let Some(store) = [keys, values].into_iter().find_map(|cache| Store::of(*last, cache))
+        && tokens == 1
+    {
+        stores.push(store);
+        earlier.pop();
+    }
+    let stored: Vec<_> = stores.iter().map(|store| store.node).collect();
+    let reads = node.sources().chain(stored.iter().flat_map(|node| node.sources()));
     Some(vec![
-        Task::own(attend(Pass::Chunks), node.sources(), []).writing(Place::Partials),
+        Task::own(attend(Pass::Chunks(stores)), reads, stored.clone()).writing(Place::Partials),
         Task::own(attend(Pass::Merge), node.sources(), [node]).reading(Place::Partials),
     ])
 }
 
+/// The `SET_ROWS` that adds one token to a cache. Each head's part is done by the one thread that will read it,
+/// which saves a barrier.
+struct Store {
+    node: Tensor,
+    /// As attention views it.
+    cache: Tensor,
+    from_float: unsafe extern "C" fn(*const f32, *mut std::ffi::c_void, i64),
+}
+
+impl Store {
+    fn of(node: Tensor, cache: Tensor) -> Option<Self> {
+        let (row, cell) = (node.optional_source(0)?, node.optional_source(1)?);
+        let [length, _, heads, _] = cache.size();
+        let fits = node.op() == sys::GGML_OP_SET_ROWS
+            && (node.data(), node.kind(), node.strides()[1])
+                == (cache.data(), cache.kind(), cache.strides()[1])
+            && cache.strides()[2] == cache.row_bytes()
+            && row.has_float_rows()
+            && row.size() == [length * heads, 1, 1, 1]
+            && cell.kind() == sys::GGML_TYPE_I64;
+        // SAFETY: the type is a real one, and its traits are static.
+        let from_float = unsafe { *sys::ggml_get_type_traits_cpu(cache.kind()) }.from_float?;
+        fits.then_some(Self { node, cache, from_float })
+    }
+
+    /// Stores the heads that some of the parts read.
+    ///
+    /// # Safety
+    /// The node's sources must be computed, and each part must be given to one thread.
+    unsafe fn run(&self, chunking: &Chunking, parts: Range<usize>, is_first_thread: bool) {
+        let (row, cell, [length, _, heads, _]) =
+            (self.node.source(0), self.node.source(1), self.cache.size());
+        // SAFETY: `of` checked both types.
+        let (row, cell) = unsafe { (row.row::<f32>(0), count(cell.row::<i64>(0)[0])) };
+        assert!(cell < self.node.size()[1]);
+        let heads_in = |parts| {
+            chunking.reads(parts).filter(|(keys, _)| keys.contains(&cell)).flat_map(|(_, heads)| heads)
+        };
+        // A sparse mask may hide a token from itself.
+        let unread =
+            if is_first_thread && heads_in(0..chunking.parts()).next().is_none() { heads } else { 0 };
+        for head in heads_in(parts).chain(0..unread) {
+            let target =
+                self.node.data().wrapping_add(cell * self.node.strides()[1] + head * self.cache.strides()[2]);
+            // SAFETY: the cache has that cell, with room for every head, and no other thread touches this head's.
+            unsafe {
+                (self.from_float)(row[head * length..].as_ptr(), target.cast(), self.cache.raw().ne[0])
+            };
+        }
+    }
+}
+
 enum Pass {
     Tiles(Dealer),
-    Chunks,
+    Chunks(Vec<Store>),
     Merge,
 }
 
@@ -59,7 +124,7 @@ impl Operator for Attend {
         "attention".into()
     }
 
-    unsafe fn run(&self, Thread { kernels, private, team }: Thread) {
+    unsafe fn run(&self, Thread { kernels, private, team, .. }: Thread) {
         let Self { node, shape, pass } = self;
         let ([queries, keys, values, mask], sinks) =
             (std::array::from_fn(|index| node.source(index)), node.optional_source(4));
@@ -77,7 +142,7 @@ impl Operator for Attend {
                 sinks: sinks.as_ref().map(|sinks| sinks.values()),
                 outputs: node.values(),
             };
-            (attention, team.partials())
+            (attention, team.workspace.partials())
         };
         let scratch = &mut private.scratch;
         match pass {
@@ -89,10 +154,18 @@ impl Operator for Attend {
                     scratch,
                 );
             }),
-            Pass::Chunks => {
-                kernels.attend_chunks(&attention, team.share(attention.chunk_parts()), partials, scratch)
+            Pass::Chunks(stores) => {
+                let chunking = &Chunking::new(&attention);
+                let parts = team.share(chunking.parts());
+                // SAFETY: the task reads the stores' sources, and the shares are apart.
+                stores
+                    .iter()
+                    .for_each(|store| unsafe { store.run(chunking, parts.clone(), team.index == 0) });
+                kernels.attend_chunks(chunking, parts, partials, scratch);
             }
-            Pass::Merge => kernels.merge_chunks(&attention, team.share(node.rows()), partials),
+            Pass::Merge => {
+                kernels.merge_chunks(&Chunking::new(&attention), team.share(node.rows()), partials)
+            }
         }
     }
 }

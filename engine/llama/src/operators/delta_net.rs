@@ -2,20 +2,26 @@
 //! fused, we update it where it is.
 
 use std::cell::Cell;
+use std::ops::RangeInclusive;
 
-use numaserve_kernels::{DeltaNet, FLOAT_GROUP};
+use numaserve_kernels::{DeltaNet, FLOAT_GROUP, MOST_EXACT_TOKENS};
 
 use super::fusion::Fusion;
+use super::team::Dealer;
 use super::{Operator, Task, Thread};
 use crate::seams::graph::Graph;
 use crate::seams::tensor::Tensor;
 use crate::{count, sys};
+
+/// Fewer of the state's rows would not repay reading each token's key and query.
+const RUNS_OF_PARTS: RangeInclusive<usize> = 4..=8;
 
 struct Recur {
     /// Its result is the outputs, and then the new state.
     node: Tensor,
     /// The `GET_ROWS` and the `CPY`, when fused.
     copies: Option<(Tensor, Tensor)>,
+    dealer: Dealer,
 }
 
 /// One sequence, one decay for each head, and no snapshots of earlier states.
@@ -32,7 +38,7 @@ fn fits(node: Tensor) -> bool {
 }
 
 pub(super) fn task(node: Tensor) -> Option<Task> {
-    fits(node).then(|| Task::instead_of(node, Recur { node, copies: None }))
+    fits(node).then(|| Task::instead_of(node, Recur { node, copies: None, dealer: Dealer::default() }))
 }
 
 pub(super) fn fusion(graph: &Graph, node: Tensor) -> Option<Fusion> {
@@ -60,7 +66,11 @@ pub(super) fn fusion(graph: &Graph, node: Tensor) -> Option<Fusion> {
     let reads = node.sources().take(5).chain([cache, row]);
     fits.then(|| Fusion {
         members: vec![fetch, node, save],
-        task: Task::own(Recur { node, copies: Some((fetch, save)) }, reads, [node, save]),
+        task: Task::own(
+            Recur { node, copies: Some((fetch, save)), dealer: Dealer::default() },
+            reads,
+            [node, save],
+        ),
         keep: vec![row],
         apart: (node, vec![row]),
     })
@@ -91,11 +101,15 @@ impl Operator for Recur {
                 betas: betas.values(),
                 state: fetched
                     .as_ref()
-                    .map_or(state.values(), |(cache, row)| cache.row(count(row.row::<i32>(0)[0]))),
+                    .map_or_else(|| state.values(), |(cache, row)| cache.row(count(row.row::<i32>(0)[0]))),
                 next_state: saved.as_ref().map_or(own_next_state, |save| save.values()),
                 outputs,
             }
         };
-        kernels.delta_net(&net, team.share(net.parts()));
+        if net.tokens <= MOST_EXACT_TOKENS {
+            kernels.delta_net(&net, team.share(net.parts()));
+        } else {
+            team.deal(&self.dealer, net.parts(), RUNS_OF_PARTS, |parts| kernels.delta_net(&net, parts));
+        }
     }
 }

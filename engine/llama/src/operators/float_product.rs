@@ -26,7 +26,11 @@ impl Operator for MultiplyFloats {
         self.product.name(self.element)
     }
 
-    unsafe fn run(&self, Thread { kernels, private, team }: Thread) {
+    fn streamed_bytes(&self) -> usize {
+        self.product.streamed_bytes()
+    }
+
+    unsafe fn run(&self, Thread { kernels, private, team, .. }: Thread) {
         let ProductNode { input, result, .. } = &self.product;
         // SAFETY: the task reads the input and the ids. The result is dense floats, and no two tiles share one.
         let product = unsafe {
@@ -40,6 +44,6 @@ impl Operator for MultiplyFloats {
                 outputs: result.values(),
             }
         };
-        self.product.divide(team, product.tiles(), |tiles| kernels.multiply_floats(&product, tiles));
+        self.product.divide(team, product.tiles(), 1, |tiles| kernels.multiply_floats(&product, tiles));
     }
 }

@@ -1,6 +1,6 @@
 //! Several nodes done by one operator, which never stores what passes between them.
 
-use super::{Task, convolution, delta_net, norm, weighted_sum};
+use super::{Task, convolution, delta_net, gate, norm, weighted_sum};
 use crate::seams::graph::Graph;
 use crate::seams::schedule::{Access, overlap};
 use crate::seams::tensor::Tensor;
@@ -20,18 +20,35 @@ pub(crate) struct Fusion {
 pub(crate) fn fusions(graph: &Graph) -> Vec<Fusion> {
     let starting_at = |&node: &Tensor| match node.op() {
         sys::GGML_OP_RMS_NORM | sys::GGML_OP_L2_NORM => norm::fusion(graph, node),
+        sys::GGML_OP_UNARY => gate::fusion(graph, node),
         sys::GGML_OP_MUL => weighted_sum::fusion(graph, node),
         sys::GGML_OP_CONCAT => convolution::fusion(graph, node),
         sys::GGML_OP_GATED_DELTA_NET => delta_net::fusion(graph, node),
         _ => None,
     };
-    let mut taken = std::collections::HashSet::new();
-    let is_new = |fusion: &Fusion| fusion.members.iter().all(|&member| taken.insert(member));
+    let mut taken = std::collections::HashSet::<Tensor>::new();
+    let is_new = |fusion: &Fusion| {
+        let is_new = !fusion.members.iter().any(|member| taken.contains(member));
+        taken.extend(fusion.members.iter().copied().filter(|_| is_new));
+        is_new
+    };
     let in_order = |fusion: &Fusion| fusion.members.is_sorted_by_key(|&member| graph.index(member));
     graph.nodes.iter().filter_map(starting_at).filter(in_order).filter(is_new).collect()
 }
 
 impl Fusion {
+    /// For a task that makes each row of its result from the same row of its `inputs`, and so may write it there.
+    pub(super) fn by_rows(members: Vec<Tensor>, task: Task, inputs: &[Tensor]) -> Self {
+        let result = *members.last().expect("a fusion has members");
+        let elsewhere = |input: &Tensor| (input.data(), input.strides()) != (result.data(), result.strides());
+        Self {
+            members,
+            task,
+            keep: Vec::new(),
+            apart: (result, inputs.iter().copied().filter(elsewhere).collect()),
+        }
+    }
+
     pub(crate) fn last(&self) -> Tensor {
         *self.members.last().expect("a fusion has members")
     }

@@ -21,7 +21,8 @@ pub(super) fn task(node: Tensor) -> Option<Task> {
     let to_float = unsafe { *sys::ggml_get_type_traits(weights.kind()) }.to_float?;
     let fits = ids.rows() == 1 && ids.is_contiguous() && node.is_dense_floats();
     fits.then(|| {
-        Task::instead_of(node, Lookup { table, ids, result: node, to_float }).serial_if_small(node.elements())
+        Task::instead_of(node, Lookup { table, ids, result: node, to_float })
+            .everywhere_if_small(node.elements())
     })
 }
 

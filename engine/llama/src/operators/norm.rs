@@ -28,7 +28,7 @@ impl Normalize {
 
     fn into_task(self) -> Task {
         let (reads, result) = ([Some(self.input), self.weights], self.result);
-        Task::own(self, reads.into_iter().flatten(), [result]).serial_if_small(result.elements())
+        Task::own(self, reads.into_iter().flatten(), [result]).everywhere_if_small(result.elements())
     }
 }
 
@@ -52,11 +52,7 @@ pub(super) fn fusion(graph: &Graph, node: Tensor) -> Option<Fusion> {
         }
         _ => return None,
     };
-    // Each row may be written over itself.
-    let input = Some(fused.input)
-        .filter(|input| (input.data(), input.strides()) != (result.data(), result.strides()));
-    let apart = (result, input.into_iter().collect());
-    Some(Fusion { members: vec![node, result], task: fused.into_task(), keep: Vec::new(), apart })
+    Some(Fusion::by_rows(vec![node, result], fused.into_task(), &[plain.input]))
 }
 
 impl Operator for Normalize {

@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
-use numaserve_kernels::{INPUT_BLOCK, InputBlock, Product, Routing};
+use numaserve_kernels::{INPUT_BLOCK, InputBlock, Product, Rounding, Routing};
 
-use super::workspace::{Dealer, Team};
-use super::{Operator, Place, Task, Thread, Workspace, quantize};
+use super::quantize::{self, Input};
+use super::task::MOST_UNDIVIDED_VALUES;
+use super::team::Dealer;
+use super::{Operator, Place, Task, Team, Thread, Workspace};
+use crate::seams::graph::Graph;
+use crate::seams::schedule::overlap;
 use crate::seams::tensor::Tensor;
 use crate::seams::weights::Matrices;
 use crate::{count, sys};
 
-/// Up to this many values, each thread quantizes all of the input for itself: that costs less than a barrier.
-const MOST_PRIVATE_INPUTS: usize = 8 << 10;
 /// Up to this many tokens a product is bound by memory, which is read fastest in one long run for each thread.
 const MOST_STREAMED_TOKENS: usize = 8;
 /// Short enough to balance the threads and to notice a cancel, long enough to reuse cached inputs.
@@ -22,6 +24,7 @@ pub(super) struct ProductNode {
     pub input: Tensor,
     pub result: Tensor,
     matrices: usize,
+    matrix_bytes: usize,
     /// For each token, the experts that it goes to.
     experts: Option<Tensor>,
     dealer: Dealer,
@@ -38,7 +41,8 @@ impl ProductNode {
         let fits = input.has_float_rows()
             && node.is_dense_floats()
             && experts.is_none_or(|ids| ids.strides()[0] == size_of::<i32>());
-        fits.then(|| Self { input, result: node, matrices, experts, dealer: Dealer::default() })
+        let matrix_bytes = node.source(0).bytes() / matrices;
+        fits.then(|| Self { input, result: node, matrices, matrix_bytes, experts, dealer: Dealer::default() })
     }
 
     pub(super) fn name(&self, format: impl std::fmt::Debug) -> String {
@@ -50,55 +54,138 @@ impl ProductNode {
     pub(super) unsafe fn route(&self, routing: &mut Routing) {
         let (outputs, matrices, [_, inner, outer, _]) =
             (self.result.rows(), self.matrices, self.input.size());
-        match self.experts {
-            None if matrices == 1 => routing.set(outputs, 1, |_| 0, |row| row),
-            None => routing.set(outputs, matrices, |row| row / inner % outer / (outer / matrices), |row| row),
+        match &self.experts {
+            None if matrices == 1 => routing.set(1, (0..outputs).map(|row| (0, row))),
+            None => {
+                routing.set(matrices, (0..outputs).map(|row| (row / inner % outer / (outer / matrices), row)))
+            }
             Some(ids) => {
-                let slots = ids.size()[0];
-                // SAFETY: the rows are runs of `i32`, and the caller vouches for the rest.
-                let expert = |row: usize| count(unsafe { ids.row::<i32>(row / slots) }[row % slots]);
-                routing.set(outputs, matrices, expert, |row| row / slots * inner + row % slots % inner);
+                let of_token = |token: usize| {
+                    // SAFETY: the rows are runs of `i32`, and the caller vouches for the rest.
+                    let experts = unsafe { ids.row::<i32>(token) };
+                    experts
+                        .iter()
+                        .map(|&expert| count(expert))
+                        .zip((token * inner..(token + 1) * inner).cycle())
+                };
+                routing.set(matrices, (0..ids.rows()).flat_map(of_token));
             }
         }
     }
 
-    /// Calls `multiply` with this thread's tiles.
-    pub(super) fn divide(&self, team: Team, tiles: usize, mut multiply: impl FnMut(Range<usize>)) {
-        if self.experts.map_or(self.input.size()[1], Tensor::rows) <= MOST_STREAMED_TOKENS {
+    fn tokens(&self) -> usize {
+        self.experts.map_or(self.input.size()[1], Tensor::rows)
+    }
+
+    /// As if no two tokens shared an expert.
+    pub(super) fn streamed_bytes(&self) -> usize {
+        let matrices = self.matrices.min(self.result.rows());
+        if self.tokens() <= MOST_STREAMED_TOKENS { matrices * self.matrix_bytes } else { 0 }
+    }
+
+    /// Calls `multiply` with this thread's tiles, of which the kernel takes `at_once` in one pass.
+    pub(super) fn divide(
+        &self,
+        team: Team,
+        tiles: usize,
+        at_once: usize,
+        mut multiply: impl FnMut(Range<usize>),
+    ) {
+        if self.streamed_bytes() > 0 {
             multiply(team.share(tiles));
         } else {
-            team.deal(&self.dealer, tiles, team.kernels().tiles_at_once()..=LONGEST_RUN_OF_TILES, multiply);
+            team.deal(&self.dealer, tiles, at_once..=LONGEST_RUN_OF_TILES, multiply);
         }
     }
 }
 
-pub(super) fn packed_weights(node: Tensor) -> Option<(ProductNode, Matrices)> {
+fn packed_weights(node: Tensor) -> Option<(ProductNode, Matrices)> {
     let product = ProductNode::of(node)?;
     Some((product, Matrices::of(node.source(0)).filter(|_| node.source(0).is_packed())?))
 }
 
-pub(super) fn tasks(
-    node: Tensor,
-    quantized: &mut quantize::Held,
-    workspace: &mut Workspace,
-) -> Option<Vec<Task>> {
-    let (product, matrices) = packed_weights(node)?;
-    let (input, experts) = (product.input, product.experts);
-    let wanted = quantize::held(input, matrices.shape.format(), workspace);
-    if *quantized != wanted && input.elements() <= MOST_PRIVATE_INPUTS {
-        return Some(vec![Task::instead_of(node, Multiply { product, matrices, shared_input: false })]);
+/// Makes the tasks of a graph's products on packed weights, which take in the gate before and the bias after.
+#[derive(Default)]
+pub(super) struct Products {
+    /// What the workspace holds in 8 bits. Products with one input, such as Q, K and V, quantize it once.
+    quantized: Option<(Tensor, Rounding)>,
+    /// The next product's input, if that is a gate which was not computed.
+    gated: Option<Input>,
+    /// The addition that the last product does itself.
+    addition: Option<Tensor>,
+}
+
+impl Products {
+    /// An operator that works in place outdates the 8-bit copy.
+    pub(super) fn note_write(&mut self, node: Tensor) {
+        self.quantized.take_if(|(input, _)| input.root() == node.root());
     }
-    let quantize = (std::mem::replace(quantized, wanted) != wanted)
-        .then(|| quantize::plain(input, matrices.shape.format(), workspace));
-    let multiply =
-        Task::own(Multiply { product, matrices, shared_input: true }, experts, [node]).reading(Place::Inputs);
-    Some(quantize.into_iter().chain([multiply]).collect())
+
+    /// Takes a `GLU` whose only use is as the input of our product, in the very next node.
+    pub(super) fn take_gate(&mut self, graph: &Graph, node: Tensor) -> bool {
+        let is_ours = |reader: Tensor| packed_weights(reader).is_some() && reader.source(1) == node;
+        self.gated = Input::gated(node).filter(|_| graph.next_and_only_reader(node).is_some_and(is_ours));
+        self.gated.is_some()
+    }
+
+    pub(super) fn has_added(&self, node: Tensor) -> bool {
+        self.addition == Some(node)
+    }
+
+    pub(super) fn tasks(
+        &mut self,
+        graph: &Graph,
+        node: Tensor,
+        workspace: &mut Workspace,
+    ) -> Option<Vec<Task>> {
+        let (mut product, matrices) = packed_weights(node)?;
+        let (input, experts) = (self.gated.take().unwrap_or(Input::plain(product.input)), product.experts);
+        let is_apart = |result: Tensor| {
+            input.sources().chain(experts).all(|read| !overlap(&read.span(), &result.span()))
+        };
+        self.addition =
+            graph.next_and_only_reader(node).filter(|&sum| adds_bias(sum, &product) && is_apart(sum));
+        product.result = self.addition.unwrap_or(node);
+        let (result, bias, format) =
+            (product.result, self.addition.map(|sum| sum.source(1)), matrices.shape.format());
+
+        // A thread needs only its own experts' rows of the input, and quantizing so few costs less than a barrier.
+        let values = if experts.is_some() {
+            product.tokens() * matrices.shape.columns()
+        } else {
+            product.input.elements()
+        };
+        if values <= MOST_UNDIVIDED_VALUES && is_apart(result) {
+            let multiply = Multiply { product, matrices, bias, own_input: Some(input) };
+            return Some(vec![Task::own(multiply, input.sources().chain(experts), [result])]);
+        }
+        let wanted = Some((product.input, workspace.kernels.rounding(format)));
+        let is_held = std::mem::replace(&mut self.quantized, wanted) == wanted;
+        let quantize = (!is_held).then(|| quantize::task(input, format, workspace));
+        let multiply = Task::own(Multiply { product, matrices, bias, own_input: None }, experts, [result]);
+        Some(quantize.into_iter().chain([multiply.reading(Place::Inputs)]).collect())
+    }
+}
+
+/// Whether `sum` is the product plus a weight for each row of each of its matrices.
+fn adds_bias(sum: Tensor, product: &ProductNode) -> bool {
+    let fits = match (sum.op(), product.experts) {
+        (sys::GGML_OP_ADD, None) => product.matrices == 1,
+        (sys::GGML_OP_ADD_ID, Some(ids)) => sum.source(2) == ids,
+        _ => false,
+    };
+    fits && sum.source(0) == product.result
+        && sum.source(1).is_weight()
+        && sum.source(1).size() == [sum.size()[0], product.matrices, 1, 1]
+        && [sum, sum.source(1)].iter().all(|tensor| tensor.is_dense_floats())
 }
 
 struct Multiply {
     product: ProductNode,
     matrices: Matrices,
-    shared_input: bool,
+    bias: Option<Tensor>,
+    /// What each thread quantizes for itself, if the workspace does not hold it.
+    own_input: Option<Input>,
 }
 
 impl Operator for Multiply {
@@ -106,30 +193,40 @@ impl Operator for Multiply {
         self.product.name(self.matrices.shape.format())
     }
 
-    unsafe fn run(&self, Thread { kernels, private, team }: Thread) {
+    fn streamed_bytes(&self) -> usize {
+        self.product.streamed_bytes()
+    }
+
+    unsafe fn run(&self, Thread { kernels, streaming, private, team }: Thread) {
         let (ProductNode { input, result, .. }, shape) = (&self.product, self.matrices.shape);
-        let blocks = input.elements() / INPUT_BLOCK;
-        let inputs = if self.shared_input {
-            // SAFETY: the task reads them, so nothing writes them now.
-            unsafe { team.inputs(0..blocks) }
-        } else {
-            private.inputs.resize(blocks.max(private.inputs.len()), InputBlock::default());
-            for (row, target) in
-                private.inputs[..blocks].chunks_mut(shape.columns() / INPUT_BLOCK).enumerate()
-            {
-                // SAFETY: the input is computed floats, and ggml keeps a product's result apart from it.
-                kernels.quantize(shape.format(), unsafe { input.row(row) }, target);
-            }
-            &private.inputs
-        };
-        // SAFETY: the task reads the ids. The result is dense floats, and no two tiles share one.
-        let outputs = unsafe {
+        let (blocks, per_row) = (input.elements() / INPUT_BLOCK, shape.columns() / INPUT_BLOCK);
+        // SAFETY: the task reads the ids, and the bias is a weight. The result is dense floats, and no two tiles share one.
+        let (bias, outputs) = unsafe {
             self.product.route(&mut private.routing);
-            result.values()
+            (self.bias.as_ref().map(|bias| bias.values()), result.values())
         };
-        let product =
-            Product { shape, weights: self.matrices.packed(), inputs, routing: &private.routing, outputs };
-        self.product
-            .divide(team, product.tiles(), |tiles| kernels.multiply(&product, tiles, &mut private.scratch));
+        if self.own_input.is_some() {
+            private.inputs.resize(blocks.max(private.inputs.len()), InputBlock::default());
+            private.are_quantized.clear();
+            private.are_quantized.resize(input.rows(), false);
+        }
+        let (weights, routing) = (self.matrices.packed(), &private.routing);
+        self.product.divide(team, routing.groups() * shape.tiles(), kernels.tiles_at_once(), |tiles| {
+            let inputs = if let Some(own) = &self.own_input {
+                for row in routing.inputs(shape.tiles(), tiles.clone()) {
+                    if !std::mem::replace(&mut private.are_quantized[row], true) {
+                        let target = &mut private.inputs[row * per_row..][..per_row];
+                        // SAFETY: the task reads the input, which is apart from the result.
+                        unsafe { own.quantize(kernels, shape.format(), row, 0, target) };
+                    }
+                }
+                &private.inputs
+            } else {
+                // SAFETY: the task reads them, so nothing writes them now.
+                unsafe { team.workspace.inputs(0..blocks) }
+            };
+            let product = Product { shape, weights, inputs, routing, bias, streaming, outputs };
+            kernels.multiply(&product, tiles, &mut private.scratch);
+        });
     }
 }

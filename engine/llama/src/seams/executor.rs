@@ -1,25 +1,34 @@
 //! Runs each graph that llama.cpp computes: on our threads, with our operators, until cancelled.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use numaserve_kernels::Kernels;
+use numaserve_kernels::{Kernels, Streaming};
 
+use super::balance::Balance;
 use super::graph::{Graph, all_nodes};
-use super::measure::{Stopwatch, Work};
+use super::measure::Work;
+use super::memory::Arena;
 use super::plan::{PlainCopies, Plan, Setting};
 use super::pool::Pool;
-use super::serial::{SerialBackend, numaserve_compute_nodes};
+use super::step::Run;
+use super::streaming::Trial;
+use super::timing::StepTime;
 use crate::operators::{Workspace, fusions};
 use crate::{ContextSettings, LlamaError, c_int, sys};
 
 unsafe extern "C" {
     fn numaserve_graph_id(graph: *const sys::ggml_cgraph) -> u64;
+    fn numaserve_compute_nodes(
+        backend: sys::ggml_backend_t,
+        graph: *const sys::ggml_cgraph,
+        nodes: *const *mut sys::ggml_tensor,
+        count: i32,
+    ) -> sys::ggml_status;
 }
 
 thread_local! {
@@ -38,23 +47,55 @@ pub(crate) fn count_step() {
     STEPS.fetch_add(1, Ordering::Relaxed);
 }
 
-pub(crate) struct Executor {
-    /// Contexts that take turns share their pools, whose idle threads spin.
-    batch_pool: Rc<Pool>,
+/// What contexts that take turns share, since a pool's idle threads spin.
+struct Threads {
+    batch: Pool,
     /// For single tokens, if they have threads of their own. In one pool the idle threads would spin.
-    decode_pool: Option<Rc<Pool>>,
+    decode: Option<Pool>,
+    streaming: Cell<Streaming>,
+}
+
+impl Threads {
+    /// llama.cpp chooses by the same rule.
+    fn pool(&self, tokens: usize) -> &Pool {
+        self.decode.as_ref().filter(|_| tokens == 1).unwrap_or(&self.batch)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Timing {
+    /// With a barrier after every operator.
+    Operators,
+    /// Divided as for this many threads, if that is more than there are.
+    Parts(usize),
+    /// With the steps dealt among the ways of streaming.
+    Streaming,
+}
+
+#[derive(Default)]
+pub(crate) struct Recording {
+    pub steps: Vec<StepTime>,
+    /// The time in graphs, which leaves out their building and planning.
+    pub computing: Duration,
+    /// The threads and the work of the last graph.
+    pub threads: usize,
+    pub work: Work,
+    trial: Trial,
+}
+
+pub(crate) struct Executor {
+    threads: Rc<Threads>,
     /// The size of the batch in hand.
     pub tokens: usize,
     fewest_parts: usize,
-    serial: SerialBackend,
-    /// `None` leaves every operator to llama.cpp. Boxed, because a plan's steps point at it.
-    workspace: Option<Box<Workspace>>,
+    /// `None` leaves every operator to llama.cpp.
+    workspace: Option<Workspace>,
     cancel: *const AtomicBool,
-    /// The last graph's plan and id. Decoding reuses one graph for many tokens.
-    plan: Option<(u64, Plan)>,
+    /// The last graph's id, whether its operators are apart, and its plan. Decoding reuses one for many tokens.
+    plan: Option<((u64, bool), Plan)>,
     plain_copies: PlainCopies,
-    /// While profiling: the clock, and the last graph's work.
-    profile: Option<(Stopwatch, Work)>,
+    arena: Arena,
+    recording: Option<(Timing, Recording)>,
 }
 
 impl Executor {
@@ -64,22 +105,25 @@ impl Executor {
         beside: Option<&Self>,
     ) -> Result<Self, LlamaError> {
         let decode_cpus = settings.decode_cpus.as_deref().filter(|&cpus| cpus != settings.cpus);
-        let pool = |cpus| Pool::new(cpus, settings.are_pinned).map(Rc::new);
-        let (batch_pool, decode_pool) = match beside {
-            Some(other) => (Rc::clone(&other.batch_pool), other.decode_pool.clone()),
-            None => (pool(&settings.cpus)?, decode_cpus.map(pool).transpose()?),
+        let pool = |cpus| Pool::new(cpus, settings.are_pinned);
+        let threads = match beside {
+            Some(other) => Rc::clone(&other.threads),
+            None => Rc::new(Threads {
+                batch: pool(&settings.cpus)?,
+                decode: decode_cpus.map(pool).transpose()?,
+                streaming: Cell::default(),
+            }),
         };
         Ok(Self {
-            batch_pool,
-            decode_pool,
+            threads,
             tokens: 0,
             fewest_parts: settings.parts,
-            serial: SerialBackend::new()?,
-            workspace: kernels.map(|kernels| Box::new(Workspace::new(kernels))),
+            workspace: kernels.map(Workspace::new),
             cancel: std::ptr::null(),
             plan: None,
             plain_copies: PlainCopies::default(),
-            profile: None,
+            arena: Arena::default(),
+            recording: None,
         })
     }
 
@@ -92,27 +136,99 @@ impl Executor {
         result
     }
 
-    /// The pool for a batch of that many tokens, and its threads. llama.cpp chooses by the same rule.
+    /// The pool for a batch of that many tokens, and its threads.
     pub(crate) fn pool(&self, tokens: usize) -> (*mut sys::ggml_threadpool, usize) {
-        let pool = self.decode_pool.as_ref().filter(|_| tokens == 1).unwrap_or(&self.batch_pool);
+        let pool = self.threads.pool(tokens);
         (pool.as_ptr(), pool.threads)
     }
 
     pub(crate) fn barriers(&self) -> u32 {
-        self.batch_pool.barriers().wrapping_add(self.decode_pool.as_deref().map_or(0, Pool::barriers))
+        self.threads.batch.barriers().wrapping_add(self.threads.decode.as_ref().map_or(0, Pool::barriers))
     }
 
-    pub(crate) fn start_profile(&mut self) {
-        (self.plan, self.profile) = (None, Some(Default::default()));
+    pub(crate) fn start_recording(&mut self, timing: Timing) {
+        self.recording = Some((timing, Recording::default()));
     }
 
-    pub(crate) fn finish_profile(&mut self) -> Option<(BTreeMap<String, Duration>, Work)> {
-        self.plan = None;
-        self.profile.take().map(|(stopwatch, work)| (stopwatch.totals(), work))
+    pub(crate) fn finish_recording(&mut self) -> Recording {
+        self.recording.take().map(|(_, recording)| recording).unwrap_or_default()
     }
 
-    pub(crate) fn own_nodes(&self) -> usize {
-        self.plan.as_ref().map_or(0, |(_, plan)| plan.own_nodes())
+    /// From now on, streams in the way that was fastest in a recording of [`Timing::Streaming`].
+    pub(crate) fn keep_fastest_streaming(
+        &mut self,
+        Recording { steps, mut trial, .. }: Recording,
+    ) -> Streaming {
+        steps.iter().for_each(|step| trial.record(step.streamed.0, step.streamed.1, step.elapsed));
+        self.threads.streaming.set(trial.winner());
+        self.threads.streaming.get()
+    }
+
+    pub(crate) fn own_steps(&self) -> usize {
+        self.plan.as_ref().map_or(0, |(_, plan)| plan.steps())
+    }
+
+    /// # Safety
+    /// ggml must have passed both, for a computation within [`Self::lend`].
+    unsafe fn compute(
+        &mut self,
+        backend: sys::ggml_backend_t,
+        graph: *mut sys::ggml_cgraph,
+    ) -> sys::ggml_status {
+        // SAFETY: the graph is live, and `lend` borrows the flag for longer than it runs.
+        let (id, cancel) = unsafe { (numaserve_graph_id(graph), &*self.cancel) };
+        // SAFETY: a graph's tensors stay put while it keeps its id, and a plan is used only until then.
+        let nodes = || unsafe { all_nodes(graph) };
+        let pool = self.threads.pool(self.tokens);
+        // SAFETY: the backend is the CPU's. The pool, the flag and the nodes all outlive the computation.
+        let on_ggml = |nodes: &[*mut sys::ggml_tensor]| unsafe {
+            sys::ggml_backend_cpu_set_threadpool(backend, pool.as_ptr());
+            sys::ggml_backend_cpu_set_n_threads(backend, c_int(pool.threads));
+            sys::ggml_backend_cpu_set_abort_callback(backend, Some(is_cancelled), cancel.as_ptr().cast());
+            numaserve_compute_nodes(backend, graph, nodes.as_ptr(), c_int(nodes.len()))
+        };
+        let timing = self.recording.as_ref().map(|(timing, _)| *timing);
+        if let Some((Timing::Operators, recording)) = &mut self.recording {
+            // SAFETY: llama.cpp sets a graph's inputs before it asks for the computation.
+            recording.work = unsafe { Work::of(&Graph::new(&nodes())) };
+        }
+        let Some(workspace) = &mut self.workspace else {
+            return on_ggml(&nodes().iter().map(|node| node.as_ptr()).collect::<Vec<_>>());
+        };
+
+        let (parts_operators, decode) = (timing == Some(Timing::Operators), self.threads.pool(1));
+        let threads = self.threads.batch.threads.max(decode.threads);
+        // An id of zero names no graph.
+        self.plan.take_if(|(planned, _)| *planned != (id, parts_operators) || id == 0);
+        let (_, plan) = self.plan.get_or_insert_with(|| {
+            workspace.reserve_threads(threads);
+            let (plain_copies, arena) = (&mut self.plain_copies, &mut self.arena);
+            let setting = Setting { workspace, plain_copies, arena, threads, parts_operators };
+            ((id, parts_operators), Plan::new(&nodes(), setting))
+        });
+        match &mut self.recording {
+            Some((Timing::Streaming, recording)) => {
+                plan.choose_streaming(|bytes| recording.trial.deal(bytes))
+            }
+            _ => plan.choose_streaming(|_| self.threads.streaming.get()),
+        }
+
+        let parts = if let Some(Timing::Parts(parts)) = timing { parts } else { self.fewest_parts };
+        let (mut learnt, mut imagined) = (pool.balance.borrow_mut(), None);
+        let balance = if parts > pool.threads { imagined.insert(Balance::even(parts)) } else { &mut *learnt };
+        let (started, bounds) = (Instant::now(), balance.bounds());
+        let clock = timing.map(|_| started.into());
+        let status = plan.run(&Run { workspace, barrier: &pool.barrier, cancel, bounds, clock }, on_ggml);
+        let times = workspace.take_streaming_times(pool.threads);
+        if status == sys::GGML_STATUS_SUCCESS && parts <= pool.threads {
+            learnt.learn(&times);
+        }
+        if let Some((_, recording)) = &mut self.recording {
+            recording.steps.extend(plan.take_times());
+            (recording.threads, recording.computing) =
+                (pool.threads, recording.computing + started.elapsed());
+        }
+        status
     }
 }
 
@@ -135,7 +251,7 @@ pub(super) unsafe extern "C" fn optimize(
     // graph, and a function that takes its own data and that graph's tensors.
     unsafe {
         if LENT.get().is_some_and(|executor| executor.as_ref().workspace.is_some()) {
-            for fusion in fusions(&Graph::new(graph)) {
+            for fusion in fusions(&Graph::new(&all_nodes(graph))) {
                 fusion.keep.iter().for_each(|kept| keep_until(data, kept.as_ptr(), fusion.last().as_ptr()));
             }
         }
@@ -146,46 +262,6 @@ pub(super) unsafe extern "C" fn compute(
     backend: sys::ggml_backend_t,
     graph: *mut sys::ggml_cgraph,
 ) -> sys::ggml_status {
-    // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of. ggml passes a live graph.
-    let (executor, id, all) = unsafe {
-        (
-            LENT.get().expect("graphs are computed inside `lend`").as_mut(),
-            numaserve_graph_id(graph),
-            all_nodes(graph),
-        )
-    };
-    let (pool, threads) = executor.pool(executor.tokens);
-    let stopwatch = executor.profile.as_mut().map(|(stopwatch, work)| {
-        // SAFETY: the graph is live, and llama.cpp sets its inputs before it asks for the computation.
-        *work = unsafe { Work::of(&Graph::new(graph)) };
-        &*stopwatch
-    });
-    let nodes = match &mut executor.workspace {
-        None => all,
-        Some(workspace) => {
-            workspace.prepare(threads.max(executor.fewest_parts), executor.cancel);
-            // An id of zero names no graph.
-            executor.plan.take_if(|(planned, _)| *planned != id || id == 0);
-            let serial = (executor.serial.raw, graph.cast_const());
-            let setting = Setting { workspace, plain_copies: &mut executor.plain_copies, serial, stopwatch };
-            // SAFETY: a graph and its tensors stay put while it keeps its id, and a plan is used only until then.
-            executor
-                .plan
-                .get_or_insert_with(|| (id, Plan::new(&unsafe { Graph::new(graph) }, setting)))
-                .1
-                .nodes()
-        }
-    };
-    stopwatch.inspect(|stopwatch| stopwatch.start());
-    // SAFETY: the backend is the CPU's. The pool, the flag and the nodes all outlive the computation.
-    unsafe {
-        sys::ggml_backend_cpu_set_threadpool(backend, pool);
-        sys::ggml_backend_cpu_set_n_threads(backend, c_int(threads));
-        sys::ggml_backend_cpu_set_abort_callback(
-            backend,
-            Some(is_cancelled),
-            executor.cancel.cast_mut().cast(),
-        );
-        numaserve_compute_nodes(backend, graph, nodes.as_ptr(), c_int(nodes.len()))
-    }
+    // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of.
+    unsafe { LENT.get().expect("graphs are computed inside `lend`").as_mut().compute(backend, graph) }
 }

@@ -15,11 +15,7 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
-    /// # Safety
-    /// The graph's tensors must be live whenever the result, or a tensor from it, is used.
-    pub(super) unsafe fn new(graph: *mut sys::ggml_cgraph) -> Self {
-        // SAFETY: the caller vouches for the graph's nodes.
-        let all: Vec<_> = unsafe { all_nodes(graph).iter().map(|&node| Tensor::new(node)).collect() };
+    pub(super) fn new(all: &[Tensor]) -> Self {
         let nodes: Vec<_> = all.iter().copied().filter(|node| node.does_work()).collect();
         let mut readers = HashMap::<_, Vec<_>>::new();
         for (index, node) in nodes.iter().enumerate() {
@@ -33,11 +29,15 @@ impl Graph {
         self.indexes.get(&node).copied()
     }
 
-    /// The nodes that read `node`'s result, in order. `None` unless nothing else could: then it need not be
-    /// stored if those nodes do without it.
+    /// Whether the graph's nodes alone read `node`'s result. Then it need not be stored where llama.cpp put it,
+    /// or at all if they do without it.
+    pub(crate) fn is_private(&self, node: Tensor) -> bool {
+        node.root() == node && self.readers.contains_key(&node) && !self.outputs.contains(&node)
+    }
+
+    /// The nodes that read a [private](Self::is_private) result, in order.
     pub(crate) fn private_readers(&self, node: Tensor) -> Option<Vec<Tensor>> {
-        let mut readers =
-            self.readers.get(&node).filter(|_| node.root() == node && !self.outputs.contains(&node))?.clone();
+        let mut readers = self.readers.get(&node).filter(|_| self.is_private(node))?.clone();
         readers.dedup();
         Some(readers.into_iter().map(|index| self.nodes[index]).collect())
     }
@@ -45,13 +45,20 @@ impl Graph {
     pub(crate) fn only_reader(&self, node: Tensor) -> Option<Tensor> {
         self.private_readers(node).filter(|readers| readers.len() == 1).map(|readers| readers[0])
     }
+
+    /// Its only reader, if no node comes between them.
+    pub(crate) fn next_and_only_reader(&self, node: Tensor) -> Option<Tensor> {
+        self.only_reader(node).filter(|&reader| self.index(reader) == self.index(node).map(|index| index + 1))
+    }
 }
 
 /// # Safety
-/// The graph must be live for as long as the result is used.
-pub(super) unsafe fn all_nodes<'a>(graph: *mut sys::ggml_cgraph) -> &'a mut [*mut sys::ggml_tensor] {
-    // SAFETY: a graph owns that many nodes.
+/// The graph's tensors must be live whenever the result is used.
+pub(super) unsafe fn all_nodes(graph: *mut sys::ggml_cgraph) -> Vec<Tensor> {
+    // SAFETY: a graph owns that many nodes, and the caller vouches for their life.
     unsafe {
-        std::slice::from_raw_parts_mut(sys::ggml_graph_nodes(graph), count(sys::ggml_graph_n_nodes(graph)))
+        let nodes =
+            std::slice::from_raw_parts(sys::ggml_graph_nodes(graph), count(sys::ggml_graph_n_nodes(graph)));
+        nodes.iter().map(|&node| Tensor::new(node)).collect()
     }
 }

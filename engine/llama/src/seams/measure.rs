@@ -1,11 +1,6 @@
-//! What a graph costs: the work that it cannot avoid, and where its time goes.
-
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+//! The work that a graph cannot avoid.
 
 use super::graph::Graph;
-use crate::operators::{Operator, Thread};
 use crate::sys;
 
 /// The least that any engine must do for one batch.
@@ -50,51 +45,5 @@ impl Work {
             }
         }
         work
-    }
-}
-
-#[derive(Default)]
-struct Laps {
-    last: Option<Instant>,
-    totals: BTreeMap<String, Duration>,
-}
-
-/// Adds up the time between the [`Lap`]s of a plan.
-#[derive(Clone, Default)]
-pub(super) struct Stopwatch(Arc<Mutex<Laps>>);
-
-impl Stopwatch {
-    fn laps(&self) -> std::sync::MutexGuard<'_, Laps> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn start(&self) {
-        self.laps().last = Some(Instant::now());
-    }
-
-    pub(super) fn lap(&self, name: String) -> Lap {
-        Lap { stopwatch: self.clone(), name }
-    }
-
-    pub(super) fn totals(&self) -> BTreeMap<String, Duration> {
-        self.laps().totals.clone()
-    }
-}
-
-/// Runs after an operator's barrier, and so books the time of its slowest thread.
-pub(super) struct Lap {
-    stopwatch: Stopwatch,
-    name: String,
-}
-
-impl Operator for Lap {
-    fn name(&self) -> String {
-        "stopwatch".into()
-    }
-
-    unsafe fn run(&self, _: Thread) {
-        let (now, mut laps) = (Instant::now(), self.stopwatch.laps());
-        let took = laps.last.replace(now).map(|last| now - last).unwrap_or_default();
-        *laps.totals.entry(self.name.clone()).or_default() += took;
     }
 }

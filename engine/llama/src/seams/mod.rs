@@ -1,19 +1,24 @@
 //! The two places where we enter llama.cpp: it hands us weights to repack, and graphs to run.
 
+mod balance;
+mod barrier;
 mod executor;
 pub(crate) mod graph;
 mod measure;
+pub(crate) mod memory;
 mod plan;
 mod pool;
 pub(crate) mod schedule;
-mod serial;
+mod step;
+mod streaming;
 pub(crate) mod tensor;
+pub(crate) mod timing;
 pub(crate) mod weights;
 
 use std::ffi::c_void;
 
 pub use executor::steps_computed;
-pub(crate) use executor::{Executor, count_step};
+pub(crate) use executor::{Executor, Recording, Timing, count_step};
 pub use measure::Work;
 
 use crate::sys;

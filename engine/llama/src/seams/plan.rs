@@ -1,44 +1,22 @@
 //! The private list of nodes that runs in place of a graph's own.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::c_void;
+use std::ops::Range;
 
-use super::graph::Graph;
-use super::measure::Stopwatch;
+use numaserve_kernels::Streaming;
+
+use super::memory::{Arena, PlanTensors};
 use super::schedule::{self, Mode};
-use super::serial::SerialNodes;
+use super::step::{Run, Step, Stretch};
 use super::tensor::Tensor;
+use super::timing::StepTime;
 use super::weights::Matrices;
-use crate::operators::{self, Action, Operator, Task, Thread, Workspace};
-use crate::{count, sys};
+use crate::operators::{self, Action, Operator, Stock, Task, Workspace};
+use crate::sys;
 
 unsafe extern "C" {
     fn numaserve_make_custom(node: *mut sys::ggml_tensor, run: sys::ggml_custom_op_t, data: *mut c_void);
-}
-
-/// Some of our operators, dressed as one node. ggml runs it on every thread, with a barrier after.
-struct Step {
-    node: sys::ggml_tensor,
-    serial: Vec<Box<dyn Operator>>,
-    parallel: Vec<Box<dyn Operator>>,
-    workspace: *const Workspace,
-}
-
-unsafe extern "C" fn run_step(_: *mut sys::ggml_tensor, index: i32, threads: i32, step: *mut c_void) {
-    // SAFETY: the node's data is its step, which the running plan owns, as its executor does the workspace.
-    // ggml gives each thread its own index, and the schedule puts nothing beside an operator that it conflicts with.
-    unsafe {
-        let step = &*step.cast::<Step>();
-        let (workspace, parts) = (&*step.workspace, (*step.workspace).parts());
-        if index == 0 {
-            step.serial.iter().for_each(|operator| operator.run(Thread::new(workspace, 0, 1)));
-        }
-        for operator in &step.parallel {
-            (count(index)..parts)
-                .step_by(count(threads))
-                .for_each(|part| operator.run(Thread::new(workspace, part, parts)));
-        }
-    }
 }
 
 /// Weights in their file's layout, for the rare operator of llama.cpp's that reads one that we repacked.
@@ -46,121 +24,148 @@ unsafe extern "C" fn run_step(_: *mut sys::ggml_tensor, index: i32, threads: i32
 pub(super) struct PlainCopies(HashMap<Tensor, Vec<u8>>);
 
 impl PlainCopies {
-    fn of(&mut self, weights: Tensor) -> *mut u8 {
-        let copy = self.0.entry(weights).or_insert_with(|| {
-            let mut plain = vec![0; weights.bytes()];
-            Matrices::of(weights).expect("only claimed weights are packed").unpack_rows(0, &mut plain);
-            plain
-        });
-        copy.as_mut_ptr()
+    /// Makes `node` read plain copies of any packed weights.
+    fn give_to(&mut self, node: Tensor, tensors: &mut PlanTensors) {
+        let sources =
+            (0..node.raw().src.len()).filter_map(|index| Some((index, node.optional_source(index)?)));
+        for (index, source) in sources.filter(|(_, source)| source.is_packed()) {
+            let copy = self.0.entry(source.root()).or_insert_with_key(|&weights| {
+                let mut plain = vec![0; weights.bytes()];
+                Matrices::of(weights).expect("only claimed weights are packed").unpack_rows(0, &mut plain);
+                plain
+            });
+            let data = copy.as_mut_ptr().wrapping_add(source.raw().view_offs).cast();
+            let (buffer, view_src) = Default::default();
+            let plain = tensors.add(sys::ggml_tensor { data, buffer, view_src, ..*source.raw() });
+            tensors.set_source(node, index, plain);
+        }
     }
 }
 
-/// What a plan is made with.
+/// What a plan is made with. It keeps pointers into the copies and the arena.
 pub(super) struct Setting<'a> {
     pub workspace: &'a mut Workspace,
     pub plain_copies: &'a mut PlainCopies,
-    /// One thread's backend, and the graph that its nodes are from.
-    pub serial: (sys::ggml_backend_t, *const sys::ggml_cgraph),
-    pub stopwatch: Option<&'a Stopwatch>,
+    pub arena: &'a mut Arena,
+    pub threads: usize,
+    /// For a profile: each operator is a step of its own.
+    pub parts_operators: bool,
 }
 
-#[derive(Default)]
-#[expect(clippy::vec_box, reason = "`nodes` points into the boxes, which stay put as the lists grow")]
 pub(super) struct Plan {
-    nodes: Vec<*mut sys::ggml_tensor>,
-    steps: Vec<Box<Step>>,
-    altered: Vec<Box<sys::ggml_tensor>>,
+    /// Each stretch, after the nodes that ggml runs itself before it.
+    stretches: Vec<(Vec<Tensor>, Stretch)>,
+    /// Any node that does work, to dress a stretch as: ggml skips one that is empty or unmarked.
+    template: Option<Tensor>,
+    _tensors: PlanTensors,
 }
 
 impl Plan {
-    pub(super) fn new(graph: &Graph, mut setting: Setting) -> Self {
-        let (mut plan, tasks) = (Self::default(), operators::tasks(graph, setting.workspace));
-        let steps = match setting.stopwatch {
-            None => schedule::steps(&tasks.iter().map(|task| (task.mode, task.access())).collect::<Vec<_>>()),
-            Some(_) => (0..tasks.len()).map(|task| vec![task]).collect(),
+    pub(super) fn new(nodes: &[Tensor], setting: Setting) -> Self {
+        let mut tensors = PlanTensors::default();
+        let graph = tensors.copy(nodes);
+        let mut tasks = operators::tasks(&graph, setting.workspace, &mut tensors);
+        let per_thread = settle_modes(&mut tasks, &tensors);
+        let steps = if setting.parts_operators {
+            (0..tasks.len()).map(|task| vec![task]).collect()
+        } else {
+            schedule::steps(&tasks.iter().map(|task| (task.mode, task.access())).collect::<Vec<_>>())
         };
+        let roots_of = |step: &Vec<usize>| {
+            step.iter().flat_map(|&task| tasks[task].tensors()).map(Tensor::root).collect()
+        };
+        let roots: Vec<_> = steps.iter().map(roots_of).collect();
+        let own_bytes = tensors.place(&roots, &per_thread, setting.arena, setting.threads);
+
         let mut tasks: Vec<_> = tasks.into_iter().map(Some).collect();
+        let mut stretches = vec![(Vec::new(), Stretch::new(own_bytes))];
         for step in steps {
-            let tasks: Vec<_> = step.into_iter().filter_map(|task| tasks[task].take()).collect();
-            let lap = setting.stopwatch.map(|stopwatch| stopwatch.lap(tasks[0].name()));
-            plan.add(tasks, graph.nodes[0], &mut setting);
-            if let Some(lap) = lap {
-                plan.add_step(graph.nodes[0], vec![Box::new(lap)], Vec::new(), setting.workspace);
+            let (mut everywhere, mut divided, mut first_reads) = (Vec::new(), Vec::new(), Vec::new());
+            for task in step.into_iter().filter_map(|task| tasks[task].take()) {
+                first_reads.extend(task.tensors().flat_map(|tensor| first_reads_of(tensor, task.mode)));
+                let operator: Box<dyn Operator> = match task.action {
+                    Action::Own(operator) => operator,
+                    Action::Stock(node) => {
+                        setting.plain_copies.give_to(node, &mut tensors);
+                        if task.mode == Mode::Alone {
+                            add_alone(&mut stretches, node, setting.parts_operators);
+                            continue;
+                        }
+                        Box::new(Stock(node))
+                    }
+                };
+                if task.mode == Mode::Everywhere { &mut everywhere } else { &mut divided }.push(operator);
+            }
+            if let Some((_, stretch)) = stretches.last_mut().filter(|_| everywhere.len() + divided.len() > 0)
+            {
+                stretch.steps.push(Step::new(everywhere, divided, first_reads));
             }
         }
-        plan
+        Self { stretches, template: graph.nodes.first().copied(), _tensors: tensors }
     }
 
-    pub(super) fn nodes(&mut self) -> &mut [*mut sys::ggml_tensor] {
-        &mut self.nodes
+    pub(super) fn steps(&self) -> usize {
+        self.stretches.iter().map(|(_, stretch)| stretch.steps.len()).sum()
     }
 
-    pub(super) fn own_nodes(&self) -> usize {
-        self.steps.len()
+    /// `choose` is given the bytes that each step streams.
+    pub(super) fn choose_streaming(&mut self, mut choose: impl FnMut(usize) -> Streaming) {
+        self.stretches.iter_mut().for_each(|(_, stretch)| stretch.choose_streaming(&mut choose));
     }
 
-    fn add(&mut self, tasks: Vec<Task>, template: Tensor, setting: &mut Setting) {
-        let (mut serial, mut parallel, mut stock_run) =
-            (Vec::<Box<dyn Operator>>::new(), Vec::new(), Vec::new());
-        let (backend, graph) = setting.serial;
-        let as_operator = |nodes: &mut Vec<_>| {
-            (!nodes.is_empty()).then(|| {
-                Box::new(SerialNodes { backend, graph, nodes: std::mem::take(nodes) }) as Box<dyn Operator>
-            })
+    pub(super) fn take_times(&mut self) -> impl Iterator<Item = StepTime> {
+        self.stretches.iter_mut().flat_map(|(_, stretch)| stretch.take_times())
+    }
+
+    /// Calls `compute` with the nodes for ggml to run.
+    pub(super) fn run<T>(&self, run: &Run, compute: impl FnOnce(&[*mut sys::ggml_tensor]) -> T) -> T {
+        let Some(template) = self.template else { return compute(&[]) };
+        let (src, view_src) = Default::default();
+        let mut dresses = vec![sys::ggml_tensor { src, view_src, ..*template.raw() }; self.stretches.len()];
+        let mut nodes = Vec::new();
+        for ((alone, stretch), dress) in self.stretches.iter().zip(&mut dresses) {
+            stretch.run.set(std::ptr::from_ref(run).cast());
+            let data = std::ptr::from_ref(stretch).cast_mut().cast();
+            // SAFETY: the node is ours, and it is used only within this call, while the stretch and `run` live.
+            unsafe { numaserve_make_custom(dress, Some(Stretch::compute), data) };
+            nodes.extend(alone.iter().map(|node| node.as_ptr()).chain([std::ptr::from_mut(dress)]));
+        }
+        compute(&nodes)
+    }
+}
+
+/// A small task runs on every thread only if each can have its own copy of what it writes. Gives those tensors.
+fn settle_modes(tasks: &mut [Task], tensors: &PlanTensors) -> HashSet<Tensor> {
+    let shared: HashSet<_> =
+        tasks.iter().filter(|task| task.mode != Mode::Everywhere).flat_map(Task::written_roots).collect();
+    let mut per_thread = HashSet::new();
+    for task in tasks.iter_mut().filter(|task| task.mode == Mode::Everywhere) {
+        let [root] = task.written_roots().collect::<Vec<_>>()[..] else {
+            unreachable!("a small task has one result")
         };
-        for Task { action, mode, .. } in tasks {
-            match (action, mode) {
-                (Action::Stock(node), Mode::Serial) => {
-                    stock_run.push(self.stock_node(node, setting.plain_copies))
-                }
-                (Action::Stock(node), _) => {
-                    let node = self.stock_node(node, setting.plain_copies);
-                    return self.nodes.push(node);
-                }
-                (Action::Own(operator), Mode::Serial) => {
-                    serial.extend(as_operator(&mut stock_run).into_iter().chain([operator]))
-                }
-                (Action::Own(operator), _) => parallel.push(operator),
-            }
-        }
-        serial.extend(as_operator(&mut stock_run));
-        self.add_step(template, serial, parallel, setting.workspace);
-    }
-
-    /// `template` is any node that does work: ggml skips one that is empty or unmarked.
-    fn add_step(
-        &mut self,
-        template: Tensor,
-        serial: Vec<Box<dyn Operator>>,
-        parallel: Vec<Box<dyn Operator>>,
-        workspace: &Workspace,
-    ) {
-        let node = sys::ggml_tensor { src: Default::default(), ..*template.raw() };
-        self.steps.push(Box::new(Step { node, serial, parallel, workspace }));
-        let step: *mut Step = &raw mut **self.steps.last_mut().expect("one was just added");
-        // SAFETY: the step is live, and lives as long as the node inside it.
-        unsafe {
-            numaserve_make_custom(&raw mut (*step).node, Some(run_step), step.cast());
-            self.nodes.push(&raw mut (*step).node);
+        if tensors.is_unplaced(root) && !shared.contains(&root) {
+            per_thread.insert(root);
+        } else {
+            task.mode = Mode::Divided;
         }
     }
+    per_thread
+}
 
-    /// The node itself, or a copy of it that reads plain copies of any packed weights.
-    fn stock_node(&mut self, node: Tensor, plain_copies: &mut PlainCopies) -> *mut sys::ggml_tensor {
-        let mut copy = *node.raw();
-        for (index, slot) in copy.src.iter_mut().enumerate() {
-            if let Some(source) = node.optional_source(index).filter(|source| source.is_packed()) {
-                let data = plain_copies.of(source.root()).wrapping_add(source.raw().view_offs).cast();
-                let (buffer, view_src) = Default::default();
-                *slot = self.keep(sys::ggml_tensor { data, buffer, view_src, ..*source.raw() });
-            }
-        }
-        if copy.src == node.raw().src { node.as_ptr() } else { self.keep(copy) }
-    }
+/// The tensor's description, and a weight that every thread reads whole.
+fn first_reads_of(tensor: Tensor, mode: Mode) -> [Range<usize>; 2] {
+    const MOST_BYTES: usize = 16 << 10;
+    let (start, is_read_whole) = (tensor.as_ptr().addr(), mode == Mode::Everywhere && tensor.is_weight());
+    let weight = Some(tensor.span()).filter(|span| is_read_whole && span.len() <= MOST_BYTES);
+    [start..start + std::mem::offset_of!(sys::ggml_tensor, name), weight.unwrap_or_default()]
+}
 
-    fn keep(&mut self, tensor: sys::ggml_tensor) -> *mut sys::ggml_tensor {
-        self.altered.push(Box::new(tensor));
-        &raw mut **self.altered.last_mut().expect("one was just added")
+fn add_alone(stretches: &mut Vec<(Vec<Tensor>, Stretch)>, node: Tensor, is_timed_apart: bool) {
+    let (alone, last) = stretches.last().expect("a plan has a stretch");
+    if !last.steps.is_empty() || (is_timed_apart && !alone.is_empty()) {
+        stretches.push((Vec::new(), Stretch::new(last.own_bytes)));
     }
+    let (alone, stretch) = stretches.last_mut().expect("a plan has a stretch");
+    stretch.follows.get_or_insert_with(|| Stock(node).name());
+    alone.push(node);
 }

@@ -1,16 +1,25 @@
 //! ggml's thread pool, with each thread pinned to one CPU.
 
+use std::cell::RefCell;
 use std::ptr::NonNull;
 
-use crate::{LlamaError, c_int, count, sys};
+use super::balance::Balance;
+use super::barrier::Barrier;
+use crate::{LlamaError, c_int, sys};
 
 unsafe extern "C" {
     fn numaserve_barriers_passed(pool: *const sys::ggml_threadpool) -> u32;
 }
 
+/// Between graphs, threads spin for this many times 131,072 pauses: a few milliseconds, which is long enough
+/// for the next token to be sampled.
+const POLLING: u32 = 2;
+
 pub(super) struct Pool {
     raw: NonNull<sys::ggml_threadpool>,
     pub threads: usize,
+    pub barrier: Barrier,
+    pub balance: RefCell<Balance>,
 }
 
 impl Pool {
@@ -20,33 +29,25 @@ impl Pool {
         // SAFETY: this only fills in a struct.
         let mut params = unsafe { sys::ggml_threadpool_params_default(c_int(cpus.len())) };
         // Asleep, it pins the calling thread whenever it is woken, which two pools that take turns need.
-        (params.strict_cpu, params.paused) = (are_pinned, true);
+        (params.strict_cpu, params.paused, params.poll) = (are_pinned, true, POLLING);
         let limit = params.cpumask.len();
         for &cpu in cpus.iter().filter(|_| are_pinned) {
             let too_high =
                 || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
             *params.cpumask.get_mut(cpu).ok_or_else(too_high)? = true;
         }
-        Self::start(params)
-    }
-
-    /// A pool of just the calling thread, which stays where it is.
-    pub(super) fn of_caller() -> Result<Self, LlamaError> {
-        // SAFETY: this only fills in a struct.
-        Self::start(unsafe { sys::ggml_threadpool_params_default(1) })
-    }
-
-    fn start(mut params: sys::ggml_threadpool_params) -> Result<Self, LlamaError> {
         // SAFETY: the pool copies its parameters.
         let raw = unsafe { sys::ggml_threadpool_new(&mut params) };
         let raw =
             NonNull::new(raw).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))?;
-        Ok(Self { raw, threads: count(params.n_threads) })
+        let threads = cpus.len();
+        Ok(Self { raw, threads, barrier: Barrier::default(), balance: Balance::even(threads).into() })
     }
 
+    /// Ours and ggml's.
     pub(super) fn barriers(&self) -> u32 {
         // SAFETY: the pool is live.
-        unsafe { numaserve_barriers_passed(self.as_ptr()) }
+        unsafe { numaserve_barriers_passed(self.as_ptr()) }.wrapping_add(self.barrier.meetings())
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::ggml_threadpool {

@@ -18,29 +18,30 @@ pub(crate) fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 impl Access {
+    /// Whether it writes anything that the other reads or writes.
+    fn disturbs(&self, other: &Self) -> bool {
+        self.writes
+            .iter()
+            .any(|written| other.reads.iter().chain(&other.writes).any(|span| overlap(written, span)))
+    }
+
     /// Whether the order of the two matters.
     pub(crate) fn conflicts(&self, other: &Self) -> bool {
-        let disturbs = |writer: &Self, other: &Self| {
-            writer
-                .writes
-                .iter()
-                .any(|written| other.reads.iter().chain(&other.writes).any(|span| overlap(written, span)))
-        };
-        disturbs(self, other) || disturbs(other, self)
+        self.disturbs(other) || other.disturbs(self)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// So small that one thread does it sooner than all can meet at a barrier.
-    Serial,
+    /// So small that each thread does all of it, into a copy of its own, sooner than all can meet at a barrier.
+    Everywhere,
     /// Every thread does a share, and none waits for another.
-    Parallel,
+    Divided,
     /// llama.cpp's, on all the threads and with barriers of its own.
     Alone,
 }
 
-/// Gives each step's tasks, by index. In a step, the serial tasks run in order, and all others are independent.
+/// Gives each step's tasks, by index. Those that run everywhere come first, in order, and the others may read their results.
 pub(super) fn steps(tasks: &[(Mode, Access)]) -> Vec<Vec<usize>> {
     let mut steps: Vec<Vec<usize>> = Vec::new();
     for (index, (mode, access)) in tasks.iter().enumerate() {
@@ -50,7 +51,11 @@ pub(super) fn steps(tasks: &[(Mode, Access)]) -> Vec<Vec<usize>> {
         {
             let mut conflicts = step.iter().filter(|&&other| tasks[other].1.conflicts(access)).peekable();
             let is_last_chance = conflicts.peek().is_some();
-            let can_follow = conflicts.all(|&other| *mode == Mode::Serial && tasks[other].0 == Mode::Serial);
+            // A thread that is ahead must not write what another has yet to read.
+            let can_follow = conflicts.all(|&other| {
+                tasks[other].0 == Mode::Everywhere
+                    && (*mode == Mode::Everywhere || !access.disturbs(&tasks[other].1))
+            });
             if can_follow && tasks[step[0]].0 != Mode::Alone {
                 earliest = Some(place);
             }
@@ -77,18 +82,18 @@ mod tests {
     }
 
     #[test]
-    fn small_tasks_chain_and_independent_ones_share_a_step() {
+    fn small_tasks_need_no_barrier_and_independent_ones_share_a_step() {
         let tasks = [
-            task(Serial, &[0], 1),
-            task(Serial, &[1], 1),
-            task(Parallel, &[1], 2),
-            task(Serial, &[2], 3),
-            task(Parallel, &[1], 4),
-            // It reuses the memory that task 3 reads, so it cannot move up beside the other two.
-            task(Parallel, &[1], 2),
+            task(Everywhere, &[0], 1),
+            task(Everywhere, &[1], 1),
+            task(Divided, &[1], 2),
+            task(Everywhere, &[2], 3),
+            task(Divided, &[1], 4),
+            // It reuses the memory that task 3 reads, so it cannot move up beside it.
+            task(Divided, &[1], 2),
             task(Alone, &[0], 9),
         ];
-        assert_eq!(steps(&tasks), [vec![0, 1], vec![2, 4], vec![3], vec![5], vec![6]]);
+        assert_eq!(steps(&tasks), [vec![0, 1, 2, 4], vec![3], vec![5], vec![6]]);
     }
 
     #[test]
@@ -97,7 +102,7 @@ mod tests {
         for _ in 0..200 {
             let mut random = || {
                 task(
-                    [Serial, Serial, Parallel, Alone][rng.usize(..4)],
+                    [Everywhere, Everywhere, Divided, Alone][rng.usize(..4)],
                     &[rng.usize(..12), rng.usize(..12)],
                     rng.usize(..12),
                 )
@@ -111,10 +116,10 @@ mod tests {
                 let modes = [tasks[earlier].0, tasks[later].0];
                 assert!(!modes.contains(&Alone) || step_of(earlier) != step_of(later));
                 if tasks[earlier].1.conflicts(&tasks[later].1) {
-                    assert!(
-                        step_of(earlier) < step_of(later)
-                            || (step_of(earlier) == step_of(later) && modes == [Serial; 2])
-                    );
+                    let only_reads_it = !tasks[later].1.disturbs(&tasks[earlier].1);
+                    let may_share =
+                        modes == [Everywhere; 2] || (modes == [Everywhere, Divided] && only_reads_it);
+                    assert!(step_of(earlier) < step_of(later) + usize::from(may_share));
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! A readable view of ggml's tensors.
 
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -12,7 +13,19 @@ unsafe extern "C" {
     fn numaserve_is_packed(tensor: *const sys::ggml_tensor) -> bool;
 }
 
-/// A tensor that llama.cpp owns. Two are equal when they are the same tensor.
+/// Our own flag, on a plan's tensor of which each thread has a copy. Its `data` is the first thread's.
+pub(super) const PER_THREAD: i32 = 1 << 30;
+
+thread_local! {
+    static OWN_COPIES: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Says how far this thread's copies of tensors lie after the first thread's.
+pub(super) fn use_own_copies_at(offset: usize) {
+    OWN_COPIES.set(offset);
+}
+
+/// A tensor that llama.cpp or a plan owns. Two are equal when they are the same tensor.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Tensor(NonNull<sys::ggml_tensor>);
 
@@ -94,8 +107,10 @@ impl Tensor {
         unsafe { CStr::from_ptr(sys::ggml_op_desc(self.as_ptr())) }.to_string_lossy().into_owned()
     }
 
+    /// The calling thread's copy, if each has one.
     pub(crate) fn data(self) -> *mut u8 {
-        self.raw().data.cast()
+        let offset = if self.raw().flags & PER_THREAD == 0 { 0 } else { OWN_COPIES.get() };
+        self.raw().data.cast::<u8>().wrapping_add(offset)
     }
 
     pub(crate) fn optional_source(self, index: usize) -> Option<Self> {
@@ -179,8 +194,7 @@ impl Tensor {
     /// Where a row begins. Rows are counted through all the outer dimensions.
     fn row_start(self, row: usize) -> *mut u8 {
         let ([_, first, second, third], strides) = (self.size(), self.strides());
-        if second == 1 && third == 1 {
-            assert!(row < first);
+        if row < first {
             return self.data().wrapping_add(row * strides[1]);
         }
         let outer = row / first;

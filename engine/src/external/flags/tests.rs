@@ -32,7 +32,7 @@ fn translated(own: &str, mut engine: Value) -> Result<String, String> {
     let spec: WorkerSpec = typed(json!({
         "model_files": ["m.gguf"], "socket": "0.sock", "context": 4096, "engine": engine, "drops_page_cache": false,
         "threads": {"prefill": [0, 1], "decode": [1]}, "prompt_cache": {"memory_bytes": 0}, "chat": {"reasoning": {}},
-        "defaults": numaserve_protocol::RequestDefaults::default(),
+        "defaults": numaserve_protocol::RequestDefaults::default(), "batch_tokens": 512,
     }));
     let port = (!help.offers("--host", "sock")).then_some(9000);
     translate(&help, &spec, &Files::of(&spec), port).map(|words| words.join(" ") + " ")

@@ -132,7 +132,9 @@ pub(super) async fn supervise(slot: Slot, replica: usize, socket: PathBuf, jobs:
         let (kernels, tool_mode) = ("none".into(), "generic".into());
         let loaded = Loaded {
             kernels,
+            streaming: None,
             context: CONTEXT,
+            batch_tokens: CONTEXT,
             tool_mode,
             reasons: false,
             sees: false,

@@ -77,7 +77,7 @@ pub fn assert_close_however_split(
 
 /// Random rows in some element type, by token and then by head.
 pub struct Stored {
-    bytes: Vec<u8>,
+    bytes: Vec<Cell<u8>>,
     values: Vec<f64>,
     element: Element,
     heads: usize,
@@ -87,7 +87,7 @@ pub struct Stored {
 impl Stored {
     pub fn random(rng: &mut Rng, element: Element, [tokens, heads, length]: [usize; 3], reach: f32) -> Self {
         let floats = random(rng, tokens * heads * length, reach);
-        let (bytes, values) = match element {
+        let (bytes, values): (Vec<u8>, _) = match element {
             Element::F32 => (
                 floats.iter().flat_map(|x| x.to_le_bytes()).collect(),
                 floats.iter().map(|&x| x.into()).collect(),
@@ -113,7 +113,7 @@ impl Stored {
                 (bytes, values)
             }
         };
-        Self { bytes, values, element, heads, length }
+        Self { bytes: bytes.into_iter().map(Cell::new).collect(), values, element, heads, length }
     }
 
     pub fn heads(&self) -> Heads<'_> {
