@@ -103,7 +103,16 @@ impl<'spec> Models<'spec> {
 fn check_encoder(model: &Model, spec: &EngineSpec) -> Result<(), StartError> {
     let (kernels, guess) = (spec.kernels, spec.is_projector_a_guess);
     let projector = spec.projector.clone().filter(|_| guess);
-    if *spec != (EngineSpec { kernels, projector, is_projector_a_guess: guess, ..EngineSpec::default() }) {
+    let batch_tokens = spec.batch_tokens.filter(|&tokens| tokens == EngineSpec::default().least_batch());
+    if *spec
+        != (EngineSpec {
+            kernels,
+            batch_tokens,
+            projector,
+            is_projector_a_guess: guess,
+            ..EngineSpec::default()
+        })
+    {
         Err(StartError::Encoder(
             "so `runtime`, `speculation`, `kv_cache`, `batch_tokens` and `projector` do not apply; take them out",
         ))

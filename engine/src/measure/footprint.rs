@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use numaserve_llama::{ContextSettings, Encoder, Extent, MemoryUse, Projector, Purpose};
 use numaserve_protocol::measure::{Footprint, LargerBatch};
-use numaserve_protocol::{BLOCK_TOKENS, ChatSpec, EngineSpec, IMAGE_DECODING_BYTES, KernelChoice};
+use numaserve_protocol::{
+    BLOCK_TOKENS, ChatSpec, EngineSpec, IMAGE_DECODING_BYTES, KernelChoice, Speculation,
+};
 
 use super::MeasureError;
 use crate::chat::ChatFormat;
@@ -21,7 +23,7 @@ const LONGEST_ENCODER_CONTEXT: usize = 2048;
 const BATCH_FOR_EXPERTS: usize = 2048;
 /// Our operators' rounded copies of their inputs take at most one part in this many of llama.cpp's buffers.
 const WORKSPACE_PART: u64 = 5;
-/// Code that has not run yet, graphs, and each thread's stack and scratch.
+/// Code that has not run yet, graphs and their plans, attention's partial results, and each thread's scratch.
 const LATER_BYTES: u64 = 28 << 20;
 /// A token in the list by spelling that a grammar makes.
 const BYTES_A_SPELLING: u64 = 56;
@@ -66,11 +68,14 @@ pub(super) fn footprints(
         Some(_) => (2, external::CHECKPOINTS),
         None => (1, u64::from(engine.speculation.is_some())),
     };
-    let footprint = |context, batch_tokens| {
+    let footprint = |context, batch_tokens: usize| {
         let MemoryUse { weights, state, compute } = memory_use(models, context, batch_tokens)?;
         // llama.cpp keeps room for an encoder's logits too.
         let rows = if generates { engine.most_drafted() } else { context };
         let outputs = (rows * (model.vocabulary_size() + model.output_width()) * size_of::<f32>()) as u64;
+        // Prediction heads read a batch's hidden states, of which llama.cpp holds one copy and we two.
+        let hidden_rows = if engine.speculation == Some(Speculation::Mtp) { 3 * batch_tokens } else { 0 };
+        let hidden = (hidden_rows * model.output_width() * size_of::<f32>()) as u64;
         // The largest tensors load first, so only one that outweighs all the rest makes loading the peak.
         let loading = (2 * model.largest_repacked_bytes()).saturating_sub(weights + state);
         Ok::<_, MeasureError>(Footprint {
@@ -82,6 +87,7 @@ pub(super) fn footprints(
             compute: (compute
                 + compute / WORKSPACE_PART
                 + outputs
+                + hidden
                 + images
                 + checkpoints * checkpoint.min(state))
             .max(loading),
@@ -92,8 +98,9 @@ pub(super) fn footprints(
                 + BYTES_A_TOKEN * context as u64,
         })
     };
+    // Without our kernels a cancel, or a sign of life, waits for the end of an operator.
     let may_grow =
-        generates && engine.batch_tokens.is_none() && engine.runtime.is_none() && model.has_experts();
+        generates && engine.batch_tokens.is_none() && kernels != KernelChoice::Off && model.has_experts();
     let with_choice = |context: usize| {
         let tokens = BATCH_FOR_EXPERTS.min(context);
         let larger = (may_grow && tokens > least_batch).then(|| footprint(context, tokens)).transpose()?;

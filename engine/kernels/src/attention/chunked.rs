@@ -12,6 +12,9 @@ use crate::isa::{Isa, Kernel, Kernels, with_constant, with_isa};
 use crate::rows::{F32, Heads, Load, Prefetcher, Row, Rows, dots, with_element};
 use crate::scratch::Scratch;
 
+/// KV heads are done together only while their scores stay in the second-level cache.
+const MOST_SCORES: usize = 32 << 10;
+
 impl Kernels {
     /// Computes the partial results of some of the [parts](Chunking::parts).
     pub fn attend_chunks(
@@ -22,9 +25,16 @@ impl Kernels {
         scratch: &mut Scratch,
     ) {
         for Piece { attention, keys, kv_heads, floats } in chunking.pieces(parts) {
-            let [scores] = scratch.floats([kv_heads.len() * attention.shape.rows() * keys.len()]);
-            let chunk = &Chunk { attention, keys, kv_heads, scores, partials: &partials[floats] };
-            with_isa!(self, isa => chunk.attend(isa));
+            let (head_scores, part_floats) =
+                (attention.shape.rows() * keys.len(), attention.shape.part_floats());
+            let together = (MOST_SCORES / head_scores).max(1);
+            let heads = kv_heads.step_by(together).zip(partials[floats].chunks(together * part_floats));
+            for (first, partials) in heads {
+                let kv_heads = first..first + partials.len() / part_floats;
+                let [scores] = scratch.floats([kv_heads.len() * head_scores]);
+                let chunk = &Chunk { attention, keys: keys.clone(), kv_heads, scores, partials };
+                with_isa!(self, isa => chunk.attend(isa));
+            }
         }
     }
 

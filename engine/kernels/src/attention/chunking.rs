@@ -97,7 +97,12 @@ impl<'a> Chunking<'a> {
                         span.first_float + span.parts() * span.attention.shape.part_floats()
                     };
                     let first_float = last.map_or(0, end);
-                    spans.push(Span { attention: attention.of_token(token), keys, chunk_keys, first_float });
+                    spans.push(Span {
+                        attention: attention.of_tokens(token..token + 1),
+                        keys,
+                        chunk_keys,
+                        first_float,
+                    });
                 }
             }
         }
@@ -152,13 +157,13 @@ impl Attention<'_> {
         ends.map_or(0..0, |(first, last)| first * FLOAT_GROUP..(last + 1) * FLOAT_GROUP)
     }
 
-    /// With the tokens after it still in reach, for a span to grow into.
-    fn of_token(&self, token: usize) -> Self {
+    /// The same for some of its tokens alone.
+    pub fn of_tokens(&self, tokens: Range<usize>) -> Self {
         Self {
-            shape: AttentionShape { tokens: 1, ..self.shape },
-            queries: self.queries.skipping(token),
-            mask: &self.mask[token * self.mask_stride..],
-            outputs: &self.outputs[token * self.shape.heads * self.shape.value_length..],
+            shape: AttentionShape { tokens: tokens.len(), ..self.shape },
+            queries: self.queries.skipping(tokens.start),
+            mask: &self.mask[tokens.start * self.mask_stride..],
+            outputs: &self.outputs[tokens.start * self.shape.heads * self.shape.value_length..],
             ..*self
         }
     }

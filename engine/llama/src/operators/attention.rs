@@ -11,8 +11,10 @@ use crate::{count, sys};
 
 /// Tiles that are done together share the conversion of keys and values, and must fit the second-level cache.
 const LONGEST_RUN_OF_TILES: usize = 4;
+/// Tokens whose partial results would take more are done in turns.
+const MOST_PARTIAL_FLOATS: usize = 1 << 20;
 
-/// May take over the last of the `earlier` tasks, where they store the token's key and value.
+/// For one token, it takes over the tasks at the end of `earlier` that store its key and value.
 pub(super) fn tasks(node: Tensor, earlier: &mut Vec<Task>, workspace: &mut Workspace) -> Option<Vec<Task>> {
     let (queries, keys, values, mask) =
         (node.source(0), node.source(1), node.source(2), node.optional_source(3)?);
@@ -38,7 +40,6 @@ pub(super) fn tasks(node: Tensor, earlier: &mut Vec<Task>, workspace: &mut Works
     if !shape.suits_chunks() {
         return Some(vec![Task::instead_of(node, attend(Pass::Tiles(Dealer::default())))]);
     }
-    workspace.reserve_partials(shape.partial_floats());
     let mut stores = Vec::new();
     while let Some(Task { action: Action::Stock(last), .. }) = earlier.last()
         && let Some(store) = [keys, values].into_iter().find_map(|cache| Store::of(*last, cache))
@@ -48,11 +49,19 @@ pub(super) fn tasks(node: Tensor, earlier: &mut Vec<Task>, workspace: &mut Works
         earlier.pop();
     }
     let stored: Vec<_> = stores.iter().map(|store| store.node).collect();
-    let reads = node.sources().chain(stored.iter().flat_map(|node| node.sources()));
-    Some(vec![
-        Task::own(attend(Pass::Chunks(stores)), reads, stored.clone()).writing(Place::Partials),
-        Task::own(attend(Pass::Merge), node.sources(), [node]).reading(Place::Partials),
-    ])
+    let token_floats = AttentionShape { tokens: 1, ..shape }.partial_floats();
+    let together = (MOST_PARTIAL_FLOATS / token_floats).clamp(1, tokens);
+    workspace.reserve_partials(together * token_floats);
+    let turn = |first: usize| {
+        let own = first..tokens.min(first + together);
+        let reads = node.sources().chain(stored.iter().flat_map(|node| node.sources()));
+        let chunks = Pass::Chunks(own.clone(), std::mem::take(&mut stores));
+        [
+            Task::own(attend(chunks), reads, stored.clone()).writing(Place::Partials),
+            Task::own(attend(Pass::Merge(own)), node.sources(), [node]).reading(Place::Partials),
+        ]
+    };
+    Some((0..tokens).step_by(together).flat_map(turn).collect())
 }
 
 /// The `SET_ROWS` that adds one token to a cache. Each head's part is done by the one thread that will read it,
@@ -109,8 +118,9 @@ impl Store {
 
 enum Pass {
     Tiles(Dealer),
-    Chunks(Vec<Store>),
-    Merge,
+    /// These two are for some of the tokens.
+    Chunks(Range<usize>, Vec<Store>),
+    Merge(Range<usize>),
 }
 
 struct Attend {
@@ -154,8 +164,8 @@ impl Operator for Attend {
                     scratch,
                 );
             }),
-            Pass::Chunks(stores) => {
-                let chunking = &Chunking::new(&attention);
+            Pass::Chunks(tokens, stores) => {
+                let chunking = &Chunking::new(&attention.of_tokens(tokens.clone()));
                 let parts = team.share(chunking.parts());
                 // SAFETY: the task reads the stores' sources, and the shares are apart.
                 stores
@@ -163,8 +173,9 @@ impl Operator for Attend {
                     .for_each(|store| unsafe { store.run(chunking, parts.clone(), team.index == 0) });
                 kernels.attend_chunks(chunking, parts, partials, scratch);
             }
-            Pass::Merge => {
-                kernels.merge_chunks(&Chunking::new(&attention), team.share(node.rows()), partials)
+            Pass::Merge(tokens) => {
+                let chunking = &Chunking::new(&attention.of_tokens(tokens.clone()));
+                kernels.merge_chunks(chunking, team.share(tokens.len() * shape.heads), partials);
             }
         }
     }

@@ -43,6 +43,7 @@ pub(super) fn fusion(graph: &Graph, joined: Tensor) -> Option<Fusion> {
         && transposed_inputs.kind() == sys::GGML_TYPE_F32
         && transposed_inputs.strides()[1] == size_of::<f32>()
         && [cache, history, weights, save, result].iter().all(|tensor| tensor.is_dense_floats())
+        && weights.is_weight()
         && graph.only_reader(fetch) == Some(joined)
         && (save.root(), fetch.size()) == (cache.root(), [history.elements(), 1, 1, 1])
         && save.raw().view_offs.is_multiple_of(history.bytes());

@@ -6,7 +6,6 @@ use super::{Operator, Thread};
 use crate::seams::tensor::Tensor;
 use crate::{c_int, sys};
 
-/// None of those operators has more.
 const MOST_SOURCES: usize = 3;
 
 unsafe extern "C" {
@@ -24,9 +23,11 @@ unsafe extern "C" {
 pub(crate) struct Stock(pub Tensor);
 
 pub(super) fn fits(node: Tensor) -> bool {
+    // From any other type, ggml asks for a work buffer that is large enough for its first thread alone.
+    let has_room = node.op() != sys::GGML_OP_SET_ROWS || node.source(0).kind() == sys::GGML_TYPE_F32;
     // SAFETY: the node is live.
-    node.raw().src[MOST_SOURCES..].iter().all(|source| source.is_null())
-        && unsafe { numaserve_needs_no_barrier(node.as_ptr()) }
+    let needs_no_barrier = unsafe { numaserve_needs_no_barrier(node.as_ptr()) };
+    needs_no_barrier && has_room && node.raw().src[MOST_SOURCES..].iter().all(|source| source.is_null())
 }
 
 impl Operator for Stock {

@@ -7,7 +7,7 @@ use crate::seams::schedule::{Access, Mode};
 use crate::seams::tensor::Tensor;
 use crate::sys;
 
-/// One thread gets through this many values in about the time that twenty take to meet and to share them.
+/// One thread gets through this many values in about the time that twenty threads take to meet and to share them.
 pub(super) const MOST_UNDIVIDED_VALUES: usize = 8 << 10;
 
 pub(crate) trait Operator: Sync {

@@ -196,15 +196,15 @@ impl Executor {
             return on_ggml(&nodes().iter().map(|node| node.as_ptr()).collect::<Vec<_>>());
         };
 
-        let (parts_operators, decode) = (timing == Some(Timing::Operators), self.threads.pool(1));
+        let (has_step_per_operator, decode) = (timing == Some(Timing::Operators), self.threads.pool(1));
         let threads = self.threads.batch.threads.max(decode.threads);
         // An id of zero names no graph.
-        self.plan.take_if(|(planned, _)| *planned != (id, parts_operators) || id == 0);
+        self.plan.take_if(|(planned, _)| *planned != (id, has_step_per_operator) || id == 0);
         let (_, plan) = self.plan.get_or_insert_with(|| {
             workspace.reserve_threads(threads);
             let (plain_copies, arena) = (&mut self.plain_copies, &mut self.arena);
-            let setting = Setting { workspace, plain_copies, arena, threads, parts_operators };
-            ((id, parts_operators), Plan::new(&nodes(), setting))
+            let setting = Setting { workspace, plain_copies, arena, threads, has_step_per_operator };
+            ((id, has_step_per_operator), Plan::new(&nodes(), setting))
         });
         match &mut self.recording {
             Some((Timing::Streaming, recording)) => {

@@ -21,7 +21,9 @@ impl Graph {
         for (index, node) in nodes.iter().enumerate() {
             node.sources().for_each(|source| readers.entry(source.root()).or_default().push(index));
         }
-        let outputs = all.iter().filter(|node| node.is_output()).map(|node| node.root()).collect();
+        // The image projector reads its last node without marking it.
+        let outputs =
+            all.iter().filter(|node| node.is_output()).chain(all.last()).map(|node| node.root()).collect();
         Self { indexes: nodes.iter().copied().zip(0..).collect(), nodes, readers, outputs }
     }
 

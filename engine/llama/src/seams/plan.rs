@@ -48,8 +48,8 @@ pub(super) struct Setting<'a> {
     pub plain_copies: &'a mut PlainCopies,
     pub arena: &'a mut Arena,
     pub threads: usize,
-    /// For a profile: each operator is a step of its own.
-    pub parts_operators: bool,
+    /// For a profile.
+    pub has_step_per_operator: bool,
 }
 
 pub(super) struct Plan {
@@ -66,7 +66,7 @@ impl Plan {
         let graph = tensors.copy(nodes);
         let mut tasks = operators::tasks(&graph, setting.workspace, &mut tensors);
         let per_thread = settle_modes(&mut tasks, &tensors);
-        let steps = if setting.parts_operators {
+        let steps = if setting.has_step_per_operator {
             (0..tasks.len()).map(|task| vec![task]).collect()
         } else {
             schedule::steps(&tasks.iter().map(|task| (task.mode, task.access())).collect::<Vec<_>>())
@@ -88,7 +88,7 @@ impl Plan {
                     Action::Stock(node) => {
                         setting.plain_copies.give_to(node, &mut tensors);
                         if task.mode == Mode::Alone {
-                            add_alone(&mut stretches, node, setting.parts_operators);
+                            add_alone(&mut stretches, node, setting.has_step_per_operator);
                             continue;
                         }
                         Box::new(Stock(node))

@@ -88,7 +88,7 @@ impl Step {
         let alone = Team { workspace, cancel, index: 0, count: 1, portion: Portion::ALL, dealt: None };
         let started = Instant::now();
         for operator in &self.everywhere {
-            // SAFETY: it writes only this thread's own copies, and nothing in the step writes what it reads.
+            // SAFETY: it writes only this thread's own copies, and no other thread writes what it reads.
             unsafe { operator.run(Thread::new(private, alone, streaming)) };
         }
         let mut part_started = Instant::now();
