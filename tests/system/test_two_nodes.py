@@ -46,7 +46,7 @@ def test_a_model_that_fits_no_node_spans_both_and_leaves_no_page_cache(guest):
     assert (replica["nodes"], replica["cpus"], replica["placement_problems"]) == ([0, 1], [0, 1, 2, 3], [])
     assert guest.policies(f"wide map {replica['pid']}") == {replica["memory_policy"]} == {"interleave:0-1"}
     pages = guest.pages_by_node(f"wide map {replica['pid']}")
-    assert sum(pages) * 4096 > NODE_BYTES and min(pages) / sum(pages) > 0.45
+    assert sum(pages) * 4096 > WIDER_THAN_A_NODE.stat().st_size and min(pages) / sum(pages) > 0.45
     with Daemon(WIDER_THAN_A_NODE, "--replicas", "1", "--context", "512", "--kernels", "avx2") as outside:
         [expected] = outside.complete("The capital of France is", max_tokens=3).json()["choices"]
     assert guest.answer("wide answer 0") == expected["text"] != ""

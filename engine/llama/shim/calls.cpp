@@ -3,6 +3,7 @@
 #include "caught.h"
 #include "chat.h"
 #include "llama-batch.h"
+#include "llama-context.h"
 #include "llama-ext.h"
 #include "llama-io.h"
 #include "llama-memory.h"
@@ -47,13 +48,14 @@ bool numaserve_decode(llama_context * context, llama_batch batch, int32_t * stat
     return caught(sink, [&] { *status = llama_decode(context, batch); });
 }
 
-// Some models otherwise take every token through their last layer, in case prediction heads want them.
-void numaserve_finish_outputs_alone(llama_context * context) noexcept {
-    llama_set_embeddings_nextn(context, false, true);
-}
-
-void numaserve_give_hidden_states(llama_context * context, bool of_outputs_alone) noexcept {
-    llama_set_embeddings_nextn(context, true, of_outputs_alone);
+// With `of_outputs_alone`, only the tokens that have logits go through the last layer's feed-forward.
+bool numaserve_set_hidden_states(llama_context * context, bool given, bool of_outputs_alone, text_sink sink) noexcept {
+    return caught(sink, [&] {
+        llama_set_embeddings_nextn(context, given, of_outputs_alone);
+        // That changes the graphs, so their memory must be laid out again. Clearing the control vector asks for it.
+        llama_set_adapter_cvec(context, nullptr, 0, 0, -1, -1);
+        context->sched_reserve();
+    });
 }
 
 const float * numaserve_hidden_states(llama_context * context) noexcept {

@@ -3,10 +3,16 @@
 use std::sync::atomic::AtomicBool;
 
 use super::{Context, ContextSettings, DecodeError, MemoryUse};
+use crate::log::TextSink;
 use crate::{LlamaError, Model, Token, c_int, sys};
 
 unsafe extern "C" {
-    fn numaserve_give_hidden_states(context: *mut sys::llama_context, of_outputs_alone: bool);
+    fn numaserve_set_hidden_states(
+        context: *mut sys::llama_context,
+        given: bool,
+        of_outputs_alone: bool,
+        error: TextSink,
+    ) -> bool;
     fn numaserve_hidden_states(context: *mut sys::llama_context) -> *const f32;
     fn numaserve_borrows_memory(context: *mut sys::llama_context) -> bool;
 }
@@ -30,10 +36,16 @@ impl Hidden {
 }
 
 impl Context<'_> {
-    fn give_hidden_states(&mut self, hidden: Hidden) {
+    /// Short of [`Hidden::All`], the last layer's feed-forward is skipped for tokens whose logits nobody reads.
+    pub(super) fn set_hidden_states(&mut self, hidden: Hidden) -> Result<(), LlamaError> {
+        let (raw, mut thrown) = (self.raw.as_ptr(), String::new());
+        let (given, of_outputs_alone) = (hidden != Hidden::None, hidden != Hidden::All);
         // SAFETY: the context is live.
-        unsafe { numaserve_give_hidden_states(self.raw.as_ptr(), hidden == Hidden::Outputs) };
+        let set = || unsafe {
+            numaserve_set_hidden_states(raw, given, of_outputs_alone, TextSink::new(&mut thrown))
+        };
         self.hidden = (hidden, 0);
+        if self.executor.lend(&AtomicBool::new(false), set) { Ok(()) } else { Err(LlamaError(thrown)) }
     }
 
     /// Once it has [`Heads`], a row for each token of the last batch.
@@ -69,8 +81,8 @@ impl<'model> Heads<'model> {
         let adjust = |params| sys::llama_context_params { ctx_other, ctx_type, ..params };
         let mut context = Context::create(model, settings, Some(target), adjust)?;
         context.lender = Some(target.raw.clone());
-        target.give_hidden_states(Hidden::All);
-        context.give_hidden_states(Hidden::Outputs);
+        target.set_hidden_states(Hidden::All)?;
+        context.set_hidden_states(Hidden::Outputs)?;
         // SAFETY: the context is live.
         let borrow_memory = unsafe { numaserve_borrows_memory(context.raw.as_ptr()) };
         Ok(Self { context, borrow_memory })

@@ -29,7 +29,6 @@ unsafe extern "C" {
         status: &mut i32,
         error: TextSink,
     ) -> bool;
-    fn numaserve_finish_outputs_alone(context: *mut sys::llama_context);
     fn numaserve_memory_use(
         context: *const sys::llama_context,
         total: &mut MemoryUse,
@@ -78,21 +77,20 @@ pub struct Context<'model> {
 
 impl<'model> Context<'model> {
     pub fn new(model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
-        Self::create(model, settings, None, |params| params).inspect(Self::finish_outputs_alone)
+        Self::create(model, settings, None, |params| params)?.finishing_outputs_alone()
     }
 
     /// A context that takes turns with this one, on its threads.
     pub fn beside(&self, model: &'model Model, settings: &ContextSettings) -> Result<Self, LlamaError> {
-        Self::create(model, settings, Some(self), |params| params).inspect(Self::finish_outputs_alone)
+        Self::create(model, settings, Some(self), |params| params)?.finishing_outputs_alone()
     }
 
-    /// Skips the last layer's feed-forward for tokens whose logits nobody reads. Without our kernels the model
-    /// is the reference, and runs as llama.cpp would run it.
-    fn finish_outputs_alone(&self) {
+    /// Without our kernels the model is the reference, and runs as llama.cpp would run it.
+    fn finishing_outputs_alone(mut self) -> Result<Self, LlamaError> {
         if self.model.kernels().is_some() {
-            // SAFETY: the context is live.
-            unsafe { numaserve_finish_outputs_alone(self.raw.as_ptr()) };
+            self.set_hidden_states(heads::Hidden::None)?;
         }
+        Ok(self)
     }
 
     fn create(

@@ -140,11 +140,9 @@ impl Products {
     ) -> Option<Vec<Task>> {
         let (mut product, matrices) = packed_weights(node)?;
         let (input, experts) = (self.gated.take().unwrap_or(Input::plain(product.input)), product.experts);
-        let is_apart = |result: Tensor| {
-            input.sources().chain(experts).all(|read| !overlap(&read.span(), &result.span()))
-        };
+        let can_write = |sum: Tensor| experts.is_none_or(|ids| !overlap(&ids.span(), &sum.span()));
         self.addition =
-            graph.next_and_only_reader(node).filter(|&sum| adds_bias(sum, &product) && is_apart(sum));
+            graph.next_and_only_reader(node).filter(|&sum| adds_bias(sum, &product) && can_write(sum));
         product.result = self.addition.unwrap_or(node);
         let (result, bias, format) =
             (product.result, self.addition.map(|sum| sum.source(1)), matrices.shape.format());
@@ -155,7 +153,8 @@ impl Products {
         } else {
             product.input.elements()
         };
-        if values <= MOST_UNDIVIDED_VALUES && is_apart(result) {
+        let is_apart = input.sources().all(|source| !overlap(&source.span(), &result.span()));
+        if values <= MOST_UNDIVIDED_VALUES && is_apart {
             let multiply = Multiply { product, matrices, bias, own_input: Some(input) };
             return Some(vec![Task::own(multiply, input.sources().chain(experts), [result])]);
         }
