@@ -29,6 +29,8 @@ fn main() {
     build
         .cpp(true)
         .std("c++17")
+        // A context's graphs and scheduler are private members.
+        .flag("-fno-access-control")
         .files(["shim/calls.cpp", "shim/images.cpp", "shim/pairs.cpp", "shim/seams.cpp"])
         .compile("numaserve_shim");
     println!("cargo::rerun-if-changed=shim");

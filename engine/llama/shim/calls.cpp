@@ -27,6 +27,26 @@ struct state_lister : llama_io_write_i {
     size_t n_bytes() override { return 0; }
 };
 
+// For hybrid models llama.cpp sets aside 40 graph nodes for each token of a batch, which is 130 MiB at 2,048 tokens.
+// On a CPU their graphs hardly grow with the batch, so this makes the room fit the largest graph, with a margin.
+static void shrink_graph_room(llama_context & context) {
+    constexpr uint32_t MARGIN = 4;
+    const uint32_t     used   = ggml_graph_n_nodes(context.gf_res_reserve->get_gf());
+    const uint32_t     nodes  = std::max(context.graph_max_nodes(1), MARGIN * used);
+    if (nodes >= context.gf_res_reserve->get_max_nodes() || !context.memory) {
+        return;
+    }
+    const auto & settings = context.cparams;
+    context.gf_res_reserve = std::make_unique<llm_graph_result>(nodes);
+    context.sched.reset(ggml_backend_sched_new(context.backend_ptrs.data(), context.backend_buft.data(),
+                                               context.backend_ptrs.size(), nodes, false, settings.op_offload));
+    const uint32_t tokens = std::min(settings.n_ctx, settings.n_ubatch);
+    if (!context.graph_reserve(tokens, 1, std::min(tokens, settings.n_outputs_max), context.memory->init_full().get(),
+                               context.model.hparams.no_alloc)) {
+        throw std::bad_alloc();
+    }
+}
+
 extern "C" {
 
 bool numaserve_tokenize(const llama_vocab * vocabulary, const char * text, int32_t length, llama_token * tokens,
@@ -55,6 +75,7 @@ bool numaserve_set_hidden_states(llama_context * context, bool given, bool of_ou
         // That changes the graphs, so their memory must be laid out again. Clearing the control vector asks for it.
         llama_set_adapter_cvec(context, nullptr, 0, 0, -1, -1);
         context->sched_reserve();
+        shrink_graph_room(*context);
     });
 }
 

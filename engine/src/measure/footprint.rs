@@ -49,15 +49,14 @@ pub(super) fn footprints(
             doubling.take_while(|&context| context < trained).chain([trained]).collect()
         }
     };
-    let resident_with = |batch_tokens| {
+    let resident = {
         // With these, this process holds all that a worker does but its buffers.
         let format = ChatFormat::new(model, &ChatSpec::default()).map_err(StartError::Chat)?;
         let _reader = PromptReader::new(Arc::clone(model), format.into(), trained);
-        let settings = outline_settings(contexts[0].min(SHORTEST_CONTEXT), batch_tokens);
+        let settings = outline_settings(contexts[0].min(SHORTEST_CONTEXT), least_batch);
         let _contexts = generates.then(|| models.contexts(settings)).transpose()?;
-        Ok::<_, MeasureError>(procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10)
+        procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
     };
-    let resident = resident_with(least_batch)?;
 
     let checkpoint = if generates { checkpoint_bytes(models, least_batch)? } else { 0 };
     let images = models
@@ -101,17 +100,11 @@ pub(super) fn footprints(
     // Without our kernels a cancel, or a sign of life, waits for the end of an operator.
     let may_grow =
         generates && engine.batch_tokens.is_none() && kernels != KernelChoice::Off && model.has_experts();
-    // Some models' graphs get room by the batch. An outline holds that twice, and a worker up to four times.
-    let larger_graphs =
-        if may_grow { 2 * resident_with(BATCH_FOR_EXPERTS)?.saturating_sub(resident) } else { 0 };
     let with_choice = |context: usize| {
         let tokens = BATCH_FOR_EXPERTS.min(context);
         let larger = (may_grow && tokens > least_batch).then(|| footprint(context, tokens)).transpose()?;
-        let larger_batch = larger.map(|Footprint { state, compute, .. }| LargerBatch {
-            tokens,
-            state,
-            compute: compute + larger_graphs,
-        });
+        let larger_batch =
+            larger.map(|Footprint { state, compute, .. }| LargerBatch { tokens, state, compute });
         Ok(Footprint { larger_batch, ..footprint(context, least_batch)? })
     };
     contexts.into_iter().map(with_choice).collect()
