@@ -9,10 +9,12 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio::task::JoinSet;
 
-use crate::body::MOST_BYTES_ARRIVING;
-use crate::dialects::responses::Store;
-use crate::page::History;
-use crate::{Fleet, Keys, Tls, agent, connections, monitoring, unix_seconds};
+use crate::api::responses::Store;
+use crate::http::body::MOST_BYTES_ARRIVING;
+use crate::http::connections;
+use crate::observe::page::History;
+use crate::observe::{haproxy, status};
+use crate::{Fleet, Keys, Tls, unix_seconds};
 
 /// Each can change while the router runs. A connection keeps those that it began with.
 pub struct Settings {
@@ -77,7 +79,7 @@ impl App {
 
     /// Answers HAProxy's agent checks, for ever.
     pub async fn serve_agent(self: Arc<Self>, listener: TcpListener) {
-        agent::serve(&self, listener).await;
+        haproxy::serve(&self, listener).await;
     }
 
     pub fn apply(&self, settings: Settings) {
@@ -98,7 +100,7 @@ impl App {
     }
 
     pub fn status(&self) -> serde_json::Value {
-        monitoring::describe(self)
+        status::describe(self)
     }
 
     pub(crate) fn settings(&self) -> Arc<Settings> {

@@ -8,8 +8,8 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use numaserve_protocol::{ErrorBody, ErrorDetail};
 
-use crate::metrics::Outcome;
-use crate::scheduler::Refusal;
+use crate::dispatch::counters::Outcome;
+use crate::dispatch::scheduler::Refusal;
 
 #[derive(Debug)]
 pub(crate) struct ApiError {

@@ -2,37 +2,23 @@
 
 #![forbid(unsafe_code)]
 
-mod agent;
+mod api;
 mod app;
-mod body;
-mod browsers;
-mod connections;
-mod dialects;
+mod dispatch;
 mod error;
-mod fleet;
-mod generation;
-mod keys;
-mod metrics;
-mod monitoring;
-mod openai;
-mod page;
-mod pool;
-mod replica;
+mod http;
+mod observe;
 mod routes;
-mod scheduler;
-mod streaming;
 #[cfg(test)]
 mod tests;
-mod tls;
-mod worker;
 
 pub use app::{App, Settings};
-pub use fleet::Fleet;
-pub use keys::{Key, Keys};
-pub use pool::{Probe, Slot, WorkerHandle};
-pub use replica::{Proof, Seat};
-pub use scheduler::Limits;
-pub use tls::{Tls, TlsError};
+pub use dispatch::fleet::Fleet;
+pub use dispatch::pool::{Probe, Slot, WorkerHandle};
+pub use dispatch::replica::{Proof, Seat};
+pub use dispatch::scheduler::Limits;
+pub use http::keys::{Key, Keys};
+pub use http::tls::{Tls, TlsError};
 
 #[derive(Clone)]
 struct RequestId(String);

@@ -10,10 +10,13 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEADER, unguessable_digits};
 
-use crate::browsers::Visit;
-use crate::dialects::{anthropic, responses};
+use crate::api::openai;
+use crate::api::{anthropic, responses};
 use crate::error::ApiError;
-use crate::{App, RequestId, keys, monitoring, openai, page};
+use crate::http::cors::Visit;
+use crate::http::keys;
+use crate::observe::{page, status};
+use crate::{App, RequestId};
 
 pub(crate) fn all(app: &Arc<App>) -> Router {
     let routes = Router::new()
@@ -48,10 +51,10 @@ pub(crate) fn when_full(app: &Arc<App>) -> Router {
 
 fn with_probes(routes: Router<Arc<App>>, app: &Arc<App>) -> Router {
     routes
-        .route("/health", get(monitoring::health))
-        .route("/ready", get(monitoring::ready))
-        .route("/status", get(monitoring::status))
-        .route("/metrics", get(monitoring::metrics))
+        .route("/health", get(status::health))
+        .route("/ready", get(status::ready))
+        .route("/status", get(status::status))
+        .route("/metrics", get(status::metrics))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(Arc::clone(app), receive))
         .layer(middleware::from_fn(anthropic::reshape))

@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use super::support::*;
-use crate::body::{MOST_BYTES, MOST_BYTES_ARRIVING};
+use crate::http::body::{MOST_BYTES, MOST_BYTES_ARRIVING};
 
 const HEAD: &str = "POST /v1/completions HTTP/1.1\r\nhost: x\r\n";
 

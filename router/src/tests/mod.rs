@@ -1,7 +1,7 @@
 //! The router as its clients see it: real sockets in front, and scripted workers behind.
 
-mod browsers;
 mod connections;
+mod cors;
 mod dialects;
 mod fields;
 mod keys;

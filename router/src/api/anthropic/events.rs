@@ -1,0 +1,121 @@
+//! A message, its blocks, and the events that stream them.
+
+use axum::http::StatusCode;
+use numaserve_protocol::{FinishReason, Usage};
+use serde_json::{Map, Value, json};
+
+use super::errors::error_body;
+use crate::api::blocks::{Answer, Block, Change, Kind};
+use crate::api::delivery::BlockWriter;
+use crate::api::opaque_reasoning::encode_reasoning;
+use crate::api::openai::hazard_in;
+use crate::dispatch::run::Finish;
+use crate::error::ApiError;
+
+pub(super) struct MessageWriter {
+    pub max_tokens: Option<usize>,
+    /// It then travels in the signature alone.
+    pub hides_thinking: bool,
+}
+
+impl BlockWriter for MessageWriter {
+    /// The counts are not known yet. Clients take them from `message_delta`.
+    fn opening(&mut self, answer: &Answer) -> Vec<Value> {
+        vec![json!({"type": "message_start", "message": self.message(answer, Usage::default())})]
+    }
+
+    fn change(&mut self, answer: &Answer, index: usize, change: Change) -> Vec<Value> {
+        let Block { kind, text, .. } = &answer.blocks[index];
+        let delta = |kind: &str, field: &str, text: String| {
+            let delta = json!({"type": kind, field: text});
+            json!({"type": "content_block_delta", "index": index, "delta": delta})
+        };
+        let stop = || json!({"type": "content_block_stop", "index": index});
+        match (change, kind) {
+            (Change::Opened, _) => {
+                let block = self.block(kind, "");
+                vec![json!({"type": "content_block_start", "index": index, "content_block": block})]
+            }
+            (Change::Grew(_), Kind::Reasoning) if self.hides_thinking => Vec::new(),
+            (Change::Grew(more), Kind::Reasoning) => vec![delta("thinking_delta", "thinking", more)],
+            (Change::Grew(more), Kind::Text) => vec![delta("text_delta", "text", more)],
+            (Change::Grew(more), Kind::Call { .. }) => vec![delta("input_json_delta", "partial_json", more)],
+            (Change::Closed, Kind::Reasoning) => {
+                vec![delta("signature_delta", "signature", encode_reasoning(text)), stop()]
+            }
+            (Change::Closed, _) => vec![stop()],
+        }
+    }
+
+    fn whole(&mut self, answer: &Answer, finish: &Finish) -> Value {
+        let mut message = self.message(answer, finish.usage);
+        message["stop_reason"] = json!(match finish.reason {
+            FinishReason::Stop if answer.stop_string.is_some() => "stop_sequence",
+            FinishReason::Stop => "end_turn",
+            FinishReason::ToolCalls => "tool_use",
+            FinishReason::Length if Some(finish.usage.completion_tokens) < self.max_tokens => {
+                "model_context_window_exceeded"
+            }
+            FinishReason::Length => "max_tokens",
+        });
+        message
+    }
+
+    fn closing(&mut self, whole: Value) -> Vec<Value> {
+        let delta = json!({"stop_reason": whole["stop_reason"], "stop_sequence": whole["stop_sequence"]});
+        vec![
+            json!({"type": "message_delta", "delta": delta, "usage": whole["usage"]}),
+            json!({"type": "message_stop"}),
+        ]
+    }
+
+    fn failure(&mut self, answer: &Answer, error: &ApiError) -> Vec<Value> {
+        // In a stream, Anthropic's API reports overload as `overloaded_error`.
+        let status = match error.status {
+            StatusCode::TOO_MANY_REQUESTS => StatusCode::SERVICE_UNAVAILABLE,
+            status => status,
+        };
+        vec![error_body(status, &error.detail, &answer.request_id)]
+    }
+}
+
+impl MessageWriter {
+    fn message(&self, answer: &Answer, usage: Usage) -> Value {
+        let cached = usage.prompt_tokens_details.cached_tokens;
+        let thought = usage.completion_tokens_details.reasoning_tokens;
+        let blocks = answer.blocks.iter().map(|block| self.block(&block.kind, &block.text));
+        json!({
+            "id": format!("msg_{}", answer.request_id),
+            "type": "message",
+            "role": "assistant",
+            "model": answer.model,
+            "content": Value::from_iter(blocks),
+            "stop_reason": null,
+            "stop_sequence": answer.stop_string,
+            "usage": {
+                "input_tokens": usage.prompt_tokens.saturating_sub(cached),
+                "cache_creation_input_tokens": 0,
+                "cache_read_input_tokens": cached,
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"thinking_tokens": thought},
+            },
+        })
+    }
+
+    fn block(&self, kind: &Kind, text: &str) -> Value {
+        match kind {
+            Kind::Reasoning => {
+                let signature = if text.is_empty() { String::new() } else { encode_reasoning(text) };
+                let thinking = if self.hides_thinking { "" } else { text };
+                json!({"type": "thinking", "thinking": thinking, "signature": signature})
+            }
+            Kind::Text => json!({"type": "text", "text": text}),
+            Kind::Call { id, name } => {
+                // It is empty while the block opens. A client can steer what is written.
+                let safe = Some(text).filter(|text| hazard_in(text.as_bytes()).is_none());
+                let input: Option<Map<_, _>> = safe.and_then(|text| serde_json::from_str(text).ok());
+                json!({"type": "tool_use", "id": id, "name": name, "input": input.unwrap_or_default()})
+            }
+        }
+    }
+}

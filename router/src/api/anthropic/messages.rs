@@ -1,0 +1,171 @@
+//! `system`, `messages` and their blocks.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+
+use numaserve_protocol::{FunctionCall, Role};
+use serde_json::value::RawValue;
+
+use crate::api::opaque_reasoning::decode_reasoning;
+use crate::api::openai::{Fields, MOST_MESSAGES};
+use crate::api::translation::Translation;
+use crate::api::turn::{Image, Part, Turn, text_or_list};
+use crate::error::ApiError;
+
+/// Claude Code sends a header as a system block. It varies, so conversations would share no cache.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+/// A chat's result has no flag for it.
+const TOOL_FAILED: &str = "The tool failed:";
+
+/// Gives the turns, and the names of the deferred tools that they load.
+pub(super) fn read(
+    fields: &mut Fields,
+    chat: &mut Translation,
+) -> Result<(Vec<Turn>, HashSet<String>), ApiError> {
+    let reader = Reader { chat: RefCell::new(chat), loaded_tools: RefCell::default() };
+    let system = reader.system(fields)?;
+    let messages = fields.list("messages", 1..=MOST_MESSAGES, |message| reader.message(message))?;
+    let messages =
+        messages.ok_or_else(|| fields.invalid("messages", "is missing: give a list of messages"))?;
+    let last_of_user = messages.iter().rposition(|message| message.role == Role::User);
+    let shown = |(index, message): (usize, Message)| {
+        (!message.is_cleared_by_user || Some(index) > last_of_user).then_some(message.turns)
+    };
+    let turns = system.into_iter().chain(messages.into_iter().enumerate().filter_map(shown).flatten());
+    Ok((Turn::joined(turns, &[Role::System, Role::User, Role::Assistant]), reader.loaded_tools.into_inner()))
+}
+
+struct Message {
+    role: Role,
+    /// One for each block.
+    turns: Vec<Turn>,
+    /// The model sees it only until the user's next message.
+    is_cleared_by_user: bool,
+}
+
+struct Reader<'a> {
+    chat: RefCell<&'a mut Translation>,
+    loaded_tools: RefCell<HashSet<String>>,
+}
+
+impl Reader<'_> {
+    fn system(&self, fields: &mut Fields) -> Result<Option<Turn>, ApiError> {
+        if fields.text("system") == "null" {
+            return Ok(None);
+        }
+        let is_header = |text: &str| text.starts_with(BILLING_HEADER) && !text.contains('\n');
+        let mut parts = text_or_list(fields, "system", Part::from, |block| self.part(block))?;
+        parts.retain(|part| !matches!(part, Part::Text { text } if text.is_empty() || is_header(text)));
+        Ok((!parts.is_empty()).then(|| Turn::saying(Role::System, parts, "system".into())))
+    }
+
+    fn message(&self, fields: &mut Fields) -> Result<Message, ApiError> {
+        const ROLES: &str = "`user`, `assistant` or `system`";
+        let (role, origin) = (fields.require("role", ROLES)?, fields.here());
+        let mut message = Message { role, turns: Vec::new(), is_cleared_by_user: false };
+        if role == Role::Tool {
+            return Err(fields.invalid("role", format_args!("must be {ROLES}")));
+        } else if role == Role::System {
+            message.is_cleared_by_user = fields.text("clear_at") == r#""next_user_message""#;
+            fields.ignore_if("clear_at", r#""next_user_message""#);
+            fields.ignore_if("clear_at", r#""never""#);
+            let config =
+                fields.object("output_config", |config| self.chat.borrow_mut().read_effort(config))?;
+            if config.is_some() && fields.text("content") == "null" {
+                return Ok(message);
+            }
+        }
+        let of_text = |text: String| Turn::saying(role, vec![text.into()], origin);
+        message.turns = text_or_list(fields, "content", of_text, |block| self.block(role, block))?;
+        Ok(message)
+    }
+
+    fn block(&self, role: Role, fields: &mut Fields) -> Result<Turn, ApiError> {
+        let turn = match (role, fields.text("type")) {
+            (Role::Assistant, r#""thinking""#) => thinking(fields)?,
+            (Role::Assistant, r#""tool_use""#) => call(fields)?,
+            (Role::User, r#""tool_result""#) => self.result(fields)?,
+            _ => Turn::saying(role, vec![self.part(fields)?], fields.here()),
+        };
+        fields.ignore(&["type", "cache_control"]);
+        Ok(turn)
+    }
+
+    fn result(&self, fields: &mut Fields) -> Result<Turn, ApiError> {
+        let mut parts = Vec::from_iter(fields.flag("is_error")?.then(|| TOOL_FAILED.to_owned().into()));
+        if fields.text("content") != "null" {
+            parts.extend(text_or_list(fields, "content", Part::from, |block| self.part(block))?);
+        }
+        Ok(Turn::result(fields.require("tool_use_id", "a string")?, parts, fields.path("tool_use_id")))
+    }
+
+    fn part(&self, fields: &mut Fields) -> Result<Part, ApiError> {
+        const KINDS: &str = "`text`, `image`, `tool_reference`, `tool_addition`, a user's `tool_result`, \
+                             or an assistant's `thinking` or `tool_use`";
+        fields.ignore(&["cache_control", "parsed_output"]);
+        fields.ignore_if("citations", "[]");
+        match fields.require::<String>("type", KINDS)?.as_str() {
+            "text" => fields.require::<String>("text", "a string").map(Part::from),
+            "image" => {
+                let url = fields.object("source", image_url)?;
+                let url = url.ok_or_else(|| fields.invalid("source", "is missing: give an object"))?;
+                Ok(Part::ImageUrl { image_url: Image { url, detail: None }, origin: fields.here() })
+            }
+            "tool_reference" => Ok(self.load_tool(fields.require("tool_name", "a string")?)),
+            "tool_addition" => {
+                let name = fields.object("tool", added_tool)?;
+                Ok(self.load_tool(name.ok_or_else(|| fields.invalid("tool", "is missing: give an object"))?))
+            }
+            _ => {
+                Err(fields.invalid("type", format_args!("must be {KINDS}: this server takes no other block")))
+            }
+        }
+    }
+
+    fn load_tool(&self, name: String) -> Part {
+        let text = format!("The tool `{name}` can now be called.");
+        self.loaded_tools.borrow_mut().insert(name);
+        text.into()
+    }
+}
+
+fn added_tool(tool: &mut Fields) -> Result<String, ApiError> {
+    tool.ignore_if("type", r#""tool_reference""#);
+    tool.refuse("type", "must be `tool_reference`: define the tool in `tools`")?;
+    tool.require("name", "a string")
+}
+
+fn image_url(source: &mut Fields) -> Result<String, ApiError> {
+    const KINDS: &str = "`base64` or `url`";
+    match source.require::<String>("type", KINDS)?.as_str() {
+        "base64" => {
+            let media_type: String = source.require("media_type", "a string")?;
+            Ok(format!("data:{media_type};base64,{}", source.require::<String>("data", "a string")?))
+        }
+        "url" => source.require("url", "a string"),
+        _ => Err(source.invalid("type", format_args!("must be {KINDS}: this server keeps no files"))),
+    }
+}
+
+fn thinking(fields: &mut Fields) -> Result<Turn, ApiError> {
+    let shown: String = fields.require("thinking", "a string")?;
+    let text = match fields.take::<String>("signature", "a string")? {
+        Some(opaque) if shown.is_empty() && !opaque.is_empty() => {
+            decode_reasoning(&opaque).ok_or_else(|| {
+                fields.invalid("signature", "is another server's, and cannot be read; leave the block out")
+            })?
+        }
+        _ => shown,
+    };
+    Ok(Turn::reasoning(text, fields.here()))
+}
+
+fn call(fields: &mut Fields) -> Result<Turn, ApiError> {
+    fields.ignore_if("caller", r#"{"type":"direct"}"#);
+    if !fields.is_object("input") {
+        return Err(fields.invalid("input", "must be an object"));
+    }
+    let arguments = fields.require::<&RawValue>("input", "an object")?.get().into();
+    let function = FunctionCall { name: fields.require("name", "a string")?, arguments };
+    Ok(Turn::calling(fields.require("id", "a string")?, function, fields.path("input")))
+}

@@ -1,0 +1,29 @@
+//! Makes an error name the field that the client sent, and not the chat field that it became.
+
+use std::collections::HashMap;
+
+use crate::error::ApiError;
+
+/// By a chat field's path, the client's.
+#[derive(Debug, Default)]
+pub(super) struct FieldNames(HashMap<String, String>);
+
+impl FieldNames {
+    /// It holds for all that is inside `chat_path` too, unless that has its own.
+    pub(super) fn note(&mut self, chat_path: impl Into<String>, origin: &str) {
+        if !origin.is_empty() {
+            self.0.insert(chat_path.into(), origin.into());
+        }
+    }
+
+    pub(super) fn reword(&self, mut error: ApiError) -> ApiError {
+        let detail = &mut *error.detail;
+        let Some(param) = &mut detail.param else { return error };
+        let ends = param.match_indices(['.', '[']).map(|(at, _)| at).chain([param.len()]);
+        if let Some(origin) = ends.rev().find_map(|end| self.0.get(&param[..end])) {
+            detail.message = detail.message.replacen(&format!("`{param}`"), &format!("`{origin}`"), 1);
+            param.clone_from(origin);
+        }
+        error
+    }
+}

@@ -1,0 +1,75 @@
+//! What `previous_response_id` brings back.
+
+use numaserve_protocol::{FunctionCall, Role};
+use serde_json::Value;
+
+use super::NOT_STORED;
+use super::store::{Shelf, Stored};
+use crate::api::blocks::{Answer, Block, Kind};
+use crate::api::openai::Fields;
+use crate::api::turn::Turn;
+use crate::error::ApiError;
+use crate::http::body::MOST_BYTES;
+
+pub(super) const PREVIOUS: &str = "previous_response_id";
+
+/// One that waits for its answer, to be stored with it.
+pub(super) struct Conversation {
+    shelf: Shelf,
+    turns: String,
+}
+
+impl Conversation {
+    pub(super) fn new(shelf: Shelf, turns: &[Turn]) -> Self {
+        Self { shelf, turns: written(turns) }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.turns.len()
+    }
+
+    pub(super) fn store(self, id: String, response: &Value, answer: &Answer) {
+        let mut turns = read_back(&self.turns);
+        turns.extend(answer.blocks.iter().map(turn_of));
+        self.shelf.put(id, Stored { response: response.to_string(), turns: written(&turns) });
+    }
+}
+
+fn turn_of(Block { kind, text, .. }: &Block) -> Turn {
+    let (text, origin) = (text.clone(), String::new());
+    match kind {
+        Kind::Reasoning => Turn::reasoning(text, origin),
+        Kind::Text => Turn::saying(Role::Assistant, vec![text.into()], origin),
+        Kind::Call { id, name } => {
+            Turn::calling(id.clone(), FunctionCall { name: name.clone(), arguments: text }, origin)
+        }
+    }
+}
+
+fn written(turns: &[Turn]) -> String {
+    serde_json::to_string(turns).expect("its keys are strings")
+}
+
+fn read_back(turns: &str) -> Vec<Turn> {
+    serde_json::from_str(turns).expect("it was written from turns")
+}
+
+pub(super) fn earlier_turns(
+    fields: &mut Fields,
+    shelf: &Shelf,
+    body_bytes: usize,
+) -> Result<Vec<Turn>, ApiError> {
+    let Some(id) = fields.take::<String>(PREVIOUS, "a string")? else { return Ok(Vec::new()) };
+    let stored = shelf.get(&id).ok_or_else(|| {
+        let mut error = fields.invalid(PREVIOUS, format_args!("{NOT_STORED}; send the whole conversation"));
+        error.detail.code = Some("previous_response_not_found".into());
+        error
+    })?;
+    if stored.turns.len() + body_bytes > MOST_BYTES {
+        let complaint = format!("makes the conversation larger than the limit of {} MiB", MOST_BYTES >> 20);
+        return Err(fields.invalid(PREVIOUS, complaint));
+    }
+    let mut turns = read_back(&stored.turns);
+    turns.iter_mut().for_each(|turn| turn.origin = PREVIOUS.into());
+    Ok(turns)
+}

@@ -1,0 +1,175 @@
+use numaserve_protocol::FinishReason;
+
+use super::events::ResponseWriter;
+use super::*;
+use crate::api::opaque_reasoning::encode_reasoning;
+use crate::api::testing::{assert_names, body, busy_deltas, chat, events, outline};
+use crate::api::translation::Translated;
+
+fn translate(store: &Arc<Store>, fields: Value) -> Result<(Translated, ResponseWriter), ApiError> {
+    request::translate(&body(json!({"input": "hi"}), fields), Shelf::new(store, 0))
+}
+
+fn writer(store: &Arc<Store>) -> ResponseWriter {
+    let tools = json!([{"type": "namespace", "name": "ns", "tools": [{"type": "function", "name": "g"}]}]);
+    let fields = json!({"tools": tools, "instructions": "once", "include": ["reasoning.encrypted_content"]});
+    translate(store, fields).unwrap().1
+}
+
+#[test]
+fn what_codex_sends_becomes_the_same_chat() {
+    let schema = json!({"type": "object", "properties": {"x": {"type": "integer"}}});
+    let request = json!({
+        "instructions": "Be brief.",
+        "input": [
+            {"type": "message", "id": "m", "role": "developer",
+             "content": [{"type": "input_text", "text": "Go"}]},
+            {"role": "user", "content": "hi"},
+            {"type": "reasoning", "summary": [], "content": null, "encrypted_content": encode_reasoning("Hm")},
+            {"role": "assistant", "content": [{"type": "output_text", "text": "On it", "annotations": []}]},
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+            {"type": "function_call", "call_id": "b", "namespace": "ns", "name": "g", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "1"},
+            {"type": "function_call_output", "call_id": "b", "output": [{"type": "input_text", "text": "2"}]},
+        ],
+        "tools": [
+            {"type": "function", "name": "f", "strict": true, "parameters": schema},
+            {"type": "namespace", "name": "ns", "description": "N", "tools": [
+                {"type": "function", "name": "g", "description": "G"},
+            ]},
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "required",
+                        "tools": [{"type": "function", "name": "f"}]},
+        "parallel_tool_calls": false, "reasoning": {"effort": "max", "summary": "auto"}, "store": false,
+        "text": {"format": {"type": "json_schema", "name": "n", "strict": true, "schema": schema}},
+        "max_output_tokens": 9, "temperature": 0.5, "prompt_cache_key": "k", "client_metadata": {},
+    });
+    let call = |id, name| json!({"id": id, "function": {"name": name, "arguments": "{}"}});
+    let expected = chat(json!({
+        "messages": [
+            {"role": "system", "content": "Be brief."},
+            {"role": "system", "content": "Go"},
+            {"role": "user", "content": "hi"},
+            {"role": "assistant", "content": "On it", "reasoning": "Hm",
+             "tool_calls": [call("a", "f"), call("b", "ns.g")]},
+            {"role": "tool", "tool_call_id": "a", "content": "1"},
+            {"role": "tool", "tool_call_id": "b", "content": "2"},
+        ],
+        "tools": [
+            {"function": {"name": "f", "strict": true, "parameters": schema}},
+            {"function": {"name": "ns.g", "description": "G\n\nAbout all `ns` tools: N"}},
+        ],
+        "tool_choice": {"allowed_tools": {"mode": "required", "tools": [{"function": {"name": "f"}}]}},
+        "parallel_tool_calls": false, "reasoning_effort": "xhigh", "max_tokens": 9, "temperature": 0.5,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}},
+    }));
+    assert_eq!(translate(&Arc::default(), request).unwrap().0.generation, expected);
+}
+
+#[test]
+fn a_refusal_names_the_field_that_the_client_sent() {
+    let cut_call = json!({"type": "function_call", "call_id": "a", "name": "f", "arguments": "{\"x"});
+    let image = json!({"type": "input_image", "image_url": "https://example.invalid/a.png"});
+    let namespace = json!({"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "a b"}]});
+    for (fields, param) in [
+        (json!({"input": []}), "input"),
+        (json!({"input": [{"role": "assistant", "content": "a"}, cut_call]}), "input[1].arguments"),
+        (
+            json!({"input": [{"type": "function_call_output", "call_id": "a", "output": ""}]}),
+            "input[0].call_id",
+        ),
+        (json!({"input": [{"type": "item_reference", "id": "a"}]}), "input[0].type"),
+        (
+            json!({"input": [{"type": "reasoning", "encrypted_content": "gAAA"}]}),
+            "input[0].encrypted_content",
+        ),
+        (
+            json!({"input": [{"role": "user", "content": [image]}], "instructions": "a"}),
+            "input[0].content[0]",
+        ),
+        (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (json!({"tools": [{"type": "function", "name": "f"}, namespace]}), "tools[1].tools[0].name"),
+        (json!({"tool_choice": {"type": "function", "name": "absent"}}), "tool_choice"),
+        (json!({"text": {"format": {"type": "yaml"}}}), "text.format.type"),
+        (json!({"text": {"verbosity": "low"}}), "text.verbosity"),
+        (json!({"reasoning": {"effort": "much"}}), "reasoning.effort"),
+        (json!({"reasoning": {"summary": "concise"}}), "reasoning.summary"),
+        (json!({"include": ["message.output_text.logprobs"]}), "include[0]"),
+        (json!({"max_output_tokens": 0}), "max_output_tokens"),
+        (json!({"previous_response_id": "resp_0"}), "previous_response_id"),
+        (json!({"background": true}), "background"),
+        (json!({"truncation": "auto"}), "truncation"),
+        (json!({"n": 2}), "n"),
+    ] {
+        assert_names(&translate(&Arc::default(), fields).err().expect(param), param);
+    }
+}
+
+#[test]
+fn each_item_is_added_filled_and_done_before_the_next() {
+    let events = events(writer(&Arc::default()), &busy_deltas(), Ok(FinishReason::ToolCalls));
+    assert_eq!(
+        outline(&events, "output_index"),
+        "created in_progress \
+         output_item.added@0 content_part.added@0 reasoning_text.delta@0 reasoning_text.delta@0 \
+         reasoning_text.done@0 content_part.done@0 output_item.done@0 \
+         output_item.added@1 content_part.added@1 output_text.delta@1 \
+         output_text.done@1 content_part.done@1 output_item.done@1 \
+         output_item.added@2 function_call_arguments.delta@2 function_call_arguments.delta@2 \
+         function_call_arguments.done@2 output_item.done@2 \
+         output_item.added@3 function_call_arguments.delta@3 function_call_arguments.done@3 \
+         output_item.done@3 completed"
+    );
+    assert!(events.iter().enumerate().all(|(number, event)| event["sequence_number"] == number));
+    let done = events.iter().filter(|event| event["type"] == "response.output_item.done");
+    let output = &events.last().unwrap()["response"]["output"];
+    assert_eq!(*output, Value::from_iter(done.map(|event| event["item"].clone())));
+    assert_eq!(
+        (&output[0]["encrypted_content"], &output[2]["arguments"]),
+        (&json!(encode_reasoning("Hm")), &json!("{\"x\":1}"))
+    );
+    assert_eq!((&output[3]["namespace"], &output[3]["name"]), (&json!("ns"), &json!("g")));
+}
+
+#[test]
+fn a_cut_reply_is_incomplete_and_goes_on_without_its_half_call_or_its_instructions() {
+    let store = Arc::default();
+    let events = events(writer(&store), &busy_deltas()[..3], Ok(FinishReason::Length));
+    let last = events.last().unwrap();
+    let statuses = last["response"]["output"].as_array().unwrap().iter().map(|item| item["status"].clone());
+    assert_eq!(last["type"], "response.incomplete");
+    assert_eq!(Value::from_iter(statuses), json!(["completed", "completed"]));
+    let ending = "output_item.added function_call_arguments.delta incomplete";
+    assert!(outline(&events, "").ends_with(ending), "the call is left open");
+    let hi = json!({"role": "user", "content": "hi"});
+    assert_eq!(
+        translate(&store, json!({"previous_response_id": "resp_1"})).unwrap().0.generation,
+        chat(json!({"messages": [hi, {"role": "assistant", "content": "On it", "reasoning": "Hm"}, hi]}))
+    );
+}
+
+#[test]
+fn a_failure_ends_the_stream_as_failed_and_is_not_stored() {
+    let store = Arc::default();
+    let events = events(writer(&store), &busy_deltas()[..1], Err(ApiError::worker_failed()));
+    let [.., error, failed] = &events[..] else { panic!("too few events") };
+    assert!(outline(&events, "").ends_with("reasoning_text.delta error failed"));
+    assert!(error["code"] == "replica_failed" && error["error"]["code"] == "replica_failed");
+    assert!(
+        failed["response"]["status"] == "failed" && failed["response"]["error"]["code"] == "server_error"
+    );
+    assert!(Shelf::new(&store, 0).get("resp_1").is_none());
+}
+
+#[test]
+fn an_empty_reply_still_has_a_message() {
+    let events = events(writer(&Arc::default()), &[], Ok(FinishReason::Stop));
+    assert_eq!(events.last().unwrap()["response"]["output"][0]["content"][0]["text"], "");
+}
+
+#[test]
+fn a_whole_call_just_before_the_limit_is_complete() {
+    let events = events(writer(&Arc::default()), &busy_deltas(), Ok(FinishReason::Length));
+    assert!(outline(&events, "").ends_with("function_call_arguments.done output_item.done incomplete"));
+    assert_eq!(events.last().unwrap()["response"]["output"][3]["status"], "completed");
+}

@@ -1,0 +1,188 @@
+//! A request's side of a pool.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
+
+use numaserve_protocol::{Generation, Prepared};
+use tokio::sync::{Semaphore, oneshot};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Pool, State};
+use crate::dispatch::scheduler::{Event, Report, Tenant, TicketId, Work};
+use crate::dispatch::worker::Worker;
+use crate::error::ApiError;
+
+/// Of one tenant. Clients may share a key, so one slow prompt must not take its only turn.
+const CHECKS_A_REPLICA: usize = 2;
+
+/// The right to run one request on a worker.
+pub(crate) struct Lease {
+    /// Its id.
+    pub replica: usize,
+    pub model: String,
+    pub worker: Worker,
+    pub tokens_in_use: Arc<AtomicUsize>,
+}
+
+type Answer = oneshot::Receiver<Result<Box<Lease>, ApiError>>;
+
+/// A request's place: while it is checked, in the queue, and then on a replica. Dropping it gives the place up.
+pub(crate) struct Ticket {
+    pool: Arc<Pool>,
+    id: TicketId,
+    answer: Answer,
+    /// `None` while a worker may be running the request.
+    report: Option<Report>,
+}
+
+/// What a request needs to have its prompt checked.
+pub(crate) struct Checkers {
+    pool: Arc<Pool>,
+    /// Spreads requests over the replicas.
+    rotation: TicketId,
+    /// For a replica to come, if there is none.
+    deadline: Instant,
+    pub turns: Arc<Semaphore>,
+}
+
+impl Checkers {
+    pub(crate) fn new(pool: &Arc<Pool>, tenant: Tenant) -> Self {
+        let mut state = pool.lock();
+        state.checks.retain(|_, turns| turns.strong_count() > 0);
+        let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
+        let turns =
+            turns.unwrap_or_else(|| Arc::new(Semaphore::new(CHECKS_A_REPLICA * state.replicas.len())));
+        state.checks.insert(tenant.id, Arc::downgrade(&turns));
+        let deadline = Instant::now() + state.scheduler.limits().max_wait;
+        Self { pool: Arc::clone(pool), rotation: state.last_ticket, deadline, turns }
+    }
+
+    /// With their indexes, the best first. While a reload replaces the only one, it waits for the next.
+    pub(crate) async fn workers(&self) -> Vec<(usize, Worker)> {
+        loop {
+            let changed = self.change();
+            {
+                let state = self.pool.lock();
+                let replicas = state.scheduler.checkers(self.rotation).into_iter();
+                let workers =
+                    Vec::from_iter(replicas.filter_map(|replica| Some((replica, state.worker(replica)?))));
+                if !workers.is_empty() || !state.scheduler.expects_replica() {
+                    return workers;
+                }
+            }
+            if !changed.await {
+                return Vec::new();
+            }
+        }
+    }
+
+    /// Whether the workers change after this call, within the time that a request may wait.
+    pub(crate) fn change(&self) -> impl Future<Output = bool> {
+        let changed = self.pool.changed.notified();
+        async { timeout_at(self.deadline, changed).await.is_ok() }
+    }
+
+    pub(crate) fn report_silence(&self, replica: usize, worker: Worker) {
+        self.pool.lock().apply(Event::Probed(replica));
+        wait_for_word(&self.pool, replica, worker);
+    }
+}
+
+/// Gives a silent replica requests again as soon as its worker answers.
+fn wait_for_word(pool: &Arc<Pool>, replica: usize, worker: Worker) {
+    let pool = Arc::clone(pool);
+    tokio::spawn(async move {
+        if worker.progress().await.is_ok() {
+            pool.lock().apply(Event::ProbeEnded(replica));
+        }
+    });
+}
+
+fn expect_answer(state: &mut State, ticket: TicketId) -> Answer {
+    let (waiter, answer) = oneshot::channel();
+    state.waiters.insert(ticket, waiter);
+    answer
+}
+
+impl Ticket {
+    /// A refusal comes from [`Self::lease`], at once or later.
+    pub(crate) fn new(pool: &Arc<Pool>, tenant: Tenant, bytes: usize) -> (Self, Checkers) {
+        let mut state = pool.lock();
+        state.last_ticket += 1;
+        let id = state.last_ticket;
+        let answer = expect_answer(&mut state, id);
+        state.apply(Event::Came { ticket: id, tenant, bytes });
+        let ticket = Self { pool: Arc::clone(pool), id, answer, report: Some(Report::default()) };
+        drop(state);
+        (ticket, Checkers::new(pool, tenant))
+    }
+
+    /// Joins the queue, once the request is known to be good.
+    pub(crate) fn enqueue(&self, request: &mut Generation, prepared: Prepared) {
+        let work = Work {
+            prompt_tokens: prepared.prompt.tokens.len(),
+            prefixes: prepared.prefixes,
+            tokens_on_disk: prepared.tokens_on_disk,
+            most_output: prepared.most_output,
+            extra_answers: request.choices() - 1,
+            runs_to_limit: request.sampling.ignore_eos && request.stop.is_empty(),
+            is_batch: request.max_tokens == Some(0),
+        };
+        request.tokenized = Some(prepared.prompt);
+        self.pool.lock().apply(Event::Checked(self.id, work));
+    }
+
+    /// From a lease on, dropping the ticket without [`Self::worker_stopped`] has the worker killed.
+    pub(crate) async fn lease(&mut self) -> Result<Box<Lease>, ApiError> {
+        let lease = (&mut self.answer).await.expect("a waiter is kept until it is answered")?;
+        self.report = None;
+        Ok(lease)
+    }
+
+    pub(crate) fn client_left(&self) {
+        self.pool.lock().apply(Event::Abandoned(self.id));
+    }
+
+    pub(crate) fn worker_stopped(mut self, report: Report) {
+        let mut state = self.pool.lock();
+        if let Some(replica) = state.scheduler.holder(self.id) {
+            report.measured.inspect(|&(_, timings)| state.replicas[replica].note(timings));
+            let worker = &mut state.replicas[replica].worker;
+            worker.has_answered = true;
+            worker.cache_bytes = report.cache.as_ref().map_or(worker.cache_bytes, |cache| cache.bytes);
+        }
+        drop(state);
+        self.report = Some(report);
+    }
+
+    /// Has the worker killed, and waits for another.
+    pub(crate) fn try_again(&mut self) {
+        self.wait_again(Event::Broke { ticket: self.id, again: true });
+    }
+
+    /// Gives back a silent worker that was never sent the request, and waits for a lease again.
+    pub(crate) fn decline(&mut self, worker: Worker) {
+        let replica = self.pool.lock().scheduler.holder(self.id);
+        self.wait_again(Event::Declined(self.id));
+        if let Some(replica) = replica {
+            wait_for_word(&self.pool, replica, worker);
+        }
+    }
+
+    fn wait_again(&mut self, event: Event) {
+        let mut state = self.pool.lock();
+        (self.answer, self.report) = (expect_answer(&mut state, self.id), Some(Report::default()));
+        state.apply(event);
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut state = self.pool.lock();
+        state.waiters.remove(&self.id);
+        state.apply(match self.report.take() {
+            Some(report) => Event::Ended(self.id, report),
+            None => Event::Broke { ticket: self.id, again: false },
+        });
+    }
+}

@@ -1,0 +1,133 @@
+//! Who is calling. A key is known only by its digest, so no comparison's time tells anything of it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use numaserve_protocol::ErrorDetail;
+use sha2::{Digest, Sha256};
+
+use crate::dispatch::scheduler::Tenant;
+use crate::error::ApiError;
+use crate::{App, RequestId};
+
+#[derive(Clone, PartialEq)]
+pub struct Key {
+    pub name: String,
+    pub secret: String,
+    pub weight: f64,
+    pub is_background: bool,
+    pub cache_group: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// From the config.
+    pub key_name: Option<String>,
+    pub tenant: Tenant,
+    pub cache_scope: String,
+}
+
+pub struct Keys {
+    by_digest: HashMap<u128, Key>,
+    /// If not, any key will do, and each is a tenant of its own.
+    are_required: bool,
+    share_cache: bool,
+}
+
+fn digest(secret: &[u8]) -> u128 {
+    u128::from_be_bytes(*Sha256::digest(secret).first_chunk().expect("a digest has 32 bytes"))
+}
+
+impl Keys {
+    pub fn new(keys: impl IntoIterator<Item = Key>, share_cache: bool) -> Self {
+        let forget_secret = |key: Key| (digest(key.secret.as_bytes()), Key { secret: String::new(), ..key });
+        let by_digest = HashMap::from_iter(keys.into_iter().map(forget_secret));
+        Self { are_required: !by_digest.is_empty(), by_digest, share_cache }
+    }
+
+    /// Even if there are none, when everyone is refused.
+    pub fn required(self) -> Self {
+        Self { are_required: true, ..self }
+    }
+
+    pub(crate) fn are_required(&self) -> bool {
+        self.are_required
+    }
+
+    fn caller(&self, secret: &[u8]) -> Option<Caller> {
+        let id = digest(secret);
+        let key = self.by_digest.get(&id);
+        let (weight, is_background) = key.map_or((1.0, false), |key| (key.weight, key.is_background));
+        // What is on disk is named by these, so they never change.
+        let cache_scope = match key.and_then(|key| key.cache_group.as_ref()) {
+            Some(group) => format!("group {group}"),
+            None if self.share_cache => "shared".into(),
+            None => format!("key {id:032x}"),
+        };
+        let caller = Caller {
+            key_name: key.map(|key| key.name.clone()),
+            tenant: Tenant { id, weight, is_background },
+            cache_scope,
+        };
+        (key.is_some() || !self.are_required()).then_some(caller)
+    }
+}
+
+fn secret_in(headers: &HeaderMap) -> &[u8] {
+    let given = headers.get(AUTHORIZATION).or_else(|| headers.get("x-api-key"));
+    let given = given.map(|value| value.as_bytes()).unwrap_or_default();
+    match given.split_at_checked("bearer ".len()) {
+        Some((scheme, secret)) if scheme.eq_ignore_ascii_case(b"bearer ") => secret.trim_ascii(),
+        _ => given,
+    }
+}
+
+pub(crate) async fn authenticate(
+    State(app): State<Arc<App>>,
+    Extension(id): Extension<RequestId>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let Some(caller) = app.settings().keys.caller(secret_in(request.headers())) else {
+        let message =
+            "the API key is missing or unknown; send one of this server's as `Authorization: Bearer KEY`";
+        let error = ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            ErrorDetail::invalid(message).with_code("invalid_api_key"),
+        );
+        app.fleet.without_model.turned_away(&id, None, &error);
+        return ([(WWW_AUTHENTICATE, "Bearer")], error).into_response();
+    };
+    request.extensions_mut().insert(caller);
+    next.run(request).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scopes_that_name_saved_prompts_are_fixed() {
+        let key = |secret: &str, group: Option<&str>| Key {
+            name: "any".into(),
+            secret: secret.into(),
+            weight: 1.0,
+            is_background: false,
+            cache_group: group.map(Into::into),
+        };
+        let scope = |keys: &Keys, secret| keys.caller(secret).map(|caller| caller.cache_scope);
+        let [private, shared] =
+            [false, true].map(|share| Keys::new([key("abc", None), key("d", Some("team"))], share));
+        assert_eq!(scope(&private, b"abc").unwrap(), "key ba7816bf8f01cfea414140de5dae2223");
+        assert_eq!(scope(&Keys::new([], false), b"abc"), scope(&private, b"abc"));
+        assert_eq!(scope(&shared, b"abc").unwrap(), "shared");
+        assert_eq!(scope(&shared, b"d").unwrap(), "group team");
+        assert_eq!(scope(&shared, b""), None);
+    }
+}
