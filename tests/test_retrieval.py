@@ -10,8 +10,8 @@ from chatting import refusal
 from daemon import ROOT, TINY, Daemon, cap_memory, wait_until
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-TEXTS = json.loads((ROOT / "engine/tests/fixtures/minilm-reference.json").read_text())["texts"]
-QUERIES = json.loads((ROOT / "engine/tests/fixtures/ms-marco-reference.json").read_text())["queries"]
+TEXTS = json.loads((ROOT / "engine/worker/tests/fixtures/minilm-reference.json").read_text())["texts"]
+QUERIES = json.loads((ROOT / "engine/worker/tests/fixtures/ms-marco-reference.json").read_text())["queries"]
 
 
 @pytest.fixture(scope="module")

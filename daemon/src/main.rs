@@ -44,9 +44,9 @@ fn main() -> ExitCode {
             let _ = nix::sys::prctl::set_name(c"numaserve-work");
             // The launcher asked for this too, but running a binary that has file capabilities clears it.
             let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
-            return numaserve_engine::run_worker(&spec);
+            return numaserve_worker::run_worker(&spec);
         }
-        Command::Measure { measurement } => return numaserve_engine::run_measurement(&measurement),
+        Command::Measure { measurement } => return numaserve_worker::run_measurement(&measurement),
         Command::Bench(arguments) => {
             logging::start(LogFormat::Text).and_then(|()| bench::bench(arguments)).and_then(print)
         }

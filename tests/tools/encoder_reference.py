@@ -1,6 +1,6 @@
 """Writes what sentence-transformers gives for an embedding model and a cross-encoder.
 
-    encoder_reference.py engine/tests/fixtures
+    encoder_reference.py engine/worker/tests/fixtures
 
 Run it by hand, with sentence-transformers installed. The tests need only its output.
 """

@@ -88,7 +88,7 @@ pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<Stri
 
 /// A CPU without AVX2 never gets this far.
 fn instruction_set() -> Finding {
-    match numaserve_engine::fastest_kernels() {
+    match numaserve_worker::fastest_kernels() {
         Some("avx512-vnni") => Finding::ok("instruction_set", "AVX-512 VNNI, which our fastest kernels use"),
         _ => Finding::warning(
             "instruction_set",

@@ -59,7 +59,7 @@ fn read_config(arguments: ServeArguments, credentials: &Credentials) -> Result<C
 
 fn check_cache_folder(config: &Config) {
     if let Some(disk) = &config.prompt_cache_disk
-        && let Err(error) = numaserve_engine::prepare_cache_folder(&disk.folder)
+        && let Err(error) = numaserve_worker::prepare_cache_folder(&disk.folder)
     {
         tracing::warn!(
             "prompts are kept in memory only, because the `prompt_cache_folder` {} cannot be written: {error}",

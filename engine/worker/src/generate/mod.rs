@@ -16,7 +16,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use crate::chat::ChatFormat;
 use crate::grammar::Vocabulary;
 use crate::sampler::{Sampler, SamplerDefaults};
-use crate::{Sequence, picture};
+use crate::{Sequence, image_file};
 use answer::{Answer, Reading};
 
 pub(crate) struct Job {
@@ -111,9 +111,9 @@ impl<'model> Generator<'model> {
             } else {
                 let show = |context: &mut Context, index: usize| -> Result<(), Failure> {
                     let projector = self.projector.as_ref().expect("the prompt was read with one");
-                    let image = picture::decode(index, &request.images.files[index])?;
+                    let image = image_file::decode(index, &request.images.files[index])?;
                     let sides = projector.fitted(image.dimensions().into()).map_err(DecodeError::from)?;
-                    Ok(context.decode_image(projector, sides, &picture::scaled(image, sides), cancel)?)
+                    Ok(context.decode_image(projector, sides, &image_file::scaled(image, sides), cancel)?)
                 };
                 (0, self.sequence.prefill_with_images(prompt, cancel, show)?)
             };

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use crate::support::cached::*;
 use crate::support::*;
-use numaserve_engine::divergence;
 use numaserve_llama::{DecodeError, Model, Token};
+use numaserve_worker::divergence;
 
 /// Starts from `earlier`, and cancels `prompt` part of the way through the time that it `takes`.
 fn cancel_midway<'a>(model: &'a Model, earlier: &[Token], prompt: &[Token], takes: Duration) -> Cached<'a> {

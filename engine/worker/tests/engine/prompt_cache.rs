@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use crate::support::cached::*;
 use crate::support::*;
-use numaserve_engine::divergence;
 use numaserve_llama::{Model, Token};
 use numaserve_protocol::DiskSpec;
+use numaserve_worker::divergence;
 use tempfile::TempDir;
 
 /// Plain attention, a sliding window, recurrent layers beside attention, and recurrent layers alone.

@@ -7,9 +7,9 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicBool;
 
 use nix::sched::{CpuSet, sched_getaffinity};
-use numaserve_engine::divergence;
 use numaserve_kernels::Kernels;
 use numaserve_llama::{BATCH_TOKENS, Context, ContextSettings, Model};
+use numaserve_worker::divergence;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();

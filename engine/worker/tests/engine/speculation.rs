@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use crate::support::cached::{AMPLE, marked};
 use crate::support::{NEVER, cores, generated, random_tokens, settings};
-use numaserve_engine::{Catalog, Drafted, Identity, Models, PromptCache, Sequence, divergence};
 use numaserve_llama::{DecodeError, Extent, Token};
 use numaserve_protocol::{EngineSpec, KvCache, Speculation};
+use numaserve_worker::{Catalog, Drafted, Identity, Models, PromptCache, Sequence, divergence};
 
 const ANSWER_TOKENS: usize = 100;
 

@@ -13,7 +13,7 @@ use numaserve_llama::{BATCH_TOKENS, ContextSettings, Model, Token};
 use numaserve_models::ModelSource;
 
 pub const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-pub const PROSE: &str = include_str!("../../../../LICENSE-APACHE");
+pub const PROSE: &str = include_str!("../../../../../LICENSE-APACHE");
 pub static NEVER: AtomicBool = AtomicBool::new(false);
 
 /// Threads that spin need their cores to themselves, so every test holds this.
@@ -32,7 +32,7 @@ pub fn stand_in(name: &str) -> PathBuf {
 
 /// A file or folder that the Makefile writes under `target`.
 pub fn generated(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target").join(name);
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target").join(name);
     assert!(path.exists(), "{} is missing: `make test` writes it", path.display());
     path
 }

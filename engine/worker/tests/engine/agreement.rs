@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use crate::support::*;
-use numaserve_engine::divergence;
 use numaserve_kernels::Kernels;
 use numaserve_llama::{Context, Model};
+use numaserve_worker::divergence;
 
 struct Run {
     vocabulary: usize,

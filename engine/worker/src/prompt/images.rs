@@ -5,7 +5,7 @@ use numaserve_protocol::{ErrorDetail, Images, Part, TokenizedPrompt};
 
 use super::PromptReader;
 use super::masks::Masks;
-use crate::picture;
+use crate::image_file;
 
 impl PromptReader {
     /// Such a prompt is never cached, so it marks no places to go on from.
@@ -30,7 +30,7 @@ impl PromptReader {
         self.check_length(&tokens)?;
         let ends_in_image = tokens.last().is_some_and(|&token| token < 0).then(|| is_shown.len() - 1);
         match is_shown.iter().position(|&is_shown| !is_shown).or(ends_in_image) {
-            Some(index) => Err(picture::refused(
+            Some(index) => Err(image_file::refused(
                 index,
                 "has no place in the model's chat template; put it in a user's message",
             )),
@@ -46,13 +46,13 @@ impl PromptReader {
             } else {
                 "this model has no `projector` that fits it"
             };
-            return Err(picture::refused(index, format_args!("cannot be seen: {problem}")));
+            return Err(image_file::refused(index, format_args!("cannot be seen: {problem}")));
         };
         let _alone = self.decoding_image.lock().expect("a panic ends the process");
-        let sides = picture::decode(index, file)?.dimensions().into();
+        let sides = image_file::decode(index, file)?.dimensions().into();
         projector
             .fitted(sides)
             .and_then(|sides| projector.tokens(sides))
-            .map_err(|error| picture::refused(index, format_args!("cannot be used: {error}")))
+            .map_err(|error| image_file::refused(index, format_args!("cannot be used: {error}")))
     }
 }

@@ -23,7 +23,7 @@ pub(crate) static SMALL: LazyLock<Arc<Model>> = LazyLock::new(|| {
 });
 
 pub(crate) fn unpacked(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/llama-cpp-models").join(name);
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/llama-cpp-models").join(name);
     assert!(path.exists(), "{} is missing: `make test` fetches it", path.display());
     path
 }

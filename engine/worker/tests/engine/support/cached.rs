@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use numaserve_engine::{Catalog, Identity, PromptCache, Sequence};
 use numaserve_llama::{Context, Model, Token};
 use numaserve_protocol::{DiskSpec, TokenizedPrompt};
+use numaserve_worker::{Catalog, Identity, PromptCache, Sequence};
 
 use super::{NEVER, settings};
 
