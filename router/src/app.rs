@@ -1,64 +1,30 @@
 //! The router, as the daemon runs it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use tokio::net::TcpListener;
-use tokio::sync::{Notify, Semaphore, oneshot, watch};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::api::responses::Store;
-use crate::http::body::MOST_BYTES_ARRIVING;
-use crate::http::connections;
+use crate::api::Api;
+use crate::dispatch::fleet::Fleet;
+use crate::http::{Port, Settings, connections};
 use crate::observe::page::History;
-use crate::observe::{haproxy, status};
-use crate::{Fleet, Keys, Tls, unix_seconds};
-
-/// Each can change while the router runs. A connection keeps those that it began with.
-pub struct Settings {
-    pub keys: Keys,
-    /// The web pages that may call the API. `*` is any.
-    pub cors_origins: Vec<String>,
-    pub tls: Option<Tls>,
-    pub max_connections: usize,
-    /// For a handshake, a request's head with the wait before it, a body, and a client that does not read.
-    pub client_timeout: Duration,
-    /// A worker that has not stopped this long after a cancel is killed.
-    pub stop_grace: Duration,
-}
+use crate::observe::{Observer, haproxy, status};
+use crate::routes;
 
 pub struct App {
-    pub fleet: Fleet,
-    settings: watch::Sender<Arc<Settings>>,
-    is_draining: AtomicBool,
-    /// Set once the port has closed.
-    pub(crate) is_closed: watch::Sender<bool>,
-    /// A permit for each byte of the bodies that are being received.
-    pub(crate) body_room: Arc<Semaphore>,
-    pub(crate) history: History,
-    pub(crate) responses: Arc<Store>,
-    pub(crate) started_unix_seconds: u64,
-    /// The loop that accepts connections answers a knock with a pulse.
-    pub(crate) knock: Notify,
-    pub(crate) pulse: Notify,
+    pub fleet: Arc<Fleet>,
+    pub(crate) port: Arc<Port>,
+    pub(crate) observer: Arc<Observer>,
 }
 
 impl App {
     pub fn new(fleet: Fleet, settings: Settings) -> Arc<Self> {
-        Arc::new(Self {
-            fleet,
-            settings: watch::Sender::new(Arc::new(settings)),
-            is_draining: false.into(),
-            is_closed: watch::Sender::new(false),
-            body_room: Arc::new(Semaphore::new(MOST_BYTES_ARRIVING)),
-            history: History::default(),
-            responses: Arc::default(),
-            started_unix_seconds: unix_seconds(),
-            knock: Notify::new(),
-            pulse: Notify::new(),
-        })
+        let fleet = Arc::new(fleet);
+        let observer = Arc::new(Observer::new(Arc::clone(&fleet)));
+        Arc::new(Self { fleet, port: Arc::new(Port::new(settings)), observer })
     }
 
     /// Serves until `shutdown` is sent or dropped, and then until every open request has its answer.
@@ -72,42 +38,37 @@ impl App {
         Box::pin(async move {
             let mut chores: JoinSet<()> =
                 self.fleet.pools.iter().map(|pool| Arc::clone(pool).keep_time()).collect();
-            chores.spawn(History::keep(Arc::clone(&self)));
-            connections::serve(&self, listener, shutdown).await;
+            chores.spawn(History::keep(Arc::clone(&self.observer)));
+            let api = Arc::new(Api::new(Arc::clone(&self.fleet), Arc::clone(&self.port)));
+            connections::serve(&self.port, routes::new(&api, &self.observer), listener, shutdown).await;
         })
     }
 
     /// Answers HAProxy's agent checks, for ever.
     pub async fn serve_agent(self: Arc<Self>, listener: TcpListener) {
-        haproxy::serve(&self, listener).await;
+        haproxy::serve(&self.observer, listener).await;
     }
 
     pub fn apply(&self, settings: Settings) {
-        self.settings.send_replace(Arc::new(settings));
+        self.port.apply(settings);
     }
 
     /// Tells load balancers to go elsewhere. Requests that come all the same are served.
     pub fn start_draining(&self) {
-        self.is_draining.store(true, Ordering::Relaxed);
+        self.observer.start_draining();
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.observer.is_draining()
     }
 
     /// Completes only if connections are being accepted, and no queue is stuck behind its lock.
     pub async fn prove_alive(&self) {
-        let pulse = self.pulse.notified();
-        self.knock.notify_one();
-        pulse.await;
+        self.port.prove_alive().await;
         drop(self.fleet.snapshots());
     }
 
     pub fn status(&self) -> serde_json::Value {
-        status::describe(self)
-    }
-
-    pub(crate) fn settings(&self) -> Arc<Settings> {
-        Arc::clone(&self.settings.borrow())
-    }
-
-    pub fn is_draining(&self) -> bool {
-        self.is_draining.load(Ordering::Relaxed)
+        status::describe(&self.observer)
     }
 }

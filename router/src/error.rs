@@ -1,15 +1,14 @@
 //! Errors as clients see them.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use numaserve_protocol::{ErrorBody, ErrorDetail};
-
-use crate::dispatch::counters::Outcome;
-use crate::dispatch::scheduler::Refusal;
+use numaserve_protocol::{ErrorDetail, ErrorKind};
+use serde_json::json;
 
 #[derive(Debug)]
 pub(crate) struct ApiError {
@@ -29,26 +28,13 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_param(param))
     }
 
-    pub(crate) fn refused(why: Refusal, retry_after: Duration) -> Self {
-        let (code, cause) = match why {
-            Refusal::NoReplica => return Self::not_ready(),
-            Refusal::QueueFull => ("queue_full", "every replica is busy and the queue is full".into()),
-            Refusal::WouldWait(wait) => {
-                let seconds = wait.as_secs() + 1;
-                (
-                    "queue_too_long",
-                    format!("the request would wait about {seconds} s, over the server's limit"),
-                )
-            }
-            Refusal::WaitedTooLong => {
-                ("queue_timeout", "no replica came free within the server's wait limit".into())
-            }
-        };
-        Self::overloaded(code, &format!("{cause}; try again later"), retry_after)
+    /// An error whose message is the field's path and then `complaint`.
+    pub(crate) fn in_field(path: &str, complaint: impl Display) -> Self {
+        Self::invalid(path, format!("`{path}` {complaint}"))
     }
 
-    fn overloaded(code: &str, message: &str, retry_after: Duration) -> Self {
-        let detail = ErrorDetail { kind: "rate_limit_error".into(), ..ErrorDetail::server(message) };
+    pub(crate) fn overloaded(code: &str, message: &str, retry_after: Duration) -> Self {
+        let detail = ErrorDetail { kind: ErrorKind::RateLimit, ..ErrorDetail::server(message) };
         Self::new(StatusCode::TOO_MANY_REQUESTS, detail.with_code(code)).retry_after(retry_after)
     }
 
@@ -96,12 +82,8 @@ impl ApiError {
         self.detail.code.as_deref()
     }
 
-    pub(crate) fn outcome(&self) -> Outcome {
-        match self.status {
-            _ if self.retry_after_seconds.is_some() => Outcome::Refused,
-            status if status.is_client_error() => Outcome::Invalid,
-            _ => Outcome::Failed,
-        }
+    pub(crate) fn says_to_try_later(&self) -> bool {
+        self.retry_after_seconds.is_some()
     }
 }
 
@@ -111,6 +93,6 @@ impl IntoResponse for ApiError {
         let is_final = self.is_final.then_some([("x-should-retry", "false")]);
         // For a dialect whose errors have another shape.
         let detail = Extension(ErrorDetail::clone(&self.detail));
-        (self.status, retry_after, is_final, detail, Json(ErrorBody { error: *self.detail })).into_response()
+        (self.status, retry_after, is_final, detail, Json(json!({"error": self.detail}))).into_response()
     }
 }

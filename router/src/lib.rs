@@ -4,6 +4,7 @@
 
 mod api;
 mod app;
+mod caller;
 mod dispatch;
 mod error;
 mod http;
@@ -12,17 +13,11 @@ mod routes;
 #[cfg(test)]
 mod tests;
 
-pub use app::{App, Settings};
+pub use app::App;
 pub use dispatch::fleet::Fleet;
 pub use dispatch::pool::{Probe, Slot, WorkerHandle};
 pub use dispatch::replica::{Proof, Seat};
 pub use dispatch::scheduler::Limits;
+pub use http::Settings;
 pub use http::keys::{Key, Keys};
 pub use http::tls::{Tls, TlsError};
-
-#[derive(Clone)]
-struct RequestId(String);
-
-fn unix_seconds() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
-}

@@ -1,71 +1,67 @@
-//! Which handler has which path, and what every request passes first.
+//! Joins the routes of `api` and `observe`, behind what every request passes first.
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{Request, State};
+use axum::http::header::WWW_AUTHENTICATE;
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use numaserve_protocol::{CHAT_PATH, COMPLETION_PATH, ErrorDetail, REQUEST_ID_HEADER, unguessable_digits};
+use axum::{Extension, Router};
+use numaserve_protocol::{ErrorDetail, REQUEST_ID_HEADER, unguessable_digits};
 
-use crate::api::openai;
-use crate::api::{anthropic, responses};
+use crate::api::{self, Api};
+use crate::caller::RequestId;
 use crate::error::ApiError;
+use crate::http::connections::Routes;
 use crate::http::cors::Visit;
-use crate::http::keys;
-use crate::observe::{page, status};
-use crate::{App, RequestId};
+use crate::observe::{self, Observer, page};
 
-pub(crate) fn all(app: &Arc<App>) -> Router {
-    let routes = Router::new()
-        .route(CHAT_PATH, post(openai::chat_completions))
-        .route(COMPLETION_PATH, post(openai::completions))
-        .route("/v1/responses", post(responses::create))
-        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
-        .route("/v1/messages", post(anthropic::create))
-        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
-        .route("/v1/embeddings", post(openai::embeddings))
-        .route("/v1/rerank", post(openai::rerank))
-        .route("/v1/models", get(openai::models))
-        .route("/v1/models/{*id}", get(openai::model))
-        .route("/tokenize", post(openai::tokenize))
-        .route("/detokenize", post(openai::detokenize))
-        .route_layer(middleware::from_fn_with_state(Arc::clone(app), keys::authenticate))
-        .route("/openapi.json", get(openai::description))
-        .merge(page::routes())
-        .fallback(no_route);
-    with_probes(routes, app)
-}
-
-/// For connections past the limit. A server that is full is not dead, so probes are still answered.
-pub(crate) fn when_full(app: &Arc<App>) -> Router {
-    let refuse = async |State(app): State<Arc<App>>, axum::Extension(id): axum::Extension<RequestId>| {
-        let error = ApiError::too_many_connections();
-        app.fleet.without_model.turned_away(&id, None, &error);
-        error
+pub(crate) fn new(api: &Arc<Api>, observer: &Arc<Observer>) -> Routes {
+    let with_probes = |routes: Router<Arc<Api>>| {
+        routes
+            .merge(observe::probes().with_state(Arc::clone(observer)))
+            .method_not_allowed_fallback(wrong_method)
+            .layer(middleware::from_fn_with_state(Arc::clone(api), receive))
+            .layer(middleware::from_fn(api::reshape_errors))
+            .with_state(Arc::clone(api))
     };
-    with_probes(Router::new().fallback(refuse), app)
+    let all = api::routes()
+        .route_layer(middleware::from_fn_with_state(Arc::clone(api), authenticate))
+        .merge(api::description())
+        .merge(page::routes().with_state(Arc::clone(observer)))
+        .fallback(no_route);
+    // A server that is full is not dead, so probes are still answered.
+    Routes { all: with_probes(all), when_full: with_probes(Router::new().fallback(too_many_connections)) }
 }
 
-fn with_probes(routes: Router<Arc<App>>, app: &Arc<App>) -> Router {
-    routes
-        .route("/health", get(status::health))
-        .route("/ready", get(status::ready))
-        .route("/status", get(status::status))
-        .route("/metrics", get(status::metrics))
-        .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(Arc::clone(app), receive))
-        .layer(middleware::from_fn(anthropic::reshape))
-        .with_state(Arc::clone(app))
+async fn too_many_connections(State(api): State<Arc<Api>>, Extension(id): Extension<RequestId>) -> ApiError {
+    let error = ApiError::too_many_connections();
+    api.fleet.without_model.turned_away(&id, None, &error);
+    error
 }
 
-async fn receive(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+async fn authenticate(
+    State(api): State<Arc<Api>>,
+    Extension(id): Extension<RequestId>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    match api.port.settings().keys.authenticate(request.headers()) {
+        Ok(caller) => request.extensions_mut().insert(caller),
+        Err(error) => {
+            api.fleet.without_model.turned_away(&id, None, &error);
+            return ([(WWW_AUTHENTICATE, "Bearer")], error).into_response();
+        }
+    };
+    next.run(request).await
+}
+
+async fn receive(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
     // A stored response is named by it, and clients may share a key.
     let id = RequestId(unguessable_digits());
     let header = HeaderValue::from_str(&id.0).expect("hexadecimal is a valid header");
-    let visit = Visit::of(&request, &app.settings());
+    let visit = Visit::of(&request, &api.port.settings());
     let mut response = match visit {
         Ok(Visit::Preflight { .. }) => StatusCode::NO_CONTENT.into_response(),
         Ok(_) => {
@@ -73,7 +69,7 @@ async fn receive(State(app): State<Arc<App>>, mut request: Request, next: Next) 
             next.run(request).await
         }
         Err(error) => {
-            app.fleet.without_model.turned_away(&id, None, &error);
+            api.fleet.without_model.turned_away(&id, None, &error);
             return ([(REQUEST_ID_HEADER, header)], error).into_response();
         }
     };

@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
 use std::time::Duration;
 
-use numaserve_protocol::{COMPLETION_PATH, KernelChoice};
+use numaserve_protocol::KernelChoice;
+use numaserve_protocol::runtime::COMPLETION_PATH;
 use serde_json::Value;
 use ureq::Agent;
 

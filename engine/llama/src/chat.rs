@@ -91,6 +91,11 @@ impl Drop for ChatTemplate {
 
 pub struct ReplyParser(NonNull<c_void>);
 
+// SAFETY: the parser owns its data and is tied to no thread.
+unsafe impl Send for ReplyParser {}
+// SAFETY: parsing takes it as `const`, and keeps its state in a context of its own.
+unsafe impl Sync for ReplyParser {}
+
 impl ReplyParser {
     /// `mapper` says how a parse tree becomes a message, and comes from [`ChatTemplate::apply`].
     pub fn new(mapper: i32, parser: &str) -> Result<Self, LlamaError> {

@@ -1,31 +1,35 @@
 //! What passes between the router, the supervisor and a worker.
 //!
-//! A worker speaks HTTP on a private Unix socket. Generation is a streamed OpenAI request, which any
-//! runtime can answer. The other paths are answered even while it generates.
+//! A [`Request`] becomes [`Prepared`], whose [`Job`] a worker answers with [`Event`]s. A worker speaks HTTP on a
+//! private Unix socket, and answers its other paths even while it runs a job.
 
 #![forbid(unsafe_code)]
 
 mod chat;
 mod engine;
+mod error;
+mod event;
+mod job;
 mod launch;
 pub mod measure;
-mod reply;
 mod request;
 pub mod runtime;
 
 pub use chat::*;
 pub use engine::*;
+pub use error::*;
+pub use event::*;
+pub use job::*;
 pub use launch::*;
-pub use reply::*;
 pub use request::*;
 
-pub const CHAT_PATH: &str = "/v1/chat/completions";
-pub const COMPLETION_PATH: &str = "/v1/completions";
-/// Takes a [`Generation`], and answers with [`Prepared`] or with the error that it would get.
+/// Takes a [`Preparation`], and answers with [`Prepared`], or with status 400 and an [`ErrorDetail`].
 pub const PREPARE_PATH: &str = "/prepare";
+/// Takes an [`Assignment`], and answers with a stream of [`Event`]s.
+pub const RUN_PATH: &str = "/run";
 /// Takes a [`Conversion`], and answers as the public route does.
 pub const CONVERT_PATH: &str = "/convert";
-/// Stops the generation that [`REQUEST_ID_HEADER`] names. The end of its stream is the acknowledgement.
+/// Stops the job that [`REQUEST_ID_HEADER`] names. Its [`End`] is the acknowledgement.
 pub const CANCEL_PATH: &str = "/cancel";
 /// Answers with [`Progress`].
 pub const PROGRESS_PATH: &str = "/progress";
@@ -41,8 +45,6 @@ pub const MOST_REQUEST_BYTES: usize = 16 << 20;
 pub const MOST_IMAGE_PIXELS: u64 = 4096 * 4096;
 /// One image is read while another is computed, and each takes 12 bytes a pixel to decode, turn and copy.
 pub const IMAGE_DECODING_BYTES: u64 = 2 * 12 * MOST_IMAGE_PIXELS;
-/// The last event of a stream. The worker has stopped computing before it sends this.
-pub const END_OF_STREAM: &str = "[DONE]";
 
 /// 32 hexadecimal digits from the kernel. The generator behind the ids that clients see could be worked out from them.
 pub fn unguessable_digits() -> String {

@@ -1,34 +1,66 @@
-//! A validated request, in the shape that OpenAI-compatible runtimes read.
+//! A client's request once it is known to be valid, whichever dialect it came in.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ChatOptions, Message};
+use crate::chat::{ChatOptions, Message};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Chat(Box<Chat>, Generation),
+    Complete(Text, Generation),
+    /// Answered with a vector for each text.
+    Embed(Vec<Text>),
+    /// Answered with a vector of one score for each document.
+    Rerank {
+        query: String,
+        documents: Vec<String>,
+    },
+}
+
+impl Request {
+    pub fn generation(&self) -> Option<&Generation> {
+        match self {
+            Self::Chat(_, generation) | Self::Complete(_, generation) => Some(generation),
+            Self::Embed(_) | Self::Rerank { .. } => None,
+        }
+    }
+
+    pub fn chat(&self) -> Option<&Chat> {
+        if let Self::Chat(chat, _) = self { Some(chat) } else { None }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub options: ChatOptions,
+    pub images: Images,
+}
+
+/// How to write the answers to a chat or a raw prompt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
-    #[serde(flatten)]
-    pub prompt: Prompt,
-    #[serde(flatten)]
     pub sampling: Sampling,
-    #[serde(flatten)]
-    pub chat: ChatOptions,
-    /// How many answers to give, if not one.
-    pub n: Option<usize>,
+    pub answers: usize,
     /// With it, each token comes with its log-probability and this many of the likeliest.
     pub top_logprobs: Option<usize>,
     /// The end of the context is always a limit too.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub max_tokens: Option<usize>,
     pub stop: Vec<String>,
-    /// The prompt as [`crate::Prepared`] gave it, so that generating never waits behind others' prompts.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tokenized: Option<TokenizedPrompt>,
-    /// Only requests of one scope reuse each other's prompts.
-    pub cache_scope: String,
-    #[serde(default)]
-    pub images: Images,
+}
+
+impl Default for Generation {
+    fn default() -> Self {
+        Self {
+            sampling: Sampling::default(),
+            answers: 1,
+            top_logprobs: None,
+            max_tokens: None,
+            stop: Vec::new(),
+        }
+    }
 }
 
 /// The images of a chat. Each one's [place](Self::place) stands in a message's content.
@@ -63,46 +95,6 @@ impl Images {
     }
 }
 
-impl Generation {
-    /// With every option left out.
-    pub fn of(prompt: Prompt) -> Self {
-        Self {
-            prompt,
-            sampling: Sampling::default(),
-            chat: ChatOptions::default(),
-            n: None,
-            top_logprobs: None,
-            max_tokens: None,
-            stop: Vec::new(),
-            tokenized: None,
-            cache_scope: String::new(),
-            images: Images::default(),
-        }
-    }
-
-    pub fn choices(&self) -> usize {
-        self.n.unwrap_or(1)
-    }
-
-    /// How many tokens each answer may have.
-    pub fn most_output(&self, prompt: &TokenizedPrompt, context: usize) -> usize {
-        self.max_tokens.unwrap_or(usize::MAX).min(context.saturating_sub(prompt.tokens.len()))
-    }
-}
-
-/// With the lengths at which later prompts are likely to depart from this one.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct TokenizedPrompt {
-    /// Each position that an image takes holds the complement of its index, which is below zero.
-    pub tokens: Vec<i32>,
-    /// Where other conversations will: after the system prompt. Zero if there is none.
-    pub opening: usize,
-    /// Where this conversation's next turn may. For an encoder, where each input ends.
-    pub turns: Vec<usize>,
-    /// How an encoder's inputs were read, if they were ids.
-    pub token_ids: Option<TokenIds>,
-}
-
 /// Whose vocabulary a client's token ids are in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TokenIds {
@@ -121,21 +113,6 @@ impl TokenIds {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Prompt {
-    #[serde(rename = "messages")]
-    Chat(Vec<Message>),
-    #[serde(rename = "prompt")]
-    Raw(Text),
-    /// Answered with a vector for each.
-    #[serde(rename = "input")]
-    Embed(Vec<Text>),
-    /// Answered with a vector of one score for each document.
-    #[serde(rename = "rerank")]
-    Rerank { query: String, documents: Vec<String> },
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged)]
 pub enum Text {
     String(String),
     Tokens(Vec<i32>),
@@ -147,7 +124,7 @@ pub enum Conversion {
     Detokenize { tokens: Vec<i32> },
 }
 
-/// What is absent comes from the model's file, or else is llama.cpp's default.
+/// What is absent comes from the model's file, or else is llama.cpp's default. The names are those of its server.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sampling {
@@ -169,26 +146,4 @@ pub struct Sampling {
     /// By token id, in decimal.
     pub logit_bias: BTreeMap<String, f32>,
     pub ignore_eos: bool,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_generation_is_an_openai_request_on_the_wire() {
-        let generation = Generation {
-            sampling: Sampling {
-                temperature: Some(0.5),
-                logit_bias: [("7".into(), 2.0)].into(),
-                ..Sampling::default()
-            },
-            stop: vec!["\n".into()],
-            ..Generation::of(Prompt::Chat(vec![Message::new(crate::Role::User, "hi")]))
-        };
-        let wire = serde_json::to_value(&generation).unwrap();
-        assert_eq!(wire["messages"], serde_json::json!([{"role": "user", "content": "hi"}]));
-        assert_eq!((wire["temperature"].as_f64(), wire.get("top_p")), (Some(0.5), None));
-        assert_eq!(serde_json::from_value::<Generation>(wire).unwrap(), generation);
-    }
 }

@@ -5,6 +5,9 @@ use std::process::Command;
 
 use crate::Threads;
 
+pub const CHAT_PATH: &str = "/v1/chat/completions";
+pub const COMPLETION_PATH: &str = "/v1/completions";
+
 const REQUIRED_FLAGS: [&str; 5] = ["--model", "--host", "--port", "--threads", "--ctx-size"];
 
 pub struct Help(String);

@@ -3,51 +3,34 @@
 use std::time::Instant;
 
 use numaserve_llama::{DecodeError, Encoder};
-use numaserve_protocol::{Chunk, ChunkChoice, ErrorDetail, FinishReason, Prompt, Timings, Usage};
+use numaserve_protocol::{End, Output, Summary, Timings, Usage};
 
-use crate::generate::Job;
+use crate::job::{Failure, Running, outcome};
+use crate::prepare::EncoderJob;
 
-pub(crate) fn run(encoder: &mut Encoder, job: Job) {
-    match encode(encoder, &job) {
-        Ok(()) | Err(DecodeError::Cancelled) => {}
-        Err(error) => {
-            job.send(Chunk { error: Some(ErrorDetail::server(error.to_string())), ..Chunk::default() })
-        }
-    }
+pub(crate) fn run(encoder: &mut Encoder, job: &EncoderJob, running: &Running) -> End {
+    End { outcome: outcome(encode(encoder, job, running)), cache: None }
 }
 
-fn encode(encoder: &mut Encoder, job: &Job) -> Result<(), DecodeError> {
-    let (prompt, started, mut start) = (&job.prompt, Instant::now(), 0);
-    for &end in &prompt.turns {
-        let input = &prompt.tokens[std::mem::replace(&mut start, end)..end];
-        let vector = match job.request.prompt {
-            Prompt::Rerank { .. } => encoder.encode(input, prompt.opening, &job.cancel)?.to_vec(),
-            _ => of_unit_length(encoder.encode(input, input.len(), &job.cancel)?),
+fn encode(encoder: &mut Encoder, job: &EncoderJob, running: &Running) -> Result<Summary, Failure> {
+    let (started, cancel) = (Instant::now(), &running.cancel);
+    for input in job.inputs() {
+        let (values, token_ids) = match *job {
+            EncoderJob::Embed { token_ids, .. } => {
+                (of_unit_length(encoder.encode(input, input.len(), cancel)?), token_ids)
+            }
+            EncoderJob::Rerank { query_tokens, .. } => {
+                (encoder.encode(input, query_tokens, cancel)?.to_vec(), None)
+            }
         };
-        if !vector.iter().all(|value| value.is_finite()) {
-            return Err(DecodeError::NotFinite);
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(DecodeError::NotFinite.into());
         }
-        job.send(Chunk {
-            choices: vec![ChunkChoice {
-                vector: Some(vector),
-                token_ids: prompt.token_ids,
-                ..ChunkChoice::default()
-            }],
-            ..Chunk::default()
-        });
+        running.send(Output::Vector { values, token_ids });
     }
-    let tokens = prompt.tokens.len();
-    job.send(Chunk {
-        choices: vec![ChunkChoice { finish_reason: Some(FinishReason::Stop), ..ChunkChoice::default() }],
-        usage: Some(Usage { prompt_tokens: tokens, total_tokens: tokens, ..Usage::default() }),
-        timings: Some(Timings {
-            prompt_n: tokens,
-            prompt_ms: started.elapsed().as_secs_f64() * 1e3,
-            ..Timings::default()
-        }),
-        ..Chunk::default()
-    });
-    Ok(())
+    let (prompt_tokens, prompt_ms) = (job.tokens(), started.elapsed().as_secs_f64() * 1e3);
+    let timings = Some(Timings { prompt_n: prompt_tokens, prompt_ms, ..Timings::default() });
+    Ok(Summary { usage: Usage { prompt_tokens, ..Usage::default() }, timings, invalid_calls: 0 })
 }
 
 fn of_unit_length(vector: &[f32]) -> Vec<f32> {

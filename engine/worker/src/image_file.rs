@@ -6,15 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
 use numaserve_protocol::{ErrorDetail, MOST_IMAGE_PIXELS};
 
+use crate::prompt::image_refused as refused;
+
 const MOST_SIDE: u32 = 8192;
 /// A projector would scale a thinner image to nothing.
 const MOST_ELONGATION: u32 = 200;
-
-pub(crate) fn refused(index: usize, problem: impl std::fmt::Display) -> ErrorDetail {
-    ErrorDetail::invalid(format!("image {} {problem}", index + 1))
-        .with_param("messages")
-        .with_code("invalid_image")
-}
 
 /// Upright, and over white where it is transparent.
 pub(crate) fn decode(index: usize, file: &str) -> Result<RgbImage, ErrorDetail> {

@@ -2,19 +2,23 @@
 
 use std::fs::File;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, mpsc};
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_kernels::Kernels;
 use numaserve_llama::{ContextSettings, Encoder, Extent, Purpose};
 use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 
+use crate::cache::{Catalog, Identity, PromptCache};
 use crate::chat::ChatFormat;
 use crate::generate::Generator;
+use crate::models::Models;
+use crate::prepare::Preparer;
 use crate::prompt::PromptReader;
+use crate::sequence::Sequence;
 use crate::start::{StartError, context_settings, report};
-use crate::{Catalog, Identity, Models, PromptCache, Sequence, api, encode, external};
+use crate::{api, encode, external};
 
 /// Loads the model, prints a [`numaserve_protocol::StartReport`], and serves until the process is killed.
 pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
@@ -55,11 +59,11 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let unfit_projector =
         projector.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string);
     let projector = projector.and_then(Result::ok).map(Arc::new);
-    let mut reader = PromptReader::new(Arc::clone(model), Arc::clone(&format), context);
-    (reader.projector, reader.defaults) = (projector.clone(), spec.defaults);
-    let (jobs, next_job) = mpsc::channel();
+    let reader = PromptReader::new(Arc::clone(model), Arc::clone(&format), context);
+    let for_reading = projector.clone().ok_or("this model has no `projector` that fits it");
+    let preparer = Preparer::new(reader, Arc::clone(&catalog), spec.defaults, for_reading);
     let steps = Box::new(numaserve_llama::steps_computed);
-    api::start(&spec.socket, reader, Arc::clone(&catalog), steps, jobs).map_err(StartError::Socket)?;
+    let jobs = api::start(&spec.socket, preparer, Preparer::prepare, steps).map_err(StartError::Socket)?;
 
     let (settings, kernels) =
         (context_settings(context, &spec.threads), model.kernels().map_or("off", Kernels::name).into());
@@ -77,7 +81,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
             sees: false,
             unfit_projector,
         }));
-        next_job.into_iter().for_each(|job| encode::run(&mut encoder, job));
+        jobs.serve(|job, running| encode::run(&mut encoder, &job, running));
         return Ok(());
     }
     let batch_tokens = spec.batch_tokens;
@@ -102,7 +106,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         sees,
         unfit_projector,
     }));
-    next_job.into_iter().for_each(|job| generator.run(job));
+    jobs.serve(|job, running| generator.run(&job, running));
     Ok(())
 }
 

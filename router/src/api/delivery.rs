@@ -1,105 +1,106 @@
-//! Sends a request's outputs as one object, or as a stream of named events.
+//! Sends a request's output to its client, whole or as a stream, in the words of any dialect.
 
-use axum::Json;
-use axum::response::sse::Event;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde_json::Value;
+use numaserve_protocol::{Output, Summary};
 
-use super::blocks::{Answer, Change};
 use super::field_names::FieldNames;
-use crate::api::streaming::{self, REPLICA_HEADER};
-use crate::dispatch::run::{Finish, Output, Outputs};
+use crate::dispatch::run::{Update, Updates};
 use crate::error::ApiError;
 
-/// How a dialect words an answer. An event is named by its `type`.
-pub(super) trait BlockWriter: Send + 'static {
-    fn opening(&mut self, answer: &Answer) -> Vec<Value>;
-    fn change(&mut self, answer: &Answer, index: usize, change: Change) -> Vec<Value>;
-    /// Called once, for a stream too.
-    fn whole(&mut self, answer: &Answer, finish: &Finish) -> Value;
-    fn closing(&mut self, whole: Value) -> Vec<Value>;
-    fn failure(&mut self, answer: &Answer, error: &ApiError) -> Vec<Value>;
+const REPLICA_HEADER: &str = "x-numaserve-replica";
+/// Well inside the 60 s that proxies allow a silent connection.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// What a reply says of itself.
+pub(super) struct Head {
+    pub request_id: String,
+    /// Once the request has a replica, the model that really answers.
+    pub model: String,
 }
 
-pub(super) struct Reply<V> {
-    writer: V,
-    answer: Answer,
-    origins: FieldNames,
+pub(super) trait WholeReply {
+    fn add(&mut self, output: Output);
+    fn finish(self, head: &Head, summary: &Summary) -> Response;
 }
 
-impl<V: BlockWriter> Reply<V> {
-    pub(super) fn new(writer: V, request_id: &str, model: &str, origins: FieldNames) -> Self {
-        Self { writer, answer: Answer::new(request_id, model), origins }
+pub(super) trait StreamedReply: Send + 'static {
+    type Event: Send;
+
+    fn opening(&mut self, head: &Head) -> Vec<Self::Event>;
+    fn events(&mut self, head: &Head, output: Output) -> Vec<Self::Event>;
+    fn closing(&mut self, head: &Head, ended: Result<Summary, ApiError>) -> Vec<Self::Event>;
+    fn frame(event: Self::Event) -> sse::Event;
+}
+
+/// Dropping it cancels the request.
+pub(super) struct Delivery {
+    updates: Updates,
+    head: Head,
+    names: FieldNames,
+    replica: Option<usize>,
+}
+
+enum Step {
+    Output(Output),
+    Ended(Result<Summary, ApiError>),
+}
+
+impl Delivery {
+    pub(super) fn new(updates: Updates, head: Head, names: FieldNames) -> Self {
+        Self { updates, head, names, replica: None }
     }
 
-    pub(super) async fn whole(mut self, mut outputs: Outputs) -> Response {
-        let mut header = None;
+    pub(super) async fn whole(mut self, mut reply: impl WholeReply) -> Response {
         let ended = loop {
-            match outputs.recv().await {
-                Some(Output::Started { replica, model }) => header = Some(self.start(replica, model)),
-                Some(Output::Piece(piece)) => drop(self.answer.add(*piece)),
-                Some(Output::Ended(ended)) => break ended,
-                None => break Err(ApiError::worker_failed()),
+            match self.next().await {
+                None => {}
+                Some(Step::Output(output)) => reply.add(output),
+                Some(Step::Ended(ended)) => break ended,
             }
         };
-        let body = ended.map(|finish| {
-            self.answer.end(finish.reason);
-            Json(self.writer.whole(&self.answer, &finish))
+        (self.header(), ended.map(|summary| reply.finish(&self.head, &summary))).into_response()
+    }
+
+    pub(super) async fn streamed<R: StreamedReply>(mut self, mut reply: R) -> Response {
+        // Headers commit to status 200, so they wait for a replica for as long as a proxy safely can.
+        if let Ok(Some(Step::Ended(Err(error)))) = tokio::time::timeout(KEEP_ALIVE, self.next()).await {
+            return error.into_response();
+        }
+        let (header, opening) = (self.header(), reply.opening(&self.head));
+        let rest = stream::unfold(Some((self, reply)), |state| async {
+            let (mut delivery, mut reply) = state?;
+            let events = match delivery.next().await {
+                None => Vec::new(),
+                Some(Step::Output(output)) => reply.events(&delivery.head, output),
+                Some(Step::Ended(ended)) => return Some((reply.closing(&delivery.head, ended), None)),
+            };
+            Some((events, Some((delivery, reply))))
         });
-        (header, body.map_err(|error| self.origins.reword(error))).into_response()
+        let events = stream::iter(opening).chain(rest.flat_map(stream::iter));
+        let events = Sse::new(events.map(|event| Ok::<_, Infallible>(R::frame(event))));
+        let events = events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE));
+        (header, [("x-accel-buffering", "no")], events).into_response()
     }
 
-    pub(super) async fn streamed(mut self, mut outputs: Outputs) -> Result<Response, ApiError> {
-        let started = streaming::wait_for_replica(&mut outputs).await;
-        let started = started.map_err(|error| self.origins.reword(error))?;
-        let header = started.map(|(replica, model)| self.start(replica, model));
-        let opening = stream::iter(self.opening());
-        let rest = stream::poll_fn(move |context| outputs.poll_recv(context))
-            .flat_map(move |output| stream::iter(self.events(output)));
-        let named = |event: Value| {
-            Event::default()
-                .event(event["type"].as_str().expect("an event has a type"))
-                .data(event.to_string())
-        };
-        Ok((header, streaming::respond(opening.chain(rest).map(named))).into_response())
-    }
-
-    /// Names the model that really answers, and gives the header that names its replica.
-    fn start(&mut self, replica: usize, model: Box<str>) -> [(&'static str, usize); 1] {
-        self.answer.model = model.into();
-        [(REPLICA_HEADER, replica)]
-    }
-
-    pub(super) fn opening(&mut self) -> Vec<Value> {
-        self.writer.opening(&self.answer)
-    }
-
-    pub(super) fn events(&mut self, output: Output) -> Vec<Value> {
-        match output {
-            Output::Started { replica, model } => {
-                self.start(replica, model);
-                Vec::new()
+    /// `None` when the request has been given a replica, which comes before any output.
+    async fn next(&mut self) -> Option<Step> {
+        match self.updates.recv().await.unwrap_or_else(|| Update::Ended(Err(ApiError::worker_failed()))) {
+            Update::Started { replica, model } => {
+                (self.replica, self.head.model) = (Some(replica), model.into());
+                None
             }
-            Output::Piece(piece) => {
-                let changes = self.answer.add(*piece);
-                self.describe(changes)
-            }
-            Output::Ended(Ok(finish)) => {
-                let changes = self.answer.end(finish.reason);
-                let mut events = self.describe(changes);
-                let whole = self.writer.whole(&self.answer, &finish);
-                events.extend(self.writer.closing(whole));
-                events
-            }
-            Output::Ended(Err(error)) => self.writer.failure(&self.answer, &self.origins.reword(error)),
+            Update::Output(output) => Some(Step::Output(*output)),
+            Update::Ended(Ok(summary)) => Some(Step::Ended(Ok(*summary))),
+            Update::Ended(Err(error)) => Some(Step::Ended(Err(self.names.reword(error)))),
         }
     }
 
-    fn describe(&mut self, changes: Vec<(usize, Change)>) -> Vec<Value> {
-        changes
-            .into_iter()
-            .flat_map(|(index, change)| self.writer.change(&self.answer, index, change))
-            .collect()
+    fn header(&self) -> Option<[(&'static str, usize); 1]> {
+        self.replica.map(|replica| [(REPLICA_HEADER, replica)])
     }
 }

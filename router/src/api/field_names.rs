@@ -1,4 +1,4 @@
-//! Makes an error name the field that the client sent, and not the chat field that it became.
+//! A worker names a field as a chat completion does. This puts the client's own name for it into the error.
 
 use std::collections::HashMap;
 
@@ -11,9 +11,7 @@ pub(super) struct FieldNames(HashMap<String, String>);
 impl FieldNames {
     /// It holds for all that is inside `chat_path` too, unless that has its own.
     pub(super) fn note(&mut self, chat_path: impl Into<String>, origin: &str) {
-        if !origin.is_empty() {
-            self.0.insert(chat_path.into(), origin.into());
-        }
+        self.0.insert(chat_path.into(), origin.into());
     }
 
     pub(super) fn reword(&self, mut error: ApiError) -> ApiError {

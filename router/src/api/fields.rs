@@ -14,14 +14,14 @@ use super::hazards::hazard_in;
 use crate::error::ApiError;
 
 /// `null` counts as absent.
-pub(crate) struct Fields<'a> {
+pub(super) struct Fields<'a> {
     /// What comes before a field's name in an error, such as `messages[2].`
     prefix: String,
     values: BTreeMap<String, &'a RawValue>,
 }
 
 impl<'a> Fields<'a> {
-    pub(crate) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
+    pub(super) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         if let Some(problem) = hazard_in(body) {
             let detail =
@@ -35,22 +35,22 @@ impl<'a> Fields<'a> {
         Ok(Self { prefix: String::new(), values })
     }
 
-    pub(crate) fn path(&self, name: &str) -> String {
+    pub(super) fn path(&self, name: &str) -> String {
         format!("{}{}", self.prefix, shortened(name))
     }
 
     /// The path of this object.
-    pub(crate) fn here(&self) -> String {
+    pub(super) fn here(&self) -> String {
         self.prefix.trim_end_matches('.').into()
     }
 
     /// An error whose message is the field's path and then `complaint`.
-    pub(crate) fn invalid(&self, name: &str, complaint: impl Display) -> ApiError {
-        ApiError::invalid(&self.path(name), format!("`{}` {complaint}", self.path(name)))
+    pub(super) fn invalid(&self, name: &str, complaint: impl Display) -> ApiError {
+        ApiError::in_field(&self.path(name), complaint)
     }
 
     /// `expected` completes the sentence "it must be".
-    pub(crate) fn take<T: Deserialize<'a>>(
+    pub(super) fn take<T: Deserialize<'a>>(
         &mut self,
         name: &str,
         expected: &str,
@@ -61,17 +61,22 @@ impl<'a> Fields<'a> {
         })
     }
 
-    pub(crate) fn require<T: Deserialize<'a>>(&mut self, name: &str, expected: &str) -> Result<T, ApiError> {
-        self.take(name, expected)?
-            .ok_or_else(|| self.invalid(name, format_args!("is missing: give {expected}")))
+    pub(super) fn require<T: Deserialize<'a>>(&mut self, name: &str, expected: &str) -> Result<T, ApiError> {
+        let read = self.take(name, expected)?;
+        self.present(name, expected, read)
     }
 
-    pub(crate) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
+    /// Refuses what was read of `name` if it was absent.
+    pub(super) fn present<T>(&self, name: &str, expected: &str, read: Option<T>) -> Result<T, ApiError> {
+        read.ok_or_else(|| self.invalid(name, format_args!("is missing: give {expected}")))
+    }
+
+    pub(super) fn flag(&mut self, name: &str) -> Result<bool, ApiError> {
         Ok(self.take(name, "true or false")?.unwrap_or(false))
     }
 
     /// Reads an object, and refuses what `read` leaves of it.
-    pub(crate) fn object<T>(
+    pub(super) fn object<T>(
         &mut self,
         name: &str,
         read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
@@ -80,7 +85,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Likewise for each object in a list.
-    pub(crate) fn list<T>(
+    pub(super) fn list<T>(
         &mut self,
         name: &str,
         lengths: RangeInclusive<usize>,
@@ -102,27 +107,27 @@ impl<'a> Fields<'a> {
         value: &'a RawValue,
         read: impl FnOnce(&mut Fields) -> Result<T, ApiError>,
     ) -> Result<T, ApiError> {
-        let values = serde_json::from_str(value.get())
-            .map_err(|_| ApiError::invalid(path, format!("`{path}` must be an object")))?;
+        let values =
+            serde_json::from_str(value.get()).map_err(|_| ApiError::in_field(path, "must be an object"))?;
         let mut fields = Self { prefix: format!("{path}."), values };
         read(&mut fields).and_then(|read| fields.finish().map(|()| read))
     }
 
-    pub(crate) fn is_list(&self, name: &str) -> bool {
+    pub(super) fn is_list(&self, name: &str) -> bool {
         self.text(name).starts_with('[')
     }
 
-    pub(crate) fn is_object(&self, name: &str) -> bool {
+    pub(super) fn is_object(&self, name: &str) -> bool {
         self.text(name).starts_with('{')
     }
 
     /// A field's JSON, which stays to be taken.
-    pub(crate) fn text(&self, name: &str) -> &str {
+    pub(super) fn text(&self, name: &str) -> &str {
         self.values.get(name).map_or("null", |value| value.get())
     }
 
     /// For a field that takes many times its size once it is parsed.
-    pub(crate) fn limit_bytes(&self, name: &str, most: usize) -> Result<(), ApiError> {
+    pub(super) fn limit_bytes(&self, name: &str, most: usize) -> Result<(), ApiError> {
         match self.text(name).len() {
             bytes if bytes > most => {
                 Err(self.invalid(name, format_args!("has {bytes} bytes, over the limit of {most}")))
@@ -131,7 +136,7 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub(crate) fn number<T: Deserialize<'a> + PartialOrd + Display>(
+    pub(super) fn number<T: Deserialize<'a> + PartialOrd + Display>(
         &mut self,
         name: &str,
         range: RangeInclusive<T>,
@@ -146,12 +151,12 @@ impl<'a> Fields<'a> {
     }
 
     /// Accepts fields that cannot change the answer.
-    pub(crate) fn ignore(&mut self, names: &[&str]) {
+    pub(super) fn ignore(&mut self, names: &[&str]) {
         self.values.retain(|name, _| !names.contains(&name.as_str()));
     }
 
     /// Accepts a field that we cannot honour, if it has a value that asks for nothing.
-    pub(crate) fn ignore_if(&mut self, name: &str, neutral: &str) {
+    pub(super) fn ignore_if(&mut self, name: &str, neutral: &str) {
         let compact = |value: &RawValue| {
             let is_text = value.get().starts_with('"');
             value.get().bytes().filter(|byte| is_text || !byte.is_ascii_whitespace()).eq(neutral.bytes())
@@ -162,7 +167,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Refuses a field that we cannot honour, if it is still there.
-    pub(crate) fn refuse(&self, name: &str, complaint: &str) -> Result<(), ApiError> {
+    pub(super) fn refuse(&self, name: &str, complaint: &str) -> Result<(), ApiError> {
         if self.text(name) == "null" {
             return Ok(());
         }
@@ -172,7 +177,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Refuses whatever is left: an answer that ignored it would look right and not be.
-    pub(crate) fn finish(&self) -> Result<(), ApiError> {
+    pub(super) fn finish(&self) -> Result<(), ApiError> {
         self.values
             .keys()
             .try_for_each(|name| self.refuse(name, "is not supported by this server; leave it out"))
@@ -180,7 +185,7 @@ impl<'a> Fields<'a> {
 }
 
 /// A client's text, cut to a length that suits a message.
-pub(crate) fn shortened(text: &str) -> Cow<'_, str> {
+pub(super) fn shortened(text: &str) -> Cow<'_, str> {
     match text.char_indices().nth(120) {
         Some((end, _)) => format!("{}...", &text[..end]).into(),
         None => text.into(),

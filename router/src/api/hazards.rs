@@ -7,7 +7,7 @@ const RESERVED_KEY: &str = "$serde_json::private::RawValue";
 const ESCAPE_BYTES: usize = r"\u0000".len();
 
 /// Takes any text, JSON or not.
-pub(crate) fn hazard_in(json: &[u8]) -> Option<String> {
+pub(super) fn hazard_in(json: &[u8]) -> Option<String> {
     if is_nested_too_deep(json) {
         Some(format!("it is nested deeper than the limit of {MOST_NESTING} levels"))
     } else {

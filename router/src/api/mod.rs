@@ -1,67 +1,69 @@
-//! Other APIs than chat completions. Each request is rewritten as a chat request, and validated as one.
+//! The APIs that clients speak, with a folder for each dialect.
+//!
+//! A dialect reads its own format into a `Request`, and writes a worker's output in its own format. It builds on the
+//! files beside this one and on `dispatch`, and never on another dialect.
 
-pub(crate) mod anthropic;
+mod anthropic;
+mod block_reply;
 mod blocks;
+mod chat;
 mod delivery;
 mod field_names;
 mod fields;
+mod generation;
 mod hazards;
+mod intake;
 mod opaque_reasoning;
-pub(crate) mod openai;
-pub(crate) mod responses;
-mod streaming;
+mod openai;
+mod responses;
 #[cfg(test)]
 mod testing;
-mod translation;
-mod turn;
 
 use std::sync::Arc;
 
-use axum::response::Response;
+use axum::Router;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::{get, post};
 
-use crate::api::openai::find_model;
-use crate::dispatch::pool::Pool;
-use crate::dispatch::run::{self, Submission};
-use crate::error::ApiError;
-use crate::http::body::Body;
-use crate::http::keys::Caller;
-use crate::{App, RequestId};
-use delivery::{BlockWriter, Reply};
-use translation::Translated;
+use crate::dispatch::fleet::Fleet;
+use crate::http::Port;
+pub(crate) use anthropic::reshape_errors;
 
-/// A valid request for a model that is served.
-struct Accepted<'a> {
-    app: &'a App,
-    pool: &'a Arc<Pool>,
-    id: RequestId,
-    caller: Caller,
-    request: Translated,
+pub(crate) struct Api {
+    pub fleet: Arc<Fleet>,
+    pub port: Arc<Port>,
+    responses: Arc<responses::Store>,
+    started_unix_seconds: u64,
 }
 
-impl<'a> Accepted<'a> {
-    /// Counts and logs a refusal.
-    fn read<T>(
-        app: &'a App,
-        id: RequestId,
-        caller: Caller,
-        body: Body,
-        translate: impl FnOnce(&[u8]) -> Result<(Translated, T), ApiError>,
-    ) -> Result<(Self, T), ApiError> {
-        let (pool, (request, rest)) = body
-            .0
-            .and_then(|body| translate(&body.bytes))
-            .and_then(|read| Ok((find_model(app, read.0.model.as_deref())?, read)))
-            .inspect_err(|error| {
-                app.fleet.without_model.turned_away(&id, caller.key_name.as_deref(), error)
-            })?;
-        Ok((Self { app, pool, id, caller, request }, rest))
+impl Api {
+    pub(crate) fn new(fleet: Arc<Fleet>, port: Arc<Port>) -> Self {
+        Self { fleet, port, responses: Arc::default(), started_unix_seconds: unix_seconds() }
     }
+}
 
-    async fn answer(self, writer: impl BlockWriter) -> Result<Response, ApiError> {
-        let Self { app, pool, id, caller, request } = self;
-        let reply = Reply::new(writer, &id.0, pool.model().id(), request.origins);
-        let submission = Submission { id, caller, request: request.generation, bytes: request.bytes };
-        let outputs = run::submit(pool, app.settings().stop_grace, submission);
-        if request.is_streamed { reply.streamed(outputs).await } else { Ok(reply.whole(outputs).await) }
-    }
+/// Their handlers expect a `RequestId` and a `Caller` among the request's extensions.
+pub(crate) fn routes() -> Router<Arc<Api>> {
+    Router::new()
+        .route("/v1/chat/completions", post(openai::chat_completions))
+        .route("/v1/completions", post(openai::completions))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/embeddings", post(openai::embeddings))
+        .route("/v1/rerank", post(openai::rerank))
+        .route("/v1/models", get(openai::models))
+        .route("/v1/models/{*id}", get(openai::model))
+        .route("/tokenize", post(openai::tokenize))
+        .route("/detokenize", post(openai::detokenize))
+}
+
+pub(crate) fn description() -> Router<Arc<Api>> {
+    let file = async || ([(CONTENT_TYPE, "application/json")], include_str!("../../openapi.json"));
+    Router::new().route("/openapi.json", get(file))
+}
+
+fn unix_seconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs())
 }

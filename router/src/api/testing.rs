@@ -1,16 +1,14 @@
 //! What the dialects' tests share.
 
-use numaserve_protocol::{FinishReason, Generation, PromptDetails, Usage};
-use serde_json::{Value, json};
+use numaserve_protocol::{Finish, FinishReason, Output, Piece, Request, Summary, Usage};
+use serde_json::Value;
 
-use super::delivery::{BlockWriter, Reply};
-use super::field_names::FieldNames;
-use crate::api::openai::validate_chat;
-use crate::dispatch::run::{Finish, Output};
+use super::block_reply::{BlockReply, BlockWriter};
+use super::delivery::{Head, StreamedReply};
 use crate::error::ApiError;
 
-pub(super) fn chat(request: Value) -> Generation {
-    validate_chat(request.to_string().as_bytes()).unwrap().1
+pub(super) fn chat(request: Value) -> Request {
+    super::openai::chat_request(request.to_string().as_bytes())
 }
 
 pub(super) fn body(mut base: Value, more: Value) -> Vec<u8> {
@@ -23,38 +21,34 @@ pub(super) fn assert_names(error: &ApiError, param: &str) {
     assert!(error.detail.message.starts_with(&format!("`{param}`")), "{}", error.detail.message);
 }
 
-/// Reasoning, text and two calls, with some deltas that span two of them.
-pub(super) fn busy_deltas() -> Vec<Value> {
+/// Reasoning, text and two calls, with some tokens that span two of them.
+pub(super) fn busy_tokens() -> Vec<Vec<Piece>> {
+    let start = |call, id: &str, name: &str| Piece::CallStart { call, id: id.into(), name: name.into() };
+    let arguments = |call, text: &str| Piece::Arguments { call, text: text.into() };
     vec![
-        json!({"reasoning_content": "H"}),
-        json!({"reasoning_content": "m", "content": "On it"}),
-        json!({"tool_calls": [{"index": 0, "id": "a", "function": {"name": "f", "arguments": "{\"x\":"}}]}),
-        json!({"tool_calls": [
-            {"index": 0, "function": {"arguments": "1}"}},
-            {"index": 1, "id": "b", "function": {"name": "ns.g", "arguments": ""}},
-        ]}),
-        json!({"tool_calls": [{"index": 1, "function": {"arguments": "{}"}}]}),
+        vec![Piece::Reasoning("H".into())],
+        vec![Piece::Reasoning("m".into()), Piece::Text("On it".into())],
+        vec![start(0, "a", "f"), arguments(0, "{\"x\":")],
+        vec![arguments(0, "1}"), start(1, "b", "ns.g")],
+        vec![arguments(1, "{}")],
     ]
 }
 
 /// The events for a prompt of 10 tokens, 4 of them cached, and an answer of 5.
 pub(super) fn events(
     writer: impl BlockWriter,
-    deltas: &[Value],
+    tokens: &[Vec<Piece>],
     end: Result<FinishReason, ApiError>,
 ) -> Vec<Value> {
-    let usage = Usage {
-        prompt_tokens: 10,
-        completion_tokens: 5,
-        total_tokens: 15,
-        prompt_tokens_details: PromptDetails { cached_tokens: 4 },
-        ..Usage::default()
-    };
-    let piece = |delta| Output::Piece(serde_json::from_value(json!({"delta": delta})).unwrap());
-    let ended = Output::Ended(end.map(|reason| Box::new(Finish { reason, usage, timings: None })));
-    let mut reply = Reply::new(writer, "1", "model", FieldNames::default());
-    let mut events = reply.opening();
-    events.extend(deltas.iter().map(piece).chain([ended]).flat_map(|output| reply.events(output)));
+    let usage = Usage { prompt_tokens: 10, cached_tokens: 4, completion_tokens: 5, reasoning_tokens: 0 };
+    let (head, mut reply) = (Head { request_id: "1".into(), model: "model".into() }, BlockReply::new(writer));
+    let tokens =
+        tokens.iter().map(|pieces| Output::Token { answer: 0, pieces: pieces.clone(), logprobs: None });
+    let finish =
+        end.iter().map(|&reason| Output::Finish { answer: 0, finish: Finish { reason, stop_string: None } });
+    let mut events = reply.opening(&head);
+    events.extend(tokens.chain(finish).flat_map(|output| reply.events(&head, output)));
+    events.extend(reply.closing(&head, end.map(|_| Summary { usage, ..Summary::default() })));
     events
 }
 

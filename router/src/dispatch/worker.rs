@@ -12,8 +12,8 @@ use futures_util::{Stream, StreamExt};
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use numaserve_protocol::{
-    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, CONVERT_PATH, Chunk, Conversion, END_OF_STREAM, ErrorBody,
-    ErrorDetail, Generation, PREPARE_PATH, PROGRESS_PATH, Prepared, Progress, Prompt, REQUEST_ID_HEADER,
+    Assignment, CANCEL_PATH, CONVERT_PATH, Conversion, ErrorDetail, Event, PREPARE_PATH, PROGRESS_PATH,
+    Preparation, Prepared, Progress, REQUEST_ID_HEADER, RUN_PATH,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -106,26 +106,22 @@ impl Worker {
         self.connections.users.closed().await;
     }
 
-    pub(crate) async fn prepare(&self, id: &str, request: &Generation) -> Result<Prepared, WorkerError> {
-        read_json(self.post(PREPARE_PATH, id, request).await?).await
+    pub(crate) async fn prepare(&self, preparation: &Preparation<'_>) -> Result<Prepared, WorkerError> {
+        read_json(self.post(PREPARE_PATH, "", preparation).await?).await
     }
 
     pub(crate) async fn convert(&self, conversion: &Conversion) -> Result<Body, WorkerError> {
         self.post(CONVERT_PATH, "", conversion).await
     }
 
-    /// Returns once the worker has taken the request. In the stream, `None` confirms that it has stopped.
-    pub(crate) async fn generate(
+    /// Returns once the worker has taken the job.
+    pub(crate) async fn run(
         &self,
         id: &str,
-        request: &Generation,
-    ) -> Result<impl Stream<Item = Result<Option<Chunk>, WorkerError>> + use<>, WorkerError> {
-        let path = if matches!(request.prompt, Prompt::Chat(_)) { CHAT_PATH } else { COMPLETION_PATH };
-        let events = self.post(path, id, request).await?.into_data_stream().eventsource();
-        Ok(events.map(|event| {
-            let data = event.map_err(|_| broken("its stream broke off"))?.data;
-            (data != END_OF_STREAM).then(|| parse(data.as_bytes())).transpose()
-        }))
+        assignment: &Assignment<'_>,
+    ) -> Result<impl Stream<Item = Result<Event, WorkerError>> + use<>, WorkerError> {
+        let events = self.post(RUN_PATH, id, assignment).await?.into_data_stream().eventsource();
+        Ok(events.map(|event| parse(event.map_err(|_| broken("its stream broke off"))?.data.as_bytes())))
     }
 
     pub(crate) async fn cancel(&self, id: &str) -> Result<(), WorkerError> {
@@ -156,9 +152,7 @@ impl Worker {
         self.connections.keep(connection);
         match response.status() {
             status if status.is_success() => Ok(response.into_body()),
-            StatusCode::BAD_REQUEST => {
-                Err(WorkerError::Refused(read_json::<ErrorBody>(response.into_body()).await?.error))
-            }
+            StatusCode::BAD_REQUEST => Err(WorkerError::Refused(read_json(response.into_body()).await?)),
             status => Err(broken(format!("it answered {status}"))),
         }
     }

@@ -1,17 +1,15 @@
 //! Receives a request's body, within limits of size, time and the memory of all bodies together.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::HttpBody;
-use axum::extract::{FromRequest, Request};
+use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
 use numaserve_protocol::ErrorDetail;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::App;
+use super::Port;
 use crate::error::ApiError;
 
 pub(crate) const MOST_BYTES: usize = numaserve_protocol::MOST_REQUEST_BYTES;
@@ -31,34 +29,27 @@ impl Received {
     }
 }
 
-/// The handler gets the error too, to count it and log it.
-pub(crate) struct Body(pub Result<Received, ApiError>);
-
-impl FromRequest<Arc<App>> for Body {
-    type Rejection = Infallible;
-
-    async fn from_request(request: Request, app: &Arc<App>) -> Result<Self, Infallible> {
-        let limit = app.settings().client_timeout;
-        let closing = async {
-            drop(app.is_closed.subscribe().wait_for(|&is_closed| is_closed).await);
-            tokio::time::sleep(TIME_TO_FINISH_SENDING).await;
-        };
-        let received = tokio::select! {
-            biased;
-            received = tokio::time::timeout(limit, receive(request.into_body(), app)) => received,
-            () = Box::pin(closing) => Ok(Err(ApiError::draining())),
-        };
-        Ok(Self(received.unwrap_or_else(|_| {
-            let message = format!("the request's body did not arrive within the limit of {limit:?}");
-            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorDetail::invalid(message)))
-        })))
-    }
+pub(crate) async fn receive(body: Body, port: &Port) -> Result<Received, ApiError> {
+    let limit = port.settings().client_timeout;
+    let closing = async {
+        drop(port.is_closed.subscribe().wait_for(|&is_closed| is_closed).await);
+        tokio::time::sleep(TIME_TO_FINISH_SENDING).await;
+    };
+    let received = tokio::select! {
+        biased;
+        received = tokio::time::timeout(limit, read_within_room(body, port)) => received,
+        () = Box::pin(closing) => Ok(Err(ApiError::draining())),
+    };
+    received.unwrap_or_else(|_| {
+        let message = format!("the request's body did not arrive within the limit of {limit:?}");
+        Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorDetail::invalid(message)))
+    })
 }
 
-async fn receive(body: axum::body::Body, app: &App) -> Result<Received, ApiError> {
+async fn read_within_room(body: Body, port: &Port) -> Result<Received, ApiError> {
     let take_room = |bytes: usize| {
         let permits = u32::try_from(bytes).unwrap_or(u32::MAX);
-        Arc::clone(&app.body_room).try_acquire_many_owned(permits).map_err(|_| ApiError::too_many_bodies())
+        Arc::clone(&port.body_room).try_acquire_many_owned(permits).map_err(|_| ApiError::too_many_bodies())
     };
     let too_large = || {
         let message = format!("the request is over the limit of {} MiB", MOST_BYTES >> 20);

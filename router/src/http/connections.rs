@@ -1,7 +1,6 @@
 //! Accepts connections, and holds each to the limits.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -16,8 +15,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::http::body::TIME_TO_FINISH_SENDING;
-use crate::{App, Tls, routes};
+use super::Port;
+use super::body::TIME_TO_FINISH_SENDING;
+use super::tls::Tls;
 
 const MOST_HEAD_BYTES: usize = 64 << 10;
 /// Past the limit, this many connections at a time get a refusal, for this long each. Others are closed.
@@ -36,19 +36,29 @@ struct Terms {
     is_refused: bool,
 }
 
-pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, mut shutdown: oneshot::Receiver<()>) {
-    let (all, when_full) = (routes::all(app), routes::when_full(app));
+pub(crate) struct Routes {
+    pub all: Router,
+    /// For connections past the limit.
+    pub when_full: Router,
+}
+
+pub(crate) async fn serve(
+    port: &Port,
+    Routes { all, when_full }: Routes,
+    listener: TcpListener,
+    mut shutdown: oneshot::Receiver<()>,
+) {
     let (admitted, refused) = (watch::Sender::new(false), watch::Sender::new(false));
     loop {
         let stream = tokio::select! {
             _ = &mut shutdown => break,
-            () = app.knock.notified() => {
-                app.pulse.notify_waiters();
+            () = port.knock.notified() => {
+                port.pulse.notify_waiters();
                 continue;
             }
             stream = accept(&listener) => stream,
         };
-        let settings = app.settings();
+        let settings = port.settings();
         let (patience, tls) = (settings.client_timeout, settings.tls.clone());
         if admitted.receiver_count() < settings.max_connections {
             let terms =
@@ -61,7 +71,7 @@ pub(crate) async fn serve(app: &Arc<App>, listener: TcpListener, mut shutdown: o
         }
     }
     drop(listener);
-    app.is_closed.send_replace(true);
+    port.is_closed.send_replace(true);
     admitted.send_replace(true);
     admitted.closed().await;
 }

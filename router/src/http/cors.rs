@@ -11,7 +11,7 @@ use axum::http::header::{
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use numaserve_protocol::ErrorDetail;
 
-use crate::Settings;
+use super::Settings;
 use crate::error::ApiError;
 
 pub(crate) enum Visit {

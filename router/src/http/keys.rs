@@ -1,20 +1,14 @@
 //! Who is calling. A key is known only by its digest, so no comparison's time tells anything of it.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
-use axum::Extension;
-use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
-use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
 use numaserve_protocol::ErrorDetail;
 use sha2::{Digest, Sha256};
 
-use crate::dispatch::scheduler::Tenant;
+use crate::caller::{Caller, Tenant};
 use crate::error::ApiError;
-use crate::{App, RequestId};
 
 #[derive(Clone, PartialEq)]
 pub struct Key {
@@ -23,14 +17,6 @@ pub struct Key {
     pub weight: f64,
     pub is_background: bool,
     pub cache_group: Option<String>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Caller {
-    /// From the config.
-    pub key_name: Option<String>,
-    pub tenant: Tenant,
-    pub cache_scope: String,
 }
 
 pub struct Keys {
@@ -60,6 +46,17 @@ impl Keys {
         self.are_required
     }
 
+    pub(crate) fn authenticate(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
+        self.caller(secret_in(headers)).ok_or_else(|| {
+            let message =
+                "the API key is missing or unknown; send one of this server's as `Authorization: Bearer KEY`";
+            ApiError::new(
+                StatusCode::UNAUTHORIZED,
+                ErrorDetail::invalid(message).with_code("invalid_api_key"),
+            )
+        })
+    }
+
     fn caller(&self, secret: &[u8]) -> Option<Caller> {
         let id = digest(secret);
         let key = self.by_digest.get(&id);
@@ -86,26 +83,6 @@ fn secret_in(headers: &HeaderMap) -> &[u8] {
         Some((scheme, secret)) if scheme.eq_ignore_ascii_case(b"bearer ") => secret.trim_ascii(),
         _ => given,
     }
-}
-
-pub(crate) async fn authenticate(
-    State(app): State<Arc<App>>,
-    Extension(id): Extension<RequestId>,
-    mut request: Request,
-    next: Next,
-) -> Response {
-    let Some(caller) = app.settings().keys.caller(secret_in(request.headers())) else {
-        let message =
-            "the API key is missing or unknown; send one of this server's as `Authorization: Bearer KEY`";
-        let error = ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            ErrorDetail::invalid(message).with_code("invalid_api_key"),
-        );
-        app.fleet.without_model.turned_away(&id, None, &error);
-        return ([(WWW_AUTHENTICATE, "Bearer")], error).into_response();
-    };
-    request.extensions_mut().insert(caller);
-    next.run(request).await
 }
 
 #[cfg(test)]

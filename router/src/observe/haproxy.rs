@@ -3,17 +3,17 @@
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 
-use crate::App;
 use crate::dispatch::pool::Snapshot;
 use crate::http::connections::accept;
+use crate::observe::Observer;
 
-pub(crate) async fn serve(app: &App, listener: TcpListener) {
+pub(crate) async fn serve(observer: &Observer, listener: TcpListener) {
     loop {
         let mut stream = accept(&listener).await;
-        let weight = app.fleet.snapshots().iter().map(free_percent).min().unwrap_or_default();
+        let weight = observer.fleet.snapshots().iter().map(free_percent).min().unwrap_or_default();
         // HAProxy keeps a state until it is told the opposite, so the healthy line undoes both others.
         let line = match weight {
-            _ if app.is_draining() => "drain\n".into(),
+            _ if observer.is_draining() => "drain\n".into(),
             0 => "down #no replica is ready\n".into(),
             _ => format!("up ready {weight}%\n"),
         };

@@ -3,10 +3,10 @@
 use prometheus::TextEncoder;
 use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
-use crate::App;
 use crate::dispatch::pool::Snapshot;
 use crate::dispatch::replica::{Proof, Replica};
 use crate::dispatch::scheduler::ReplicaState;
+use crate::observe::Observer;
 
 /// A name, its help, and how to find its value.
 type Reading<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
@@ -59,19 +59,19 @@ const OF_PROOF: [Reading<Proof>; 6] = [
     ("replica_swapped_bytes", "Its memory in swap.", |proof| Some(proof.swapped_bytes as f64)),
 ];
 
-pub(crate) fn render(app: &App) -> String {
+pub(crate) fn render(observer: &Observer) -> String {
     let mut text = String::with_capacity(32 << 10);
-    for families in [app.fleet.registry.gather(), gather(app)] {
+    for families in [observer.fleet.registry.gather(), gather(observer)] {
         TextEncoder::new().encode_utf8(&families, &mut text).expect("every gathered family has a sample");
     }
     text
 }
 
-fn gather(app: &App) -> Vec<MetricFamily> {
+fn gather(observer: &Observer) -> Vec<MetricFamily> {
     let mut families = Families::default();
     families.add("build_info", "The version of numaserve.", &[("version", env!("CARGO_PKG_VERSION"))], 1.0);
-    families.add("draining", "1 once the daemon has been told to stop.", &[], app.is_draining().into());
-    for pool in app.fleet.snapshots() {
+    families.add("draining", "1 once the daemon has been told to stop.", &[], observer.is_draining().into());
+    for pool in observer.fleet.snapshots() {
         let model = ("model", pool.model.id());
         families.read(&OF_POOL, &pool, &[model]);
         for (state, replica) in &pool.replicas {

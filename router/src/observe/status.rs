@@ -8,39 +8,39 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use crate::App;
 use crate::dispatch::replica::Replica;
 use crate::dispatch::scheduler::ReplicaState;
 use crate::error::ApiError;
+use crate::observe::Observer;
 use crate::observe::metrics::render;
 
 pub(crate) async fn health() -> Json<Value> {
     Json(json!({"status": "ok"}))
 }
 
-pub(crate) async fn ready(State(app): State<Arc<App>>) -> Result<Json<Value>, ApiError> {
-    if app.is_draining() {
+pub(crate) async fn ready(State(observer): State<Arc<Observer>>) -> Result<Json<Value>, ApiError> {
+    if observer.is_draining() {
         Err(ApiError::draining())
-    } else if app.fleet.is_ready() {
+    } else if observer.fleet.is_ready() {
         Ok(health().await)
     } else {
         Err(ApiError::not_ready())
     }
 }
 
-pub(crate) async fn status(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(describe(&app))
+pub(crate) async fn status(State(observer): State<Arc<Observer>>) -> Json<Value> {
+    Json(describe(&observer))
 }
 
-pub(crate) fn describe(app: &App) -> Value {
-    let pools = app.fleet.snapshots();
+pub(crate) fn describe(observer: &Observer) -> Value {
+    let pools = observer.fleet.snapshots();
     let replicas = pools
         .iter()
         .flat_map(|pool| &pool.replicas)
         .map(|(state, replica)| describe_replica(*state, replica));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "draining": app.is_draining(),
+        "draining": observer.is_draining(),
         "waiting": pools.iter().map(|pool| pool.waiting).sum::<usize>(),
         "replicas": replicas.collect::<Vec<_>>(),
     })
@@ -80,6 +80,6 @@ fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .
     })
 }
 
-pub(crate) async fn metrics(State(app): State<Arc<App>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&app))
+pub(crate) async fn metrics(State(observer): State<Arc<Observer>>) -> impl IntoResponse {
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&observer))
 }

@@ -51,10 +51,10 @@ async fn unfinished_bodies_hold_only_so_much_memory_together() {
         senders.push(connect(&server).await);
         senders.last_mut().unwrap().write_all(all_but_a_byte.as_bytes()).await.unwrap();
     }
-    until(|| server.app.body_room.available_permits() == senders.len()).await;
+    until(|| server.app.port.body_room.available_permits() == senders.len()).await;
     server.ask(completion(json!({}))).await.assert_error(429, "too_many_bodies");
     drop(senders);
-    until(|| server.app.body_room.available_permits() == MOST_BYTES_ARRIVING).await;
+    until(|| server.app.port.body_room.available_permits() == MOST_BYTES_ARRIVING).await;
     assert_eq!(server.ask(completion(json!({}))).await.status, 200);
 }
 

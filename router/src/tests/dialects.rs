@@ -1,6 +1,7 @@
-//! What Responses and Messages do beyond translating: stored responses, and errors in Anthropic's shape.
+//! What Responses and Messages do beyond reading a request: stored responses, and errors in Anthropic's shape.
 
 use axum::http::Method;
+use numaserve_protocol::{Output, Piece};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
@@ -65,7 +66,7 @@ async fn a_model_that_does_not_reason_takes_what_claude_code_always_asks_for() {
     let server = Setup::default().start().await;
     let asked = json!({"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}});
     let (exchange, job) = server.start(message(asked)).await;
-    assert_eq!(job.request.chat.reasoning.reasoning_effort, None);
+    assert_eq!(job.request.chat().unwrap().options.reasoning.reasoning_effort, None);
     job.answer();
     assert_eq!(exchange.reply().await.json()["content"][0]["type"], "text");
 }
@@ -104,12 +105,10 @@ async fn no_dialect_gives_a_call_that_the_limit_cut_off() {
         (message(json!({})), "/content"),
     ] {
         let (exchange, job) = server.start(call).await;
-        for (index, (name, arguments)) in
-            [("whole", r#"{"a": 1}"#), ("cut", r#"{"a": "#)].into_iter().enumerate()
-        {
-            let call =
-                json!({"index": index, "id": name, "function": {"name": name, "arguments": arguments}});
-            job.pass(json!({"delta": {"tool_calls": [call]}}));
+        for (call, (name, text)) in [("whole", r#"{"a": 1}"#), ("cut", r#"{"a": "#)].into_iter().enumerate() {
+            let start = Piece::CallStart { call, id: name.into(), name: name.into() };
+            let pieces = vec![start, Piece::Arguments { call, text: text.into() }];
+            job.pass(Output::Token { answer: 0, pieces, logprobs: None });
         }
         job.finish();
         let calls = exchange.reply().await.json().pointer(list).unwrap().clone();
@@ -133,7 +132,7 @@ async fn a_formats_description_and_strictness_reach_the_worker() {
         (message(anthropics), "Own.", true),
     ] {
         let (exchange, job) = server.start(call).await;
-        let chat = job.request.chat.clone();
+        let chat = job.request.chat().unwrap().options.clone();
         assert_eq!(
             (&chat.json_schema.unwrap()["description"], chat.is_schema_strict),
             (&json!(description), is_strict)

@@ -57,7 +57,7 @@ async fn keys_share_a_cache_scope_only_within_a_group() {
         let (server, mut scopes) = (Setup { keys, ..Setup::default() }.start().await, Vec::new());
         for name in ["a", "a", "b", "left", "right"] {
             let (exchange, job) = server.start(completion(json!({})).by(name)).await;
-            scopes.push(job.request.cache_scope.clone());
+            scopes.push(job.cache_scope.clone());
             job.answer();
             exchange.reply().await;
         }

@@ -1,6 +1,6 @@
 //! Log-probabilities: their shapes, and the limit on what the router holds of them.
 
-use numaserve_protocol::Logprobs;
+use numaserve_protocol::{Logprobs, Output};
 use serde_json::{Value, json};
 
 use super::support::*;
@@ -8,7 +8,8 @@ use super::support::*;
 async fn logprobs_of(server: &Server, path: &str, body: Value) -> Vec<Value> {
     let (exchange, job) = server.start(Call::post(path, body)).await;
     for drawn in ["é\"", "b"] {
-        job.pass(json!({"logprobs": Logprobs::new(&[(drawn.into(), -0.1), (vec![0xff], -2.5)])}));
+        let logprobs = Some(Logprobs::new(&[(drawn.into(), -0.1), (vec![0xff], -2.5)]));
+        job.pass(Output::Token { answer: 0, pieces: Vec::new(), logprobs });
     }
     job.finish();
     let reply = exchange.reply().await;

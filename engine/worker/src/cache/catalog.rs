@@ -4,7 +4,7 @@ use std::io;
 use std::sync::OnceLock;
 
 use numaserve_llama::{StateShape, Token};
-use numaserve_protocol::{BLOCK_TOKENS, DiskSpec, Prepared, TokenizedPrompt};
+use numaserve_protocol::{BLOCK_TOKENS, DiskSpec};
 
 use super::disk::Disk;
 use super::keys::{Identity, Key, Prefixes, STATE_LAYOUT};
@@ -34,15 +34,11 @@ impl Catalog {
         self.disk.as_ref().is_some_and(Disk::is_writing)
     }
 
-    pub(crate) fn describe(&self, prompt: TokenizedPrompt, scope: &str, most_output: usize) -> Prepared {
-        let (tokens, prefixes) = (&prompt.tokens, Prefixes::new(self.identity, scope, &prompt.tokens));
+    /// Gives the hash of the prompt up to each whole block, and how many of its tokens are on disk.
+    pub(crate) fn look_up(&self, tokens: &[Token], scope: &str) -> (Vec<u64>, usize) {
+        let prefixes = Prefixes::new(self.identity, scope, tokens);
         let on_disk = |_| self.reach(&prefixes, tokens, 0, 0, |key| self.is_on_disk(key)).resumable;
-        Prepared {
-            prefixes: prefixes.hints(tokens.len()).collect(),
-            tokens_on_disk: self.disk.as_ref().map_or(0, on_disk),
-            prompt,
-            most_output,
-        }
+        (prefixes.hints(tokens.len()).collect(), self.disk.as_ref().map_or(0, on_disk))
     }
 
     pub(super) fn shape(&self) -> StateShape {

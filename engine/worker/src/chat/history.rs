@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use numaserve_protocol::{ChatOptions, Message, Role, ToolCall, ToolChoice};
+use numaserve_protocol::{ChatOptions, FunctionCall, Message, Role, ToolCall, ToolChoice};
 use serde_json::json;
 
 use super::probe::Abilities;
@@ -49,25 +49,33 @@ pub(crate) fn abridged(messages: &[Message]) -> Vec<&Message> {
 }
 
 /// Only the shape of a conversation decides how the reply begins, and two of a kind in a row stand for more.
+/// Calls get ids and a name of ours, so that an agent's rounds have the same skeleton.
 pub(super) fn skeleton(messages: &[Message]) -> Vec<Message> {
     const ENOUGH: usize = 2;
     let messages = abridged(messages);
     let runs = messages.chunk_by(|one, next| one.role == next.role);
     let kept = Vec::from_iter(runs.flat_map(|run| &run[run.len().saturating_sub(ENOUGH)..]));
     let short = |text: &str| if text.is_empty() { String::new() } else { "x".into() };
+    let ids = Vec::from_iter(kept.iter().flat_map(|one| one.tool_calls.iter().map(|call| &call.id)));
+    // Some templates want nine letters and digits.
+    let plain_id =
+        |id: &String| format!("call{:05}", ids.iter().position(|own| *own == id).unwrap_or(ids.len()));
     let bare = |message: &&&Message| {
         let is_answered =
             |call: &&ToolCall| kept.iter().any(|one| one.tool_call_id.as_ref() == Some(&call.id));
         let (answered, others): (Vec<_>, Vec<_>) = message.tool_calls.iter().partition(is_answered);
-        let mut calls = Vec::from_iter(answered.into_iter().chain(others).take(ENOUGH).cloned());
-        calls.iter_mut().for_each(|call| call.function.arguments = "{}".into());
+        let plain_call = |call: &ToolCall| ToolCall {
+            id: plain_id(&call.id),
+            function: FunctionCall { name: "f".into(), arguments: "{}".into() },
+        };
+        let calls = answered.into_iter().chain(others).take(ENOUGH).map(plain_call).collect();
         Message {
             role: message.role,
             content: short(&message.content),
-            name: message.name.clone(),
+            name: message.name.clone().filter(|_| message.role != Role::Tool),
             reasoning_content: message.reasoning_content.as_deref().map(short),
             tool_calls: calls,
-            tool_call_id: message.tool_call_id.clone(),
+            tool_call_id: message.tool_call_id.as_ref().map(plain_id),
         }
     };
     kept.iter().map(bare).collect()

@@ -8,7 +8,10 @@ mod probe;
 mod reader;
 mod reasoning;
 mod syntax;
+mod syntax_cache;
 mod template;
+
+use std::sync::Arc;
 
 use numaserve_llama::{ChatTemplate, Model};
 use numaserve_protocol::{ChatOptions, ChatSpec, ErrorDetail, Message, Reasoning, Tool, ToolChoice};
@@ -19,6 +22,8 @@ use probe::Abilities;
 pub(crate) use reader::{Ending, ReplyReader};
 use reasoning::Thinking;
 pub(crate) use syntax::Syntax;
+use syntax_cache::SyntaxCache;
+pub(crate) use syntax_cache::{KEPT_SYNTAX_BYTES, ReplySpec};
 pub(crate) use template::MOST_RENDERING_TIME;
 use template::{Applied, Inputs, NotApplied};
 
@@ -28,6 +33,7 @@ pub(crate) struct ChatFormat {
     abilities: Abilities,
     efforts: Efforts,
     reasoning: Reasoning,
+    syntaxes: SyntaxCache,
 }
 
 /// What an external runtime, which applies the template itself, must be told.
@@ -46,7 +52,13 @@ impl ChatFormat {
         }
         let abilities = template.as_ref().map(Abilities::of).unwrap_or_default();
         let efforts = template.as_ref().map(Efforts::of).unwrap_or_default();
-        let mut format = Self { template, abilities, efforts, reasoning: Reasoning::default() };
+        let mut format = Self {
+            template,
+            abilities,
+            efforts,
+            reasoning: Reasoning::default(),
+            syntaxes: SyntaxCache::default(),
+        };
         if abilities.native_calls.is_some() && !probe::calls_survive(&format) {
             format.abilities.native_calls = None;
         }
@@ -89,8 +101,8 @@ impl ChatFormat {
         Ok(self.apply(inputs)?.prompt)
     }
 
-    pub(crate) fn syntax(&self, messages: &[Message], options: &ChatOptions) -> Result<Syntax, ErrorDetail> {
-        Syntax::new(self, messages, options)
+    pub(crate) fn syntax(&self, spec: &ReplySpec) -> Result<Arc<Syntax>, ErrorDetail> {
+        self.syntaxes.get_or_build(spec, || Syntax::new(self, &spec.skeleton, &spec.options))
     }
 
     pub(crate) fn for_runtime(&self, options: &ChatOptions) -> Result<RuntimeThinking, ErrorDetail> {

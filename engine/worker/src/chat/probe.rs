@@ -1,12 +1,14 @@
 //! Finds out what a template can do, by trying it.
 
 use numaserve_llama::ChatTemplate;
-use numaserve_protocol::{ChatOptions, Function, FunctionCall, Message, Role, Tool, ToolCall, ToolChoice};
+use numaserve_protocol::{
+    ChatOptions, Function, FunctionCall, Message, Piece, Role, Tool, ToolCall, ToolChoice,
+};
 use serde_json::{Value, json};
 
 use super::native::Layout;
 use super::template::{Inputs, apply};
-use super::{ChatFormat, Ending};
+use super::{ChatFormat, Ending, Syntax};
 use crate::grammar::tag;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -112,12 +114,15 @@ pub(super) fn calls_survive(format: &ChatFormat) -> bool {
     let options =
         ChatOptions { tools: vec![tool()], tool_choice: ToolChoice::Required, ..ChatOptions::default() };
     let parsed_arguments = || {
-        let syntax = format.syntax(&[Message::new(Role::User, "q")], &options).ok()?;
+        let syntax = Syntax::new(format, &[Message::new(Role::User, "q")], &options).ok()?;
         let (mut recognizer, start) = syntax.recognizer()?;
         recognizer.end_thinking();
         let reply = String::from_utf8(recognizer.sample(&start, &mut fastrand::Rng::with_seed(0))?).ok()?;
-        let calls = syntax.reader(&[]).push(&reply, Some(Ending::Whole)).tool_calls;
-        serde_json::from_str::<Value>(&calls.first()?.function.arguments).ok()
+        let pieces = syntax.reader(&[]).push(&reply, Some(Ending::Whole));
+        pieces.iter().find_map(|piece| match piece {
+            Piece::Arguments { call: 0, text } => serde_json::from_str::<Value>(text).ok(),
+            _ => None,
+        })
     };
     parsed_arguments() == Some(arguments())
 }

@@ -1,6 +1,6 @@
-//! Turns a reply's text into deltas: reasoning, content and calls.
+//! Turns a reply's text into pieces: reasoning, content and calls.
 
-use numaserve_protocol::{CallDelta, Delta, FunctionCall, FunctionDelta, Message, ToolCall};
+use numaserve_protocol::{FunctionCall, Message, Piece, ToolCall};
 
 use super::Syntax;
 use crate::text::Stops;
@@ -16,6 +16,14 @@ const FLUSH: char = '\u{10fffd}';
 pub(crate) enum Ending {
     Whole,
     Cut,
+}
+
+/// What one parse adds.
+#[derive(Default, PartialEq)]
+struct Delta {
+    content: String,
+    reasoning_content: String,
+    tool_calls: Vec<Piece>,
 }
 
 pub(crate) struct ReplyReader<'a> {
@@ -61,11 +69,11 @@ impl<'a> ReplyReader<'a> {
         self.stops.matched.map(Into::into)
     }
 
-    pub(crate) fn push(&mut self, text: &str, ending: Option<Ending>) -> Delta {
+    pub(crate) fn push(&mut self, text: &str, ending: Option<Ending>) -> Vec<Piece> {
         self.text += text;
         let mut delta = Delta::default();
         if !self.is_due(text) && ending.is_none() {
-            return delta;
+            return Vec::new();
         }
         self.parsed_bytes = self.text.len();
         self.take(self.parse(&self.text, true).unwrap_or_default(), &mut delta);
@@ -88,7 +96,10 @@ impl<'a> ReplyReader<'a> {
             self.so_far.tool_calls.clear();
             delta.tool_calls.clear();
         }
-        delta
+        let filled = |text: String| Some(text).filter(|text| !text.is_empty());
+        let texts =
+            [filled(delta.reasoning_content).map(Piece::Reasoning), filled(delta.content).map(Piece::Text)];
+        texts.into_iter().flatten().chain(delta.tool_calls).collect()
     }
 
     fn is_due(&mut self, added: &str) -> bool {
@@ -126,8 +137,7 @@ impl<'a> ReplyReader<'a> {
         delta.reasoning_content +=
             grow(reasoning_content.get_or_insert_default(), &parsed.reasoning_content.unwrap_or_default());
         for (index, ToolCall { id, function }) in parsed.tool_calls.into_iter().enumerate() {
-            let is_new = index == calls.len();
-            if is_new {
+            if index == calls.len() {
                 // Some templates want back the id that the model wrote, and some nine letters and digits.
                 let is_usable = !id.is_empty() && calls.iter().all(|call| call.id != id);
                 let id = if is_usable {
@@ -135,16 +145,13 @@ impl<'a> ReplyReader<'a> {
                 } else {
                     std::iter::repeat_with(fastrand::alphanumeric).take(9).collect()
                 };
-                calls.push(ToolCall {
-                    id,
-                    function: FunctionCall { name: function.name, arguments: String::new() },
-                });
+                let name = function.name;
+                delta.tool_calls.push(Piece::CallStart { call: index, id: id.clone(), name: name.clone() });
+                calls.push(ToolCall { id, function: FunctionCall { name, arguments: String::new() } });
             }
-            let call = &mut calls[index];
-            let arguments = grow(&mut call.function.arguments, &function.arguments).to_owned();
-            if is_new || !arguments.is_empty() {
-                let (id, name) = is_new.then(|| (call.id.clone(), call.function.name.clone())).unzip();
-                delta.tool_calls.push(CallDelta { index, id, function: FunctionDelta { name, arguments } });
+            let text = grow(&mut calls[index].function.arguments, &function.arguments);
+            if !text.is_empty() {
+                delta.tool_calls.push(Piece::Arguments { call: index, text: text.into() });
             }
         }
     }

@@ -1,15 +1,17 @@
 //! The grammar of one request's reply. One graph both constrains it and parses it, so the two cannot disagree.
 
-use numaserve_llama::ReplyParser;
-use numaserve_protocol::{ChatOptions, ErrorDetail, FunctionCall, Message, Tool, ToolChoice};
+use numaserve_llama::{ReplyParser, Token};
+use numaserve_protocol::{ChatOptions, ErrorDetail, FunctionCall, Message, ToolChoice};
 
-use super::history::skeleton;
 use super::native::{Layout, Outline};
 use super::reader::ReplyReader;
 use super::template::{Applied, Inputs};
 use super::{ChatFormat, generic};
-use crate::grammar::{CallLimits, Id, Node, Peg, Recognizer, State, tag};
+use crate::grammar::{CallLimits, Constraint, Id, Node, Peg, Recognizer, State, Vocabulary, tag};
 use crate::schema::{Compiler, Order, Schema};
+
+/// A node is held here and in llama.cpp's parser.
+const BYTES_A_NODE: usize = 400;
 
 pub(crate) struct Syntax {
     peg: Peg,
@@ -19,12 +21,16 @@ pub(crate) struct Syntax {
     pub stops: Vec<String>,
     /// All that the grammar spells out.
     pub markup: String,
-    pub reasoning_budget: Option<usize>,
+    reasoning_budget: Option<usize>,
     /// Those that may be called.
     tools: Vec<(String, Schema)>,
     answer: Option<Schema>,
     calls: CallLimits,
     must_write: bool,
+    must_call: bool,
+    strict_tools: Vec<String>,
+    /// About how much memory it takes.
+    pub(super) bytes: usize,
 }
 
 impl Syntax {
@@ -39,7 +45,7 @@ impl Syntax {
         let is_required = options.tool_choice == ToolChoice::Required;
         let must_write = is_required || answer.is_some();
 
-        let messages = format.adapt(&skeleton(messages), &[]);
+        let messages = format.adapt(messages, &[]);
         let inputs = Inputs {
             may_think: thinking.is_on(),
             variables: Some(&thinking.variables),
@@ -85,7 +91,12 @@ impl Syntax {
             }
         };
         let parser = ReplyParser::new(mapper, &serde_json::json!(peg).to_string());
+        let schemas = tools.iter().map(|(_, schema)| schema).chain(&answer);
+        let strict_tools = options.tools.iter().filter(|tool| tool.function.strict);
         let syntax = Self {
+            bytes: BYTES_A_NODE * peg.nodes.len() + schemas.map(Schema::bytes).sum::<usize>(),
+            strict_tools: strict_tools.map(|tool| tool.function.name.clone()).collect(),
+            must_call: is_required,
             parser: parser.map_err(|error| ErrorDetail::server(error.to_string()))?,
             markup: String::from_iter(peg.texts_mut().map(|text| text.as_str())),
             peg,
@@ -127,6 +138,15 @@ impl Syntax {
         recognizer.after_text(&start, self.generation_prompt.as_bytes()).map(|state| (recognizer, state))
     }
 
+    /// `markers` are the control tokens that it must see. `None` if the model is free.
+    pub(crate) fn constraint<'a>(
+        &self,
+        vocabulary: &'a Vocabulary,
+        markers: &'a [Token],
+    ) -> Option<Constraint<'a>> {
+        Some(Constraint::new(vocabulary, markers, self.recognizer()?, self.reasoning_budget))
+    }
+
     pub(crate) fn reader<'a>(&'a self, stops: &'a [String]) -> ReplyReader<'a> {
         ReplyReader::new(self, stops)
     }
@@ -140,11 +160,10 @@ impl Syntax {
     pub(crate) fn count_invalid<'a>(
         &self,
         calls: impl IntoIterator<Item = &'a FunctionCall>,
-        tools: &[Tool],
     ) -> Result<u64, ErrorDetail> {
         let mut count = 0;
         for call in calls.into_iter().filter(|call| !self.is_valid(call)) {
-            if tools.iter().any(|Tool { function }| function.strict && function.name == call.name) {
+            if self.strict_tools.contains(&call.name) {
                 let message = format!(
                     "the model's call of the strict tool `{}` does not match its schema; ask again",
                     call.name
@@ -156,8 +175,10 @@ impl Syntax {
         Ok(count)
     }
 
-    pub(crate) fn is_valid_answer(&self, content: &str) -> bool {
-        self.answer.as_ref().is_none_or(|schema| schema.matches(content.trim()))
+    /// Whether a reply that nothing constrained has any call that is required, and matches any format.
+    pub(crate) fn is_kept_to(&self, content: &str, has_call: bool) -> bool {
+        (has_call || !self.must_call)
+            && self.answer.as_ref().is_none_or(|schema| schema.matches(content.trim()))
     }
 }
 

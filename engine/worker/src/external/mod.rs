@@ -1,7 +1,8 @@
 //! Another project's `llama-server` as a replica.
 //!
 //! The worker *becomes* the runtime, so that it is bound, proved and killed as any worker is. First it starts a
-//! child, which reads prompts as usual and passes each request on.
+//! child, which reads prompts as usual and passes each request on. This is the only place where a worker speaks
+//! OpenAI's format.
 
 mod flags;
 mod link;
@@ -13,19 +14,20 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
 use numaserve_llama::Model;
 use numaserve_protocol::runtime::{Help, set_environment};
 use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec, unguessable_digits};
 
+use crate::api;
+use crate::cache::{Catalog, Identity};
 use crate::chat::ChatFormat;
+use crate::prepare::Preparer;
 use crate::prompt::PromptReader;
 use crate::start::{StartError, report};
-use crate::{Catalog, Identity, api};
 use link::Link;
 use relay::Relay;
-pub(crate) use request::refuse_what_is_lost;
 
 /// How many states a runtime may keep of a model that cannot be rewound.
 pub(crate) const CHECKPOINTS: u64 = 4;
@@ -103,15 +105,14 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     }
     let catalog = Identity::of_files(&spec.model_files).and_then(|identity| Catalog::new(identity, None));
     let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
-    let mut reader = PromptReader::new(model, Arc::clone(&format), spec.context);
-    (reader.is_for_runtime, reader.defaults) = (true, spec.defaults);
+    let reader = PromptReader::new(model, Arc::clone(&format), spec.context);
+    let preparer = Preparer::new(reader, catalog, spec.defaults, Err("images need the built-in engine"));
     let cpu_ticks = move || {
         let stat =
             procfs::process::Process::new(running.pid.cast_signed()).and_then(|process| process.stat());
         stat.map_or(0, |stat| stat.utime + stat.stime)
     };
-    let (jobs, next_job) = mpsc::channel();
-    api::start(&spec.socket, reader, Arc::clone(&catalog), Box::new(cpu_ticks), jobs)
+    let jobs = api::start(&spec.socket, preparer, request::prepare, Box::new(cpu_ticks))
         .map_err(StartError::Socket)?;
 
     let link = Link::new(&Files::of(spec), running.port).map_err(StartError::Socket)?;
@@ -128,7 +129,7 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
         sees: false,
         unfit_projector: None,
     }));
-    let mut relay = Relay::new(link, &format, &catalog, spec.context);
-    next_job.into_iter().for_each(|job| tasks.block_on(relay.run(job)));
+    let mut relay = Relay::new(link, &format);
+    jobs.serve(|job, running| tasks.block_on(relay.run(job, running)));
     Ok(())
 }

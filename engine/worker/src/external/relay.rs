@@ -1,28 +1,26 @@
-//! Passes a runtime's answer on in our own chunks, and checks what it was held to.
+//! Passes a runtime's answer on as our own events, and checks what it was held to.
 
 use std::pin::pin;
 use std::sync::atomic::Ordering;
 
 use eventsource_stream::Eventsource;
 use futures_util::StreamExt;
+use numaserve_protocol::runtime::{CHAT_PATH, COMPLETION_PATH};
 use numaserve_protocol::{
-    CHAT_PATH, COMPLETION_PATH, CacheReport, CallDelta, Chunk, ChunkChoice, Delta, END_OF_STREAM,
-    ErrorDetail, FinishReason, FunctionCall, FunctionDelta, Prompt, PromptDetails, Timings, ToolChoice,
-    Usage,
+    CacheReport, End, ErrorDetail, Finish, FinishReason, FunctionCall, Output, Piece, Summary, Timings, Usage,
 };
 use serde_json::{Value, from_value};
 
 use super::link::{LOOK_AGAIN, Link, json_of};
-use super::request;
-use crate::Catalog;
+use super::request::RuntimeJob;
 use crate::chat::ChatFormat;
-use crate::generate::Job;
+use crate::job::{Failure, Running, outcome};
+
+const END_OF_STREAM: &str = "[DONE]";
 
 pub(super) struct Relay<'a> {
     link: Link,
     format: &'a ChatFormat,
-    catalog: &'a Catalog,
-    context: usize,
     /// Of the prompt that the runtime last finished, and may still hold.
     scope: Option<String>,
     prefixes: Vec<u64>,
@@ -39,48 +37,38 @@ struct Heard {
 }
 
 impl<'a> Relay<'a> {
-    pub(super) fn new(link: Link, format: &'a ChatFormat, catalog: &'a Catalog, context: usize) -> Self {
-        Self { link, format, catalog, context, scope: None, prefixes: Vec::new() }
+    pub(super) fn new(link: Link, format: &'a ChatFormat) -> Self {
+        Self { link, format, scope: None, prefixes: Vec::new() }
     }
 
-    pub(super) async fn run(&mut self, job: Job) {
-        let scope = &job.request.cache_scope;
-        let may_reuse = self.scope.take().as_ref() == Some(scope);
+    pub(super) async fn run(&mut self, mut job: RuntimeJob, running: &Running) -> End {
+        job.body["cache_prompt"] = (self.scope.take().as_ref() == Some(&job.cache_scope)).into();
         let cancelled = async {
-            while !job.cancel.load(Ordering::Relaxed) {
+            while !running.cancel.load(Ordering::Relaxed) {
                 tokio::time::sleep(LOOK_AGAIN).await;
             }
         };
         let ended = tokio::select! {
-            heard = self.listen(&job, may_reuse) => Some(heard.and_then(|heard| self.conclude(&job, heard))),
-            () = cancelled => None,
+            heard = self.listen(&job, running) => {
+                heard.and_then(|heard| self.conclude(&job, &heard, running)).map_err(Failure::Error)
+            }
+            () = cancelled => Err(Failure::Cancelled),
         };
-        if matches!(ended, Some(Ok(_))) {
-            self.scope = Some(scope.clone());
+        let before = std::mem::take(&mut self.prefixes);
+        if ended.is_ok() {
+            (self.scope, self.prefixes) = (Some(job.cache_scope), job.prefixes);
         } else {
             self.link.until_idle().await;
         }
-        if let Some(ended) = ended {
-            job.send(ended.unwrap_or_else(|error| Chunk { error: Some(error), ..Chunk::default() }));
-        }
-        let held =
-            self.scope.as_ref().map(|scope| self.catalog.describe(job.prompt.clone(), scope, 0).prefixes);
-        let before = std::mem::replace(&mut self.prefixes, held.unwrap_or_default());
         let shared = before.iter().zip(&self.prefixes).take_while(|(old, new)| old == new).count();
         let (gained, lost) = (self.prefixes[shared..].into(), before[shared..].into());
-        job.send(Chunk {
-            cache: Some(CacheReport { gained, lost, ..CacheReport::default() }),
-            ..Chunk::default()
-        });
+        End { outcome: outcome(ended), cache: Some(CacheReport { gained, lost, ..CacheReport::default() }) }
     }
 
-    async fn listen(&self, job: &Job, may_reuse: bool) -> Result<Heard, ErrorDetail> {
-        let mut body = request::body(&job.request, &job.prompt.tokens, self.format)?;
-        body["max_tokens"] = job.request.most_output(&job.prompt, self.context).into();
-        body["cache_prompt"] = may_reuse.into();
-        let path = if matches!(job.request.prompt, Prompt::Chat(_)) { CHAT_PATH } else { COMPLETION_PATH };
+    async fn listen(&self, job: &RuntimeJob, running: &Running) -> Result<Heard, ErrorDetail> {
+        let path = if job.reply.is_some() { CHAT_PATH } else { COMPLETION_PATH };
         let broken = |_| ErrorDetail::server("the runtime broke off its answer");
-        let response = self.link.send(path, Some(&body)).await.map_err(broken)?;
+        let response = self.link.send(path, Some(&job.body)).await.map_err(broken)?;
         if !response.status().is_success() {
             return Err(failure(&json_of(response).await["error"]));
         }
@@ -90,43 +78,35 @@ impl<'a> Relay<'a> {
             if event.data == END_OF_STREAM {
                 break;
             }
-            let choice = heard.add(serde_json::from_str(&event.data).unwrap_or_default())?;
-            if choice.has_output() {
-                job.send(Chunk { choices: vec![choice], ..Chunk::default() });
+            let pieces = heard.add(serde_json::from_str(&event.data).unwrap_or_default())?;
+            if !pieces.is_empty() {
+                running.send(Output::Token { answer: 0, pieces, logprobs: None });
             }
         }
         Ok(heard)
     }
 
-    fn conclude(&self, job: &Job, heard: Heard) -> Result<Chunk, ErrorDetail> {
-        let (chat, mut invalid_calls) = (&job.request.chat, 0);
-        let reason = heard.finish_reason(job.request.most_output(&job.prompt, self.context))?;
-        if let (Prompt::Chat(messages), false) = (&job.request.prompt, reason == FinishReason::Length) {
-            let syntax = self.format.syntax(messages, chat)?;
-            invalid_calls = syntax.count_invalid(&heard.calls, &chat.tools)?;
-            let lacks_call = chat.tool_choice == ToolChoice::Required && heard.calls.is_empty();
-            if job.request.stop.is_empty() && (lacks_call || !syntax.is_valid_answer(&heard.content)) {
+    fn conclude(&self, job: &RuntimeJob, heard: &Heard, running: &Running) -> Result<Summary, ErrorDetail> {
+        let (reason, mut invalid_calls) = (heard.finish_reason(job.most_output)?, 0);
+        if let Some(reply) = job.reply.as_ref().filter(|_| reason != FinishReason::Length) {
+            let syntax = self.format.syntax(reply)?;
+            invalid_calls = syntax.count_invalid(&heard.calls)?;
+            if !job.has_stops && !syntax.is_kept_to(&heard.content, !heard.calls.is_empty()) {
                 let message =
                     "the runtime's answer does not keep to `tool_choice` or `response_format`; ask again";
                 return Err(ErrorDetail::server(message).with_code("invalid_answer"));
             }
         }
-        let prompt_tokens = heard.count("prompt_tokens").unwrap_or(job.prompt.tokens.len());
-        let completion_tokens = heard.completion_tokens();
+        running.send(Output::Finish { answer: 0, finish: Finish { reason, stop_string: None } });
+        let prompt_tokens = heard.count("prompt_tokens").unwrap_or(job.prompt_tokens);
         let cached_tokens = heard.timings.map_or(0, |timings| prompt_tokens.saturating_sub(timings.prompt_n));
-        Ok(Chunk {
-            choices: vec![ChunkChoice { finish_reason: Some(reason), ..ChunkChoice::default() }],
-            usage: Some(Usage {
-                prompt_tokens,
-                completion_tokens,
-                total_tokens: prompt_tokens + completion_tokens,
-                prompt_tokens_details: PromptDetails { cached_tokens },
-                ..Usage::default()
-            }),
-            timings: heard.timings,
-            invalid_calls: Some(invalid_calls),
-            ..Chunk::default()
-        })
+        let usage = Usage {
+            prompt_tokens,
+            cached_tokens,
+            completion_tokens: heard.completion_tokens(),
+            reasoning_tokens: 0,
+        };
+        Ok(Summary { usage, timings: heard.timings, invalid_calls })
     }
 }
 
@@ -158,7 +138,7 @@ impl Heard {
     }
 
     /// Gives what the client is to see of a chunk.
-    fn add(&mut self, chunk: Value) -> Result<ChunkChoice, ErrorDetail> {
+    fn add(&mut self, chunk: Value) -> Result<Vec<Piece>, ErrorDetail> {
         if let Some(error) = chunk.get("error") {
             return Err(failure(error));
         }
@@ -167,29 +147,28 @@ impl Heard {
         }
         self.timings =
             chunk.get("timings").and_then(|timings| from_value(timings.clone()).ok()).or(self.timings);
-        let (choice, text) = (&chunk["choices"][0], |value: &Value| value.as_str().map(String::from));
+        let choice = &chunk["choices"][0];
         self.reason = from_value(choice["finish_reason"].clone()).ok().or(self.reason);
-        let Some(delta) = choice.get("delta") else {
-            return Ok(ChunkChoice { text: text(&choice["text"]), ..ChunkChoice::default() });
-        };
-        let mut tool_calls = Vec::new();
-        for call in delta["tool_calls"].as_array().into_iter().flatten() {
-            let index = from_value(call["index"].clone()).unwrap_or(0).min(self.calls.len());
-            let arguments = text(&call["function"]["arguments"]).unwrap_or_default();
-            let name =
-                (index == self.calls.len()).then(|| text(&call["function"]["name"]).unwrap_or_default());
-            self.calls.extend(name.clone().map(|name| FunctionCall { name, arguments: String::new() }));
-            self.calls[index].arguments += &arguments;
-            let id = name.as_ref().and_then(|_| text(&call["id"]));
-            tool_calls.push(CallDelta { index, id, function: FunctionDelta { name, arguments } });
+        let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(String::from);
+        let (delta, content) =
+            (&choice["delta"], text(&choice["delta"]["content"]).or(text(&choice["text"])));
+        self.content.extend(content.as_deref());
+        let mut pieces = Vec::from_iter(text(&delta["reasoning_content"]).map(Piece::Reasoning));
+        pieces.extend(content.map(Piece::Text));
+        for given in delta["tool_calls"].as_array().into_iter().flatten() {
+            let call = from_value(given["index"].clone()).unwrap_or(0).min(self.calls.len());
+            if call == self.calls.len() {
+                let [id, name] =
+                    [&given["id"], &given["function"]["name"]].map(|one| text(one).unwrap_or_default());
+                self.calls.push(FunctionCall { name: name.clone(), arguments: String::new() });
+                pieces.push(Piece::CallStart { call, id, name });
+            }
+            if let Some(text) = text(&given["function"]["arguments"]) {
+                self.calls[call].arguments += &text;
+                pieces.push(Piece::Arguments { call, text });
+            }
         }
-        let [content, reasoning_content] =
-            ["content", "reasoning_content"].map(|field| text(&delta[field]).unwrap_or_default());
-        self.content += &content;
-        Ok(ChunkChoice {
-            delta: Some(Delta { content, reasoning_content, tool_calls }),
-            ..ChunkChoice::default()
-        })
+        Ok(pieces)
     }
 }
 

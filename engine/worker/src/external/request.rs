@@ -1,22 +1,49 @@
 //! A validated request as a runtime takes it, and what no runtime would honour.
 
-use numaserve_protocol::{ErrorDetail, Generation, Prompt, Tool, ToolChoice};
+use numaserve_protocol::{Chat, ErrorDetail, Generation, Job, Prepared, Request, Tool, ToolChoice};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::chat::{ChatFormat, with_schema_shown};
+use crate::chat::{ChatFormat, ReplySpec, with_schema_shown};
+use crate::prepare::{GenerationJob, Preparer};
+use crate::prompt::PromptReader;
 
-/// `has_control` says whether a text spells a control token.
-pub(crate) fn refuse_what_is_lost(
-    request: &Generation,
-    format: &ChatFormat,
-    has_control: impl Fn(&str) -> bool,
+#[derive(Serialize, Deserialize)]
+pub(super) struct RuntimeJob {
+    /// Of the request to the runtime.
+    pub body: Value,
+    /// A raw completion has none.
+    pub reply: Option<ReplySpec>,
+    pub has_stops: bool,
+    pub prompt_tokens: usize,
+    pub prefixes: Vec<u64>,
+    pub most_output: usize,
+    pub cache_scope: String,
+}
+
+pub(super) fn prepare(preparer: &Preparer, request: &Request, scope: &str) -> Result<Prepared, ErrorDetail> {
+    if let Some(generation) = request.generation() {
+        refuse_what_is_lost(request.chat().unwrap_or(&Chat::default()), generation, &preparer.reader)?;
+    }
+    let prepared = preparer.generation(request, scope)?;
+    let (body, prefixes) =
+        (body(request.chat(), &prepared.job, &preparer.reader.format)?, prepared.prefixes.clone());
+    Ok(prepared.map(|GenerationJob { prompt, reply, generation, most_output, cache_scope }| {
+        let (has_stops, prompt_tokens) = (!generation.stop.is_empty(), prompt.length());
+        Job::new(RuntimeJob { body, reply, has_stops, prompt_tokens, prefixes, most_output, cache_scope })
+    }))
+}
+
+fn refuse_what_is_lost(
+    Chat { messages, options: chat, .. }: &Chat,
+    generation: &Generation,
+    reader: &PromptReader,
 ) -> Result<(), ErrorDetail> {
-    let chat = &request.chat;
-    let messages = if let Prompt::Chat(messages) = &request.prompt { &messages[..] } else { &[] };
+    let format = &reader.format;
     let has_calls = !chat.tools.is_empty() || messages.iter().any(|message| !message.tool_calls.is_empty());
-    let (param, problem) = if request.choices() > 1 {
+    let (param, problem) = if generation.answers > 1 {
         ("n", "gives one answer to a request; ask once for each")
-    } else if request.top_logprobs.is_some() {
+    } else if generation.top_logprobs.is_some() {
         ("logprobs", "does not pass on log-probabilities; leave them out")
     } else if has_calls && format.tool_mode() != "native" {
         (
@@ -27,7 +54,7 @@ pub(crate) fn refuse_what_is_lost(
         ("response_format", "cannot hold an answer to a schema while there are tools; give one or the other")
     } else if !messages.is_empty() && format.for_runtime(chat)?.has_own_budget {
         ("reasoning_effort", "has one `reasoning_budget` for all requests; give `none`, or leave it out")
-    } else if any_text(&json!([messages, chat]), &has_control) {
+    } else if any_text(&json!([messages, chat]), &|text| reader.spells_control_token(text)) {
         ("messages", "would take a control token's spelling in the text for that token; take it out")
     } else {
         return Ok(());
@@ -46,13 +73,14 @@ fn any_text(value: &Value, test: &impl Fn(&str) -> bool) -> bool {
     }
 }
 
-pub(super) fn body(request: &Generation, tokens: &[i32], format: &ChatFormat) -> Result<Value, ErrorDetail> {
-    let (chat, mut body) = (&request.chat, json!(request.sampling));
-    body["stop"] = json!(request.stop);
+fn body(chat: Option<&Chat>, job: &GenerationJob, format: &ChatFormat) -> Result<Value, ErrorDetail> {
+    let mut body = json!(job.generation.sampling);
+    body["stop"] = json!(job.generation.stop);
+    body["max_tokens"] = job.most_output.into();
     body["stream"] = json!(true);
     body["stream_options"] = json!({"include_usage": true});
-    let Prompt::Chat(messages) = &request.prompt else {
-        body["prompt"] = json!(tokens);
+    let Some(Chat { messages, options: chat, .. }) = chat else {
+        body["prompt"] = json!(job.prompt.ending());
         return Ok(body);
     };
     body["messages"] = json!(format.adapt(&with_schema_shown(messages, chat), &[]));

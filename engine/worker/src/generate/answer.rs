@@ -1,11 +1,12 @@
 //! One of a request's answers, a token at a time.
 
 use numaserve_llama::{Model, Token};
-use numaserve_protocol::{ChunkChoice, ErrorDetail, FinishReason, Generation};
+use numaserve_protocol::{ErrorDetail, Finish, FinishReason, Generation, Output, Piece};
 
 use super::logprobs::Odds;
 use crate::chat::{Ending, ReplyReader, Syntax};
 use crate::grammar::{Constraint, Vocabulary};
+use crate::job::{Failure, Running};
 use crate::sampler::Sampler;
 use crate::text::TextStream;
 
@@ -18,11 +19,14 @@ pub(super) struct Reading<'a> {
     pub syntax: Option<&'a Syntax>,
     /// The control tokens that the syntax must see.
     pub markers: &'a [Token],
+    pub generation: &'a Generation,
+    /// How many tokens each may have.
+    pub limit: usize,
+    pub running: &'a Running,
 }
 
 pub(super) struct Answer<'a> {
     reading: Reading<'a>,
-    request: &'a Generation,
     index: usize,
     sampler: Sampler<'a>,
     constraint: Option<Constraint<'a>>,
@@ -34,39 +38,26 @@ pub(super) struct Answer<'a> {
 }
 
 impl<'a> Answer<'a> {
-    pub(super) fn new(
-        reading: Reading<'a>,
-        request: &'a Generation,
-        sampler: Sampler<'a>,
-        index: usize,
-    ) -> Self {
-        let Reading { vocabulary, syntax, markers, .. } = reading;
-        let constrain = |syntax: &Syntax| {
-            Some(Constraint::new(vocabulary, markers, syntax.recognizer()?, syntax.reasoning_budget))
-        };
+    pub(super) fn new(reading: Reading<'a>, sampler: Sampler<'a>, index: usize) -> Self {
+        let Reading { vocabulary, syntax, markers, generation, .. } = reading;
         Self {
             reading,
-            request,
             index,
             sampler,
-            constraint: syntax.and_then(constrain),
+            constraint: syntax.and_then(|syntax| syntax.constraint(vocabulary, markers)),
             // In a chat, the client's stops are looked for in the content alone.
-            text: TextStream::new(syntax.map_or(&request.stop, |syntax| &syntax.stops)),
-            reader: syntax.map(|syntax| syntax.reader(&request.stop)),
+            text: TextStream::new(syntax.map_or(&generation.stop, |syntax| &syntax.stops)),
+            reader: syntax.map(|syntax| syntax.reader(&generation.stop)),
             tokens: 0,
             reasoning_tokens: 0,
             invalid_calls: 0,
         }
     }
 
-    /// Gives the token to go on from, unless the answer has ended, and what there is to send.
-    pub(super) fn next(
-        &mut self,
-        logits: &mut [f32],
-        limit: usize,
-    ) -> Result<(Option<Token>, Option<ChunkChoice>), ErrorDetail> {
-        let Reading { model, markers, .. } = self.reading;
-        let odds = self.request.top_logprobs.map(|count| Odds::of(logits, count));
+    /// Draws a token and sends what it adds. Gives the token to go on from, unless the answer has ended.
+    pub(super) fn next(&mut self, logits: &mut [f32]) -> Result<Option<Token>, Failure> {
+        let Reading { model, markers, generation, limit, running, .. } = self.reading;
+        let odds = generation.top_logprobs.map(|count| Odds::of(logits, count));
         let token = self.draw(logits)?.filter(|&token| !model.ends_generation(token));
         self.tokens += 1;
         let logprobs = odds.zip(token).map(|(odds, token)| odds.describe(token, model));
@@ -82,26 +73,23 @@ impl<'a> Answer<'a> {
             }
             _ => Some(Ending::Whole),
         };
-        let (delta, text) = match &mut self.reader {
-            Some(reader) => (Some(reader.push(&released.text, ending)), None),
-            None => (None, Some(released.text)),
+        let pieces = match &mut self.reader {
+            Some(reader) => reader.push(&released.text, ending),
+            None if released.text.is_empty() => Vec::new(),
+            None => vec![Piece::Text(released.text)],
         };
-        if delta.as_ref().is_some_and(|delta| !delta.reasoning_content.is_empty()) {
+        if matches!(pieces.first(), Some(Piece::Reasoning(_))) {
             self.reasoning_tokens = self.tokens;
         }
-        let finish_reason = self.finish_reason(ending)?;
+        // First, so that a client never gets the last piece of an invalid call.
+        let reason = self.finish_reason(ending)?;
+        if !pieces.is_empty() || logprobs.is_some() {
+            running.send(Output::Token { answer: self.index, pieces, logprobs });
+        }
+        let Some(reason) = reason else { return Ok(token) };
         let stop_string = self.reader.as_ref().and_then(ReplyReader::stop_string);
-        let choice = ChunkChoice {
-            index: self.index,
-            delta,
-            text,
-            logprobs,
-            finish_reason,
-            stop_string,
-            ..ChunkChoice::default()
-        };
-        let has_news = choice.has_output() || finish_reason.is_some();
-        Ok((token.filter(|_| finish_reason.is_none()), has_news.then_some(choice)))
+        running.send(Output::Finish { answer: self.index, finish: Finish { reason, stop_string } });
+        Ok(None)
     }
 
     /// `None` if the reply is whole, and its ending is banned.
@@ -135,7 +123,7 @@ impl<'a> Answer<'a> {
         }
         if let Some(syntax) = self.reading.syntax {
             let calls = calls.iter().map(|call| &call.function);
-            self.invalid_calls = syntax.count_invalid(calls, &self.request.chat.tools)?;
+            self.invalid_calls = syntax.count_invalid(calls)?;
         }
         Ok(Some(FinishReason::ToolCalls))
     }

@@ -10,10 +10,14 @@ use numaserve_protocol::{
 };
 
 use super::MeasureError;
-use crate::chat::ChatFormat;
+use crate::cache::{Catalog, Identity};
+use crate::chat::{ChatFormat, KEPT_SYNTAX_BYTES};
+use crate::external;
+use crate::models::Models;
+use crate::prepare::Preparer;
 use crate::prompt::PromptReader;
+use crate::speculation::Drafting;
 use crate::start::StartError;
-use crate::{Drafting, Models, external};
 
 /// A context that nobody chose is at least this long, or as long as the model's own.
 const SHORTEST_CONTEXT: usize = 4096;
@@ -52,7 +56,10 @@ pub(super) fn footprints(
     let resident = {
         // With these, this process holds all that a worker does but its buffers.
         let format = ChatFormat::new(model, &ChatSpec::default()).map_err(StartError::Chat)?;
-        let _reader = PromptReader::new(Arc::clone(model), format.into(), trained);
+        let reader = PromptReader::new(Arc::clone(model), format.into(), trained);
+        let catalog =
+            Identity::of_files(&[]).and_then(|files| Catalog::new(files, None)).map_err(StartError::Cache)?;
+        let _preparer = Preparer::new(reader, catalog.into(), Default::default(), Err("it is only measured"));
         let settings = outline_settings(contexts[0].min(SHORTEST_CONTEXT), least_batch);
         let _contexts = generates.then(|| models.contexts(settings)).transpose()?;
         procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10
@@ -93,6 +100,7 @@ pub(super) fn footprints(
             prompt_cache: least_cache(checkpoint.min(state), state / context as u64),
             process: processes * resident
                 + LATER_BYTES
+                + if generates { KEPT_SYNTAX_BYTES as u64 } else { 0 }
                 + BYTES_A_SPELLING * model.vocabulary_size() as u64
                 + BYTES_A_TOKEN * context as u64,
         })

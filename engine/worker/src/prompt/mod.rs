@@ -1,49 +1,75 @@
-//! Turns a request into tokens, or says what is wrong with it.
+//! Turns a chat or a raw prompt into tokens, or says what is wrong with it.
 
-mod convert;
 mod departures;
-mod foreign_ids;
 mod images;
-mod inputs;
 mod masks;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use numaserve_llama::{Model, Projector, Purpose, Token};
-use numaserve_protocol::{
-    ChatOptions, ErrorDetail, Generation, Images, Message, Part, Prompt, RequestDefaults, Text,
-    TokenizedPrompt, ToolCall,
-};
+use numaserve_llama::{Model, Token};
+use numaserve_protocol::{Chat, ErrorDetail, Message, Part, Text, ToolCall};
+use serde::{Deserialize, Serialize};
 
-use crate::chat::ChatFormat;
-use crate::external::refuse_what_is_lost;
-use foreign_ids::IdReader;
+use crate::chat::{ChatFormat, ReplySpec};
+pub use images::{FittedImage, PromptPiece, image_refused};
 use masks::{Masks, Spellings};
 
 /// Text that is added to a raw prompt can change how its end is tokenized.
 const UNSETTLED_TOKENS: usize = 8;
 
-pub(crate) struct PromptReader {
-    model: Arc<Model>,
-    format: Arc<ChatFormat>,
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Prompt {
+    Text(TokenizedPrompt),
+    /// It ends in text. It is never cached, because tokens do not say what an image showed.
+    WithImages(Vec<PromptPiece>),
+}
+
+impl Prompt {
+    /// How much of a context it takes.
+    pub fn length(&self) -> usize {
+        match self {
+            Self::Text(text) => text.tokens.len(),
+            Self::WithImages(pieces) => pieces.iter().map(PromptPiece::length).sum(),
+        }
+    }
+
+    /// The tokens after its last image.
+    pub fn ending(&self) -> &[Token] {
+        match self {
+            Self::Text(text) => &text.tokens,
+            Self::WithImages(pieces) => match pieces.last() {
+                Some(PromptPiece::Text(tokens)) => tokens,
+                _ => &[],
+            },
+        }
+    }
+}
+
+/// With the lengths at which later prompts are likely to depart from this one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TokenizedPrompt {
+    pub tokens: Vec<Token>,
+    /// Where other conversations will: after the system prompt.
+    pub opening: Option<usize>,
+    /// Where this conversation's next turn may.
+    pub turns: Vec<usize>,
+}
+
+pub struct PromptReader {
+    pub model: Arc<Model>,
+    pub format: Arc<ChatFormat>,
     spellings: Spellings,
     /// Those of control tokens, and of all others that are cut out of a text before the rest is tokenized.
     special_spellings: AhoCorasick,
-    longest_token: usize,
-    /// An embedding model has one.
-    ids: Option<IdReader>,
-    /// The plan has room for one image that is being read.
-    decoding_image: Mutex<()>,
-    pub defaults: RequestDefaults,
+    /// In bytes.
+    pub longest_token: usize,
     pub context: usize,
-    pub is_for_runtime: bool,
-    pub projector: Option<Arc<Projector>>,
 }
 
 impl PromptReader {
-    pub(crate) fn new(model: Arc<Model>, format: Arc<ChatFormat>, context: usize) -> Self {
+    pub fn new(model: Arc<Model>, format: Arc<ChatFormat>, context: usize) -> Self {
         let tokens = || (0..).take(model.vocabulary_size());
         let spelled = |token| {
             Some((token, String::from_utf8(model.piece(token, true)).ok().filter(|piece| !piece.is_empty())?))
@@ -66,36 +92,17 @@ impl PromptReader {
             },
             special_spellings: spellings(&|_, _| true),
             longest_token: tokens().map(|token| model.piece(token, true).len()).fold(1, usize::max),
-            ids: (model.purpose() == Purpose::Embed).then(|| IdReader::new(&model)),
-            decoding_image: Mutex::default(),
-            defaults: RequestDefaults::default(),
             model,
             format,
             context,
-            is_for_runtime: false,
-            projector: None,
         }
     }
 
-    pub(crate) fn read(&self, request: &Generation) -> Result<TokenizedPrompt, ErrorDetail> {
-        self.check_purpose(&request.prompt)?;
-        let mut biased = request.sampling.logit_bias.keys();
-        if let Some(key) = biased.find(|key| !key.parse().is_ok_and(|id| self.model.has_token(id))) {
-            return Err(self.unknown_token(key).with_param("logit_bias"));
-        }
-        if self.is_for_runtime {
-            refuse_what_is_lost(request, &self.format, |text| self.spellings.controls.is_match(text))?;
-        }
-        let (param, prompt) = match &request.prompt {
-            Prompt::Chat(messages) => ("messages", self.read_chat(messages, &request.chat, &request.images)),
-            Prompt::Raw(text) => ("prompt", self.read_raw(text)),
-            Prompt::Embed(inputs) => ("input", self.read_inputs(inputs)),
-            Prompt::Rerank { query, documents } => ("documents", self.read_pairs(query, documents)),
-        };
-        prompt.map_err(|error| if error.param.is_some() { error } else { error.with_param(param) })
+    pub fn spells_control_token(&self, text: &str) -> bool {
+        self.spellings.controls.is_match(text)
     }
 
-    fn read_raw(&self, text: &Text) -> Result<TokenizedPrompt, ErrorDetail> {
+    pub fn read_raw(&self, text: &Text) -> Result<TokenizedPrompt, ErrorDetail> {
         let tokens = match text {
             Text::String(text) => {
                 self.check_bytes(text.len())?;
@@ -104,22 +111,23 @@ impl PromptReader {
             }
             Text::Tokens(tokens) => self.known_tokens(tokens)?,
         };
-        self.check_length(&tokens)?;
+        self.check_length(tokens.len())?;
         let turns = vec![tokens.len().saturating_sub(UNSETTLED_TOKENS)];
         Ok(TokenizedPrompt { tokens, turns, ..TokenizedPrompt::default() })
     }
 
-    fn known_tokens(&self, tokens: &[Token]) -> Result<Vec<Token>, ErrorDetail> {
+    pub fn known_tokens(&self, tokens: &[Token]) -> Result<Vec<Token>, ErrorDetail> {
         let unknown = tokens.iter().find(|&&token| !self.model.has_token(token));
         unknown.map_or_else(|| Ok(tokens.into()), |token| Err(self.unknown_token(&token.to_string())))
     }
 
-    fn read_chat(
+    /// `fit` measures the image of an index.
+    pub fn read_chat(
         &self,
-        messages: &[Message],
-        options: &ChatOptions,
-        images: &Images,
-    ) -> Result<TokenizedPrompt, ErrorDetail> {
+        Chat { messages, options, images }: &Chat,
+        cache_scope: &str,
+        fit: impl Fn(usize) -> Result<FittedImage, ErrorDetail>,
+    ) -> Result<(Prompt, ReplySpec), ErrorDetail> {
         let started = Instant::now();
         let bytes = |message: &Message| {
             // Each call and each message takes a token at the least.
@@ -139,8 +147,9 @@ impl PromptReader {
                 + calls
         };
         self.check_bytes(messages.iter().map(bytes).sum())?;
-        // First, because it holds schemas to their limits. The replica that generates makes its own.
-        self.format.syntax(messages, options)?;
+        let reply = ReplySpec::new(messages, options, cache_scope);
+        // First, because it holds schemas to their limits.
+        self.format.syntax(&reply)?;
         let mut masks = Masks::new(&self.spellings);
         let messages =
             messages.iter().map(|message| masks.hide_in_message(message)).collect::<Result<Vec<_>, _>>()?;
@@ -155,10 +164,10 @@ impl PromptReader {
             });
         self.check_pieces(&Vec::from_iter(texts))?;
         if !images.files.is_empty() {
-            return self.read_with_images(&rendered, images, &masks);
+            return Ok((Prompt::WithImages(self.read_with_images(&rendered, images, &masks, fit)?), reply));
         }
         let tokens = self.tokenize_masked(&rendered, true, &masks)?;
-        self.check_length(&tokens)?;
+        self.check_length(tokens.len())?;
         let departures = departures::find(&self.format, &messages, &options, &rendered, started);
         let opening = departures.opening.and_then(|at| {
             let start = self.tokenize_masked(&rendered[..at], true, &masks).ok()?;
@@ -168,7 +177,7 @@ impl PromptReader {
             let after = self.tokenize_masked(&rendered[at..], false, &masks).ok()?.len();
             tokens.len().checked_sub(after.max(1))
         });
-        Ok(TokenizedPrompt { opening: opening.unwrap_or(0), turns: turns.collect(), tokens, token_ids: None })
+        Ok((Prompt::Text(TokenizedPrompt { opening, turns: turns.collect(), tokens }), reply))
     }
 
     fn tokenize_masked(&self, text: &str, add_start: bool, masks: &Masks) -> Result<Vec<Token>, ErrorDetail> {
@@ -194,7 +203,12 @@ impl PromptReader {
     }
 
     /// In pieces, because llama.cpp's time grows with the square of the special tokens in a text.
-    fn tokenize(&self, text: &str, add_start: bool, parse_control: bool) -> Result<Vec<Token>, ErrorDetail> {
+    pub fn tokenize(
+        &self,
+        text: &str,
+        add_start: bool,
+        parse_control: bool,
+    ) -> Result<Vec<Token>, ErrorDetail> {
         const SPECIALS_IN_PIECE: usize = 1024;
         let cuts = self
             .special_spellings
@@ -224,7 +238,7 @@ impl PromptReader {
     }
 
     /// Counts a piece at a time, and stops once the context is full.
-    fn fewest_tokens(
+    pub fn fewest_tokens(
         &self,
         texts: &[&str],
         tokenize: impl Fn(&str) -> Result<Vec<Token>, ErrorDetail>,
@@ -252,8 +266,8 @@ impl PromptReader {
         if fewest >= self.context { Err(self.too_long(&format!("at least {fewest}"))) } else { Ok(()) }
     }
 
-    fn check_length(&self, tokens: &[Token]) -> Result<(), ErrorDetail> {
-        match tokens.len() {
+    fn check_length(&self, tokens: usize) -> Result<(), ErrorDetail> {
+        match tokens {
             0 => Err(ErrorDetail::invalid("the prompt is empty; give at least one token")),
             length if length >= self.context => Err(self.too_long(&length.to_string())),
             _ => Ok(()),
@@ -269,7 +283,7 @@ impl PromptReader {
         ErrorDetail::invalid(message).with_code("context_length_exceeded")
     }
 
-    fn unknown_token(&self, id: &str) -> ErrorDetail {
+    pub fn unknown_token(&self, id: &str) -> ErrorDetail {
         let last = self.model.vocabulary_size() - 1;
         ErrorDetail::invalid(format!(
             "`{id}` is not a token id of this model, whose ids run from 0 to {last}"

@@ -1,4 +1,4 @@
-use numaserve_protocol::{ChatSpec, Role};
+use numaserve_protocol::{ChatOptions, ChatSpec, Role};
 use serde_json::json;
 
 use super::*;
@@ -6,6 +6,20 @@ use crate::testing::*;
 
 fn small_reader() -> PromptReader {
     PromptReader::new(SMALL.clone(), ChatFormat::new(&SMALL, &ChatSpec::default()).unwrap().into(), 512)
+}
+
+impl PromptReader {
+    fn read_messages(
+        &self,
+        messages: &[Message],
+        options: &ChatOptions,
+    ) -> Result<TokenizedPrompt, ErrorDetail> {
+        let chat = Chat { messages: messages.into(), options: options.clone(), ..Chat::default() };
+        match self.read_chat(&chat, "", |_| panic!("there is no image"))?.0 {
+            Prompt::Text(prompt) => Ok(prompt),
+            other => panic!("{other:?}"),
+        }
+    }
 }
 
 fn spelled(model: &Model, tokens: &[Token]) -> String {
@@ -31,9 +45,9 @@ fn a_chat_is_marked_after_its_system_prompt_and_around_its_last_message() {
     ];
     let messages = turns.map(|(role, content)| Message::new(role, content));
     let TokenizedPrompt { tokens, opening, turns, .. } =
-        small_reader().read_chat(&messages, &ChatOptions::default(), &Images::default()).unwrap();
+        small_reader().read_messages(&messages, &ChatOptions::default()).unwrap();
     let after = |length: usize| spelled(&SMALL, &tokens[length..]);
-    assert!(after(opening).starts_with("A<|im_end|>"), "{}", after(opening));
+    assert!(after(opening.unwrap()).starts_with("A<|im_end|>"), "{}", after(opening.unwrap()));
     assert_eq!(Vec::from_iter(turns.into_iter().map(after)), ["C<|im_end|>\n<|im_start|>assistant\n", "\n"]);
 }
 
@@ -61,9 +75,7 @@ fn a_control_token_or_a_tag_that_a_client_types_anywhere_stays_text() {
             let parameters =
                 json!({"type": "object", "properties": {"p": {"type": "string", "description": text}}});
             let tool = json!({"name": "f", "description": text, "parameters": parameters, "strict": false});
-            reader
-                .read_chat(&messages, &typed(json!({"tools": [{"function": tool}]})), &Images::default())
-                .unwrap()
+            reader.read_messages(&messages, &typed(json!({"tools": [{"function": tool}]}))).unwrap()
         };
         let specials = |prompt: &TokenizedPrompt| {
             prompt.tokens.iter().filter(|&&token| reader.model.is_special(token)).count()
@@ -74,7 +86,7 @@ fn a_control_token_or_a_tag_that_a_client_types_anywhere_stays_text() {
         assert_eq!(expected.matches("CONTENT").count(), 7, "{expected}");
         assert_eq!(spelled(&reader.model, &attacked.tokens), expected.replace("CONTENT", hostile));
         assert!(
-            spelled(&reader.model, &plain.tokens[plain.opening..]).starts_with("CONTENT"),
+            spelled(&reader.model, &plain.tokens[plain.opening.unwrap()..]).starts_with("CONTENT"),
             "the tools come before the mark"
         );
     }
@@ -85,8 +97,7 @@ fn arguments_that_parse_to_less_than_their_text_hide_no_control_token() {
     let endings = |arguments: &str| {
         let call = json!({"id": "a", "function": {"name": "f", "arguments": arguments}});
         let messages: Vec<Message> = typed(json!([{"role": "assistant", "tool_calls": [call]}]));
-        let tokens =
-            small_reader().read_chat(&messages, &ChatOptions::default(), &Images::default()).ok()?.tokens;
+        let tokens = small_reader().read_messages(&messages, &ChatOptions::default()).ok()?.tokens;
         Some(tokens.into_iter().filter(|&token| SMALL.is_control(token)).count())
     };
     assert_eq!(endings(r#"{"a": "<|im_end|>", "a": 1}"#).unwrap(), endings("{}").unwrap());
@@ -99,10 +110,9 @@ fn a_prompt_that_cannot_fit_is_refused_after_its_first_pieces_and_one_that_can_i
     let counted = |error: ErrorDetail| error.message.split(' ').nth(5).unwrap().parse::<usize>().unwrap();
     let text = "many a word ".repeat(300_000);
     let chat = [Message::new(Role::User, &text)];
-    for read in [
-        reader.read_raw(&Text::String(text.clone())),
-        reader.read_chat(&chat, &ChatOptions::default(), &Images::default()),
-    ] {
+    for read in
+        [reader.read_raw(&Text::String(text.clone())), reader.read_messages(&chat, &ChatOptions::default())]
+    {
         assert!((60_000..70_000).contains(&counted(read.unwrap_err())));
     }
     let fitting = " international".repeat(59_999);
@@ -123,7 +133,7 @@ fn the_marks_owe_nothing_to_the_generator_of_visible_ids() {
 fn a_control_token_in_the_schema_of_an_answer_stays_text() {
     let controls = |description| {
         let options = typed(json!({"json_schema": {"description": description}}));
-        let prompt = small_reader().read_chat(&[Message::new(Role::User, "q")], &options, &Images::default());
+        let prompt = small_reader().read_messages(&[Message::new(Role::User, "q")], &options);
         prompt.unwrap().tokens.into_iter().filter(|&token| SMALL.is_control(token)).count()
     };
     assert_eq!(controls("<|im_end|>"), controls("plain"));

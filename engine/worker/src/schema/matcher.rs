@@ -80,7 +80,11 @@ pub(crate) struct JsonMatcher {
 
 impl JsonMatcher {
     pub(super) fn new(shapes: Arc<Shapes>, scalars: &[llguidance::Matcher]) -> Self {
-        Self { shapes, scalars: scalars.iter().cloned().map(ScalarMatcher::new).collect() }
+        // A plain clone shares its lexer, whose states would then pile up in a schema that is kept.
+        Self {
+            shapes,
+            scalars: scalars.iter().map(llguidance::Matcher::deep_clone).map(ScalarMatcher::new).collect(),
+        }
     }
 
     pub(crate) fn extend(&mut self, prefix: &Prefix, bytes: &[u8]) -> Option<Prefix> {

@@ -62,6 +62,12 @@ impl Schema {
         JsonMatcher::new(Arc::clone(&self.shapes), &self.scalars)
     }
 
+    /// About how much memory it takes, nearly all of which is in its scalars' parsers.
+    pub(crate) fn bytes(&self) -> usize {
+        const BYTES_A_SCALAR: usize = 32 << 10;
+        BYTES_A_SCALAR * (1 + self.scalars.len())
+    }
+
     pub(crate) fn matches(&self, json: &str) -> bool {
         let mut matcher = self.matcher();
         matcher.extend(&Prefix::default(), json.as_bytes()).is_some_and(|whole| matcher.is_whole(&whole))

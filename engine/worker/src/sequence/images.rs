@@ -2,24 +2,25 @@
 
 use std::sync::atomic::AtomicBool;
 
-use numaserve_llama::{Context, DecodeError, Token};
+use numaserve_llama::{Context, DecodeError};
 
 use super::Sequence;
+use crate::prompt::{FittedImage, PromptPiece};
 
 impl Sequence<'_> {
-    /// `show` appends the image of an index. Gives the next token's logits.
+    /// `show` appends an image. Gives the next token's logits.
     pub(crate) fn prefill_with_images<E: From<DecodeError>>(
         &mut self,
-        tokens: &[Token],
+        pieces: &[PromptPiece],
         cancel: &AtomicBool,
-        show: impl Fn(&mut Context, usize) -> Result<(), E>,
+        show: impl Fn(&mut Context, &FittedImage) -> Result<(), E>,
     ) -> Result<&mut [f32], E> {
         self.clear();
         (self.has_images, self.saved, self.known) = (true, 0, 0);
-        for run in tokens.chunk_by(|&a, &b| a == b || a.min(b) >= 0) {
-            match usize::try_from(!run[0]) {
-                Ok(image) => show(&mut self.context, image)?,
-                Err(_) => self.append(run, 1, cancel)?,
+        for piece in pieces {
+            match piece {
+                PromptPiece::Text(tokens) => self.append(tokens, 1, cancel)?,
+                PromptPiece::Image(image) => show(&mut self.context, image)?,
             }
         }
         Ok(self.context.logits())

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use numaserve_llama::{Context, DecodeError, Model, Token};
-use numaserve_protocol::{BLOCK_TOKENS, CacheReport, TokenizedPrompt};
+use numaserve_protocol::{BLOCK_TOKENS, CacheReport};
 
-use crate::PromptCache;
-use crate::cache::Audience;
+use crate::cache::{Audience, PromptCache};
+use crate::prompt::TokenizedPrompt;
 pub use advance::Drafted;
 use advance::Speculation;
 
@@ -140,7 +140,7 @@ impl<'model> Sequence<'model> {
         if self.cache.is_off() {
             return BTreeMap::new();
         }
-        let mut for_anyone = vec![prompt.opening];
+        let mut for_anyone = Vec::from_iter(prompt.opening);
         if self.context.state_shape().has_checkpoints {
             for_anyone.extend((0..prompt.tokens.len()).step_by(MOST_TOKENS_BETWEEN_CHECKPOINTS));
             // Two prompts have really parted here, with no checkpoint near.

@@ -9,7 +9,7 @@ use numaserve_protocol::{ErrorDetail, REQUEST_ID_HEADER};
 use serde_json::{Value, json};
 
 /// Outermost, so that it also sees what is refused before any handler: a key, an origin, a connection.
-pub(crate) async fn reshape(request: Request, next: Next) -> Response {
+pub(crate) async fn reshape_errors(request: Request, next: Next) -> Response {
     let is_ours = request.uri().path().starts_with("/v1/messages");
     let mut response = next.run(request).await;
     let Some(id) = response.headers().get(REQUEST_ID_HEADER).filter(|_| is_ours).cloned() else {

@@ -5,14 +5,15 @@ use numaserve_protocol::{FinishReason, Usage};
 use serde_json::{Map, Value, json};
 
 use super::errors::error_body;
-use crate::api::blocks::{Answer, Block, Change, Kind};
-use crate::api::delivery::BlockWriter;
+use crate::api::block_reply::Answer;
+use crate::api::block_reply::BlockWriter;
+use crate::api::blocks::{Block, Change, Kind};
+use crate::api::hazards::hazard_in;
 use crate::api::opaque_reasoning::encode_reasoning;
-use crate::api::openai::hazard_in;
-use crate::dispatch::run::Finish;
 use crate::error::ApiError;
 
 pub(super) struct MessageWriter {
+    pub is_streamed: bool,
     pub max_tokens: Option<usize>,
     /// It then travels in the signature alone.
     pub hides_thinking: bool,
@@ -47,13 +48,13 @@ impl BlockWriter for MessageWriter {
         }
     }
 
-    fn whole(&mut self, answer: &Answer, finish: &Finish) -> Value {
-        let mut message = self.message(answer, finish.usage);
-        message["stop_reason"] = json!(match finish.reason {
-            FinishReason::Stop if answer.stop_string.is_some() => "stop_sequence",
+    fn whole(&mut self, answer: &Answer, usage: Usage) -> Value {
+        let mut message = self.message(answer, usage);
+        message["stop_reason"] = json!(match answer.finish.reason {
+            FinishReason::Stop if answer.finish.stop_string.is_some() => "stop_sequence",
             FinishReason::Stop => "end_turn",
             FinishReason::ToolCalls => "tool_use",
-            FinishReason::Length if Some(finish.usage.completion_tokens) < self.max_tokens => {
+            FinishReason::Length if Some(usage.completion_tokens) < self.max_tokens => {
                 "model_context_window_exceeded"
             }
             FinishReason::Length => "max_tokens",
@@ -75,14 +76,14 @@ impl BlockWriter for MessageWriter {
             StatusCode::TOO_MANY_REQUESTS => StatusCode::SERVICE_UNAVAILABLE,
             status => status,
         };
-        vec![error_body(status, &error.detail, &answer.request_id)]
+        vec![error_body(status, &error.detail, answer.request_id)]
     }
 }
 
 impl MessageWriter {
     fn message(&self, answer: &Answer, usage: Usage) -> Value {
-        let cached = usage.prompt_tokens_details.cached_tokens;
-        let thought = usage.completion_tokens_details.reasoning_tokens;
+        let cached = usage.cached_tokens;
+        let thought = usage.reasoning_tokens;
         let blocks = answer.blocks.iter().map(|block| self.block(&block.kind, &block.text));
         json!({
             "id": format!("msg_{}", answer.request_id),
@@ -91,7 +92,7 @@ impl MessageWriter {
             "model": answer.model,
             "content": Value::from_iter(blocks),
             "stop_reason": null,
-            "stop_sequence": answer.stop_string,
+            "stop_sequence": answer.finish.stop_string,
             "usage": {
                 "input_tokens": usage.prompt_tokens.saturating_sub(cached),
                 "cache_creation_input_tokens": 0,

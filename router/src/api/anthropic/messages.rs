@@ -6,10 +6,9 @@ use std::collections::HashSet;
 use numaserve_protocol::{FunctionCall, Role};
 use serde_json::value::RawValue;
 
+use crate::api::chat::{ChatBuilder, Image, MOST_MESSAGES, Part, Turn, text_or_list};
+use crate::api::fields::Fields;
 use crate::api::opaque_reasoning::decode_reasoning;
-use crate::api::openai::{Fields, MOST_MESSAGES};
-use crate::api::translation::Translation;
-use crate::api::turn::{Image, Part, Turn, text_or_list};
 use crate::error::ApiError;
 
 /// Claude Code sends a header as a system block. It varies, so conversations would share no cache.
@@ -20,13 +19,12 @@ const TOOL_FAILED: &str = "The tool failed:";
 /// Gives the turns, and the names of the deferred tools that they load.
 pub(super) fn read(
     fields: &mut Fields,
-    chat: &mut Translation,
+    chat: &mut ChatBuilder,
 ) -> Result<(Vec<Turn>, HashSet<String>), ApiError> {
     let reader = Reader { chat: RefCell::new(chat), loaded_tools: RefCell::default() };
     let system = reader.system(fields)?;
     let messages = fields.list("messages", 1..=MOST_MESSAGES, |message| reader.message(message))?;
-    let messages =
-        messages.ok_or_else(|| fields.invalid("messages", "is missing: give a list of messages"))?;
+    let messages = fields.present("messages", "a list of messages", messages)?;
     let last_of_user = messages.iter().rposition(|message| message.role == Role::User);
     let shown = |(index, message): (usize, Message)| {
         (!message.is_cleared_by_user || Some(index) > last_of_user).then_some(message.turns)
@@ -44,7 +42,7 @@ struct Message {
 }
 
 struct Reader<'a> {
-    chat: RefCell<&'a mut Translation>,
+    chat: RefCell<&'a mut ChatBuilder>,
     loaded_tools: RefCell<HashSet<String>>,
 }
 
@@ -54,8 +52,8 @@ impl Reader<'_> {
             return Ok(None);
         }
         let is_header = |text: &str| text.starts_with(BILLING_HEADER) && !text.contains('\n');
-        let mut parts = text_or_list(fields, "system", Part::from, |block| self.part(block))?;
-        parts.retain(|part| !matches!(part, Part::Text { text } if text.is_empty() || is_header(text)));
+        let mut parts = text_or_list(fields, "system", Part::Text, |block| self.part(block))?;
+        parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty() || is_header(text)));
         Ok((!parts.is_empty()).then(|| Turn::saying(Role::System, parts, "system".into())))
     }
 
@@ -69,13 +67,13 @@ impl Reader<'_> {
             message.is_cleared_by_user = fields.text("clear_at") == r#""next_user_message""#;
             fields.ignore_if("clear_at", r#""next_user_message""#);
             fields.ignore_if("clear_at", r#""never""#);
-            let config =
-                fields.object("output_config", |config| self.chat.borrow_mut().read_effort(config))?;
+            let config = fields
+                .object("output_config", |config| self.chat.borrow_mut().read_effort_up_to_max(config))?;
             if config.is_some() && fields.text("content") == "null" {
                 return Ok(message);
             }
         }
-        let of_text = |text: String| Turn::saying(role, vec![text.into()], origin);
+        let of_text = |text: String| Turn::saying(role, vec![Part::Text(text)], origin);
         message.turns = text_or_list(fields, "content", of_text, |block| self.block(role, block))?;
         Ok(message)
     }
@@ -92,9 +90,9 @@ impl Reader<'_> {
     }
 
     fn result(&self, fields: &mut Fields) -> Result<Turn, ApiError> {
-        let mut parts = Vec::from_iter(fields.flag("is_error")?.then(|| TOOL_FAILED.to_owned().into()));
+        let mut parts = Vec::from_iter(fields.flag("is_error")?.then(|| Part::Text(TOOL_FAILED.into())));
         if fields.text("content") != "null" {
-            parts.extend(text_or_list(fields, "content", Part::from, |block| self.part(block))?);
+            parts.extend(text_or_list(fields, "content", Part::Text, |block| self.part(block))?);
         }
         Ok(Turn::result(fields.require("tool_use_id", "a string")?, parts, fields.path("tool_use_id")))
     }
@@ -105,16 +103,16 @@ impl Reader<'_> {
         fields.ignore(&["cache_control", "parsed_output"]);
         fields.ignore_if("citations", "[]");
         match fields.require::<String>("type", KINDS)?.as_str() {
-            "text" => fields.require::<String>("text", "a string").map(Part::from),
+            "text" => fields.require::<String>("text", "a string").map(Part::Text),
             "image" => {
-                let url = fields.object("source", image_url)?;
-                let url = url.ok_or_else(|| fields.invalid("source", "is missing: give an object"))?;
-                Ok(Part::ImageUrl { image_url: Image { url, detail: None }, origin: fields.here() })
+                let origin = fields.here();
+                let image = fields.object("source", |source| image(source, origin))?;
+                fields.present("source", "an object", image).map(Part::Image)
             }
             "tool_reference" => Ok(self.load_tool(fields.require("tool_name", "a string")?)),
             "tool_addition" => {
                 let name = fields.object("tool", added_tool)?;
-                Ok(self.load_tool(name.ok_or_else(|| fields.invalid("tool", "is missing: give an object"))?))
+                Ok(self.load_tool(fields.present("tool", "an object", name)?))
             }
             _ => {
                 Err(fields.invalid("type", format_args!("must be {KINDS}: this server takes no other block")))
@@ -125,7 +123,7 @@ impl Reader<'_> {
     fn load_tool(&self, name: String) -> Part {
         let text = format!("The tool `{name}` can now be called.");
         self.loaded_tools.borrow_mut().insert(name);
-        text.into()
+        Part::Text(text)
     }
 }
 
@@ -135,14 +133,15 @@ fn added_tool(tool: &mut Fields) -> Result<String, ApiError> {
     tool.require("name", "a string")
 }
 
-fn image_url(source: &mut Fields) -> Result<String, ApiError> {
+fn image(source: &mut Fields, origin: String) -> Result<Image, ApiError> {
     const KINDS: &str = "`base64` or `url`";
     match source.require::<String>("type", KINDS)?.as_str() {
         "base64" => {
-            let media_type: String = source.require("media_type", "a string")?;
-            Ok(format!("data:{media_type};base64,{}", source.require::<String>("data", "a string")?))
+            // The file's first bytes tell its format.
+            source.require::<String>("media_type", "a string")?;
+            Image::of_base64(&source.require::<String>("data", "a string")?, origin)
         }
-        "url" => source.require("url", "a string"),
+        "url" => Image::of_url(&source.require::<String>("url", "a string")?, origin),
         _ => Err(source.invalid("type", format_args!("must be {KINDS}: this server keeps no files"))),
     }
 }

@@ -8,73 +8,40 @@ mod request;
 mod tests;
 mod tools;
 
-use std::sync::Arc;
-
-use axum::extract::State;
+use axum::Json;
 use axum::response::Response;
-use axum::{Extension, Json};
-use numaserve_protocol::Effort;
+use numaserve_protocol::{Effort, Request};
 use serde_json::{Value, json};
 
-use super::Accepted;
-use crate::dispatch::pool::Checkers;
-use crate::dispatch::run::{WorkerFailures, check};
-use crate::dispatch::worker::Worker;
+use super::block_reply::BlockReply;
+use super::intake::{Accepted, Incoming};
 use crate::error::ApiError;
-use crate::http::body::Body;
-use crate::http::keys::Caller;
-use crate::{App, RequestId};
-pub(crate) use errors::reshape;
+pub(crate) use errors::reshape_errors;
 use events::MessageWriter;
 use request::Purpose;
 
-pub(crate) async fn create(
-    State(app): State<Arc<App>>,
-    Extension(id): Extension<RequestId>,
-    Extension(caller): Extension<Caller>,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let (accepted, writer) = accept(&app, id, caller, body, Purpose::Answer)?;
-    accepted.answer(writer).await
+pub(super) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
+    let (accepted, writer) = accept(incoming, Purpose::Answer)?;
+    let is_streamed = writer.is_streamed;
+    Ok(BlockReply::new(writer).send(accepted.submit(), is_streamed).await)
 }
 
-pub(crate) async fn count_tokens(
-    State(app): State<Arc<App>>,
-    Extension(id): Extension<RequestId>,
-    Extension(caller): Extension<Caller>,
-    mut body: Body,
-) -> Result<Json<Value>, ApiError> {
+pub(super) async fn count_tokens(mut incoming: Incoming) -> Result<Json<Value>, ApiError> {
     // It takes no place in a queue, so only this bounds the memory of those that wait.
-    let _room = body.0.as_mut().ok().and_then(|body| body.take_room());
-    let (Accepted { pool, id, caller, request, .. }, _) = accept(&app, id, caller, body, Purpose::Count)?;
-    let (id, generation) = (id.0.as_str(), &request.generation);
-    let ask = |worker: Worker| async move { worker.prepare(id, generation).await };
-    let prepared =
-        check::read(pool, Checkers::new(pool, caller.tenant), &mut WorkerFailures::default(), ask).await;
-    let prepared = prepared.map_err(|error| request.origins.reword(error))?;
-    Ok(Json(json!({"input_tokens": prepared.prompt.tokens.len()})))
+    let _room = incoming.body.as_mut().ok().and_then(|body| body.take_room());
+    let (accepted, _) = accept(incoming, Purpose::Count)?;
+    Ok(Json(json!({"input_tokens": accepted.count_tokens().await?})))
 }
 
-fn accept(
-    app: &App,
-    id: RequestId,
-    caller: Caller,
-    body: Body,
-    purpose: Purpose,
-) -> Result<(Accepted<'_>, MessageWriter), ApiError> {
-    let (mut accepted, writer) =
-        Accepted::read(app, id, caller, body, |body| request::translate(body, purpose))?;
+fn accept(incoming: Incoming, purpose: Purpose) -> Result<(Accepted, MessageWriter), ApiError> {
+    let (mut accepted, writer) = incoming.accept(|fields| request::read(fields, purpose))?;
     // Here an effort permits thinking and does not demand it, so a model that cannot think keeps to any.
     let replicas = accepted.pool.snapshot().replicas;
-    if !replicas.iter().filter_map(|(_, replica)| replica.worker.loaded.as_ref()).all(|loaded| loaded.reasons)
+    let mut loaded = replicas.iter().filter_map(|(_, replica)| replica.worker.loaded.as_ref());
+    if let Request::Chat(chat, _) = &mut accepted.submission.request
+        && !loaded.all(|loaded| loaded.reasons)
     {
-        accepted
-            .request
-            .generation
-            .chat
-            .reasoning
-            .reasoning_effort
-            .take_if(|effort| *effort > Effort::Minimal);
+        chat.options.reasoning.reasoning_effort.take_if(|effort| *effort > Effort::Minimal);
     }
     Ok((accepted, writer))
 }

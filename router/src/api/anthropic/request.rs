@@ -1,11 +1,13 @@
-//! Translates a Messages request.
+//! Reads a Messages request.
 
-use numaserve_protocol::Role;
+use numaserve_protocol::{Effort, Generation, Role};
 
 use super::events::MessageWriter;
 use super::{messages, tools};
-use crate::api::openai::{Fields, MOST_SCHEMA_BYTES};
-use crate::api::translation::{Translated, Translation};
+use crate::api::chat::{ChatBuilder, MOST_SCHEMA_BYTES};
+use crate::api::fields::Fields;
+use crate::api::generation::{max_tokens, sampling, stops};
+use crate::api::intake::Parsed;
 use crate::error::ApiError;
 
 const MOST_EDITS: usize = 16;
@@ -17,14 +19,13 @@ pub(super) enum Purpose {
     Count,
 }
 
-pub(super) fn translate(body: &[u8], purpose: Purpose) -> Result<(Translated, MessageWriter), ApiError> {
-    let fields = &mut Fields::of_body(body)?;
-    let mut chat = Translation::begin(fields)?;
+pub(super) fn read(fields: &mut Fields, purpose: Purpose) -> Result<(Parsed, MessageWriter), ApiError> {
+    let mut chat = ChatBuilder::default();
     // In this order: a message's effort overrides the request's, and thinking that is off overrides both.
     fields.limit_bytes("output_config", MOST_SCHEMA_BYTES)?;
     fields.object("output_config", |config| {
-        chat.read_effort(config)?;
-        config.object("format", |format| chat.read_format(format, true))
+        chat.read_effort_up_to_max(config)?;
+        config.object("format", |format| chat.read_flat_format(format, true))
     })?;
     let (turns, loaded_tools) = messages::read(fields, &mut chat)?;
     let hides_thinking =
@@ -38,32 +39,27 @@ pub(super) fn translate(body: &[u8], purpose: Purpose) -> Result<(Translated, Me
             return Err(fields.invalid("max_tokens", "is missing: give a whole number of at least 1"));
         }
     }
-    chat.set_turns(&turns, "messages");
-    drop(turns);
     tools::read(fields, &loaded_tools, &mut chat)?;
-    chat.rename(fields, "max_tokens", "max_tokens")?;
-    chat.rename(fields, "stop_sequences", "stop")?;
+    let (max_tokens, stop) = (max_tokens(fields, "max_tokens")?, stops(fields, "stop_sequences")?);
+    let generation = Generation { sampling: sampling(fields)?, max_tokens, stop, ..Generation::default() };
     fields.object("context_management", |management| management.list("edits", 0..=MOST_EDITS, idle_edit))?;
     fields.ignore(HARMLESS);
     fields.ignore_if("speed", r#""standard""#);
-    fields.finish()?;
-
-    let request = chat.validate()?;
-    let writer = MessageWriter { max_tokens: request.generation.max_tokens, hides_thinking };
-    Ok((request, writer))
+    let writer = MessageWriter { is_streamed: fields.flag("stream")?, max_tokens, hides_thinking };
+    Ok((chat.finish(fields, ("messages", turns), generation)?, writer))
 }
 
 /// Gives whether its text is to be left out of the answer.
-fn read_thinking(fields: &mut Fields, chat: &mut Translation) -> Result<bool, ApiError> {
+fn read_thinking(fields: &mut Fields, chat: &mut ChatBuilder) -> Result<bool, ApiError> {
     const KINDS: &str = "`enabled`, `adaptive` or `disabled`";
     const DISPLAYS: &str = "`summarized`, `omitted` or `updates`";
     match fields.require::<String>("type", KINDS)?.as_str() {
         "enabled" => {
             let budget: u32 = fields.require("budget_tokens", "a whole number")?;
-            chat.set("reasoning_budget", budget, &fields.path("budget_tokens"));
+            chat.options.reasoning.reasoning_budget = Some(budget as usize);
         }
         "adaptive" => {}
-        "disabled" => chat.set("reasoning_effort", "none", "thinking"),
+        "disabled" => chat.set_effort(Effort::None, "thinking"),
         _ => return Err(fields.invalid("type", format_args!("must be {KINDS}"))),
     }
     match fields.take::<String>("display", DISPLAYS)?.as_deref() {

@@ -1,17 +1,17 @@
 use numaserve_protocol::FinishReason;
 
 use super::*;
+use crate::api::intake::{Parsed, read_body};
 use crate::api::opaque_reasoning::encode_reasoning;
-use crate::api::testing::{assert_names, body, busy_deltas, chat, events, outline};
-use crate::api::translation::Translated;
+use crate::api::testing::{assert_names, body, busy_tokens, chat, events, outline};
 
-fn translate(fields: Value) -> Result<(Translated, MessageWriter), ApiError> {
+fn read(fields: Value) -> Result<(Parsed, MessageWriter), ApiError> {
     let least = json!({"max_tokens": 5, "messages": [{"role": "user", "content": "hi"}]});
-    request::translate(&body(least, fields), Purpose::Answer)
+    Ok(read_body(&body(least, fields), |fields| request::read(fields, Purpose::Answer))?.1)
 }
 
 fn writer(fields: Value) -> MessageWriter {
-    translate(fields).unwrap().1
+    read(fields).unwrap().1
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn what_claude_code_sends_becomes_the_same_chat() {
         "reasoning_budget": 1024, "reasoning_effort": "low", "max_tokens": 5, "stop": "END", "top_k": 3,
         "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}},
     }));
-    assert_eq!(translate(request).unwrap().0.generation, expected);
+    assert_eq!(read(request).unwrap().0.request, expected);
 }
 
 #[test]
@@ -101,13 +101,13 @@ fn a_refusal_names_the_field_that_the_client_sent() {
         (json!({"context_management": {"edits": [edit]}}), "context_management.edits[0].type"),
         (json!({"container": "c"}), "container"),
     ] {
-        assert_names(&translate(fields).err().expect(param), param);
+        assert_names(&read(fields).err().expect(param), param);
     }
 }
 
 #[test]
 fn each_block_starts_grows_and_stops_before_the_next() {
-    let events = events(writer(json!({})), &busy_deltas(), Ok(FinishReason::ToolCalls));
+    let events = events(writer(json!({})), &busy_tokens(), Ok(FinishReason::ToolCalls));
     assert_eq!(
         outline(&events, "index").replace("content_block_", ""),
         "message_start start@0 delta@0 delta@0 delta@0 stop@0 start@1 delta@1 stop@1 \
@@ -124,7 +124,7 @@ fn each_block_starts_grows_and_stops_before_the_next() {
 #[test]
 fn omitted_thinking_is_only_in_its_signature() {
     let writer = writer(json!({"thinking": {"type": "adaptive", "display": "omitted"}}));
-    let events = events(writer, &busy_deltas()[..2], Ok(FinishReason::Stop));
+    let events = events(writer, &busy_tokens()[..2], Ok(FinishReason::Stop));
     assert_eq!(events[2]["delta"], json!({"type": "signature_delta", "signature": encode_reasoning("Hm")}));
 }
 
@@ -141,7 +141,7 @@ fn a_failure_ends_the_stream_with_an_error_and_no_stop() {
     for (error, kind) in
         [(ApiError::worker_failed(), "api_error"), (ApiError::too_many_bodies(), "overloaded_error")]
     {
-        let events = events(writer(json!({})), &busy_deltas()[..1], Err(error));
+        let events = events(writer(json!({})), &busy_tokens()[..1], Err(error));
         assert!(outline(&events, "").ends_with("content_block_delta error"));
         assert_eq!(events.last().unwrap()["error"]["type"], kind);
     }
@@ -149,7 +149,7 @@ fn a_failure_ends_the_stream_with_an_error_and_no_stop() {
 
 #[test]
 fn a_stream_leaves_a_cut_call_open() {
-    let events = events(writer(json!({})), &busy_deltas()[..3], Ok(FinishReason::Length));
+    let events = events(writer(json!({})), &busy_tokens()[..3], Ok(FinishReason::Length));
     let ending = "content_block_start@2 content_block_delta@2 message_delta message_stop";
     assert!(outline(&events, "index").ends_with(ending), "{}", outline(&events, "index"));
 }

@@ -2,48 +2,50 @@
 
 use std::collections::HashSet;
 
-use serde_json::{Value, json};
+use numaserve_protocol::ToolChoice;
+use serde_json::Value;
 
-use crate::api::openai::{Fields, MOST_SCHEMA_BYTES, MOST_TOOLS};
-use crate::api::translation::{Tool, Translation, function_named};
+use crate::api::chat::{ChatBuilder, Choice, DeclaredTool, MOST_SCHEMA_BYTES, MOST_TOOLS};
+use crate::api::fields::Fields;
 use crate::error::ApiError;
 
 /// The model sees a deferred tool only if it is among the `loaded`.
 pub(super) fn read(
     fields: &mut Fields,
     loaded: &HashSet<String>,
-    chat: &mut Translation,
+    chat: &mut ChatBuilder,
 ) -> Result<(), ApiError> {
     fields.limit_bytes("tools", MOST_SCHEMA_BYTES)?;
     let if_shown = |fields: &mut Fields| {
         let is_deferred = fields.flag("defer_loading")?;
-        Ok(Some(tool(fields)?).filter(|tool| !is_deferred || loaded.contains(&tool.name)))
+        Ok(Some(tool(fields)?).filter(|tool| !is_deferred || loaded.contains(&tool.function.name)))
     };
-    chat.set_tools(fields.list("tools", 0..=MOST_TOOLS, if_shown)?.into_iter().flatten().flatten());
-    fields.object("tool_choice", |choice| read_choice(choice, chat)).map(drop)
+    let tools = fields.list("tools", 0..=MOST_TOOLS, if_shown)?.into_iter().flatten().flatten().collect();
+    chat.set_tools(tools, fields.object("tool_choice", choice)?.unwrap_or_default())
 }
 
-fn tool(fields: &mut Fields) -> Result<Tool, ApiError> {
+fn tool(fields: &mut Fields) -> Result<DeclaredTool, ApiError> {
     fields.ignore_if("type", r#""custom""#);
     fields.refuse("type", "must be `custom`: this server has no tools of its own")?;
     // Arguments are always streamed as they are written.
     fields.ignore(&["cache_control", "eager_input_streaming"]);
-    let mut tool = Tool::read(fields, "input_schema")?;
+    fields.ignore_if("allowed_callers", r#"["direct"]"#);
+    let mut tool = DeclaredTool::read(fields, "input_schema")?;
     for example in fields.take::<Vec<Value>>("input_examples", "a list of objects")?.unwrap_or_default() {
-        tool.description += &format!("\nExample input: {example}");
+        tool.function.description += &format!("\nExample input: {example}");
     }
     Ok(tool)
 }
 
-fn read_choice(fields: &mut Fields, chat: &mut Translation) -> Result<(), ApiError> {
+fn choice(fields: &mut Fields) -> Result<Choice, ApiError> {
     const KINDS: &str = "`auto`, `any`, `tool` or `none`";
-    let choice = match fields.require::<String>("type", KINDS)?.as_str() {
-        kind @ ("auto" | "none") => json!(kind),
-        "any" => json!("required"),
-        "tool" => function_named(&fields.require::<String>("name", "a string")?),
+    let mut choice = match fields.require::<String>("type", KINDS)?.as_str() {
+        "auto" => Choice::of_mode(ToolChoice::Auto),
+        "none" => Choice::of_mode(ToolChoice::None),
+        "any" => Choice::of_mode(ToolChoice::Required),
+        "tool" => Choice::named(fields.require("name", "a string")?),
         _ => return Err(fields.invalid("type", format_args!("must be {KINDS}"))),
     };
-    chat.set("tool_choice", choice, "tool_choice");
-    chat.set("parallel_tool_calls", !fields.flag("disable_parallel_tool_use")?, "tool_choice");
-    Ok(())
+    choice.is_one_call |= fields.flag("disable_parallel_tool_use")?;
+    Ok(choice)
 }

@@ -1,24 +1,19 @@
 //! Embeddings as OpenAI gives them, and reranking as Cohere and Jina do.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 
-use axum::extract::State;
+use axum::Json;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use numaserve_protocol::{Generation, MOST_INPUT_TOKENS, Prompt, Text};
+use numaserve_protocol::{MOST_INPUT_TOKENS, Output, Request, Summary, Text, TokenIds};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, from_str, json};
 
-use super::{Fields, find_model};
-use crate::api::streaming::REPLICA_HEADER;
-use crate::dispatch::run::{self, Output, Submission};
+use crate::api::delivery::{Head, WholeReply};
+use crate::api::fields::Fields;
+use crate::api::intake::Incoming;
 use crate::error::ApiError;
-use crate::http::body::Body;
-use crate::http::keys::Caller;
-use crate::{App, RequestId};
 
 const MOST_INPUTS: usize = 2048;
 const TOKEN_IDS_HEADER: &str = "x-numaserve-token-ids";
@@ -67,19 +62,14 @@ struct Embeddings {
     data: Vec<Embedding>,
 }
 
-pub(crate) async fn embeddings(
-    State(app): State<Arc<App>>,
-    Extension(id): Extension<RequestId>,
-    Extension(caller): Extension<Caller>,
-    body: Body,
-) -> Response {
+pub(in crate::api) async fn embeddings(incoming: Incoming) -> Result<Response, ApiError> {
     let read = |fields: &mut Fields| {
         let encoding = fields.take("encoding_format", "`float` or `base64`")?.unwrap_or_default();
         fields.refuse(
             "dimensions",
             "is not supported: few models keep their meaning when cut short; leave it out",
         )?;
-        Ok((Prompt::Embed(inputs(fields)?), encoding))
+        Ok((Request::Embed(inputs(fields)?), encoding))
     };
     let present = |vectors: Vec<Vec<f32>>, encoding| {
         let encoded = |vector: Vec<f32>| match encoding {
@@ -95,15 +85,10 @@ pub(crate) async fn embeddings(
             .map(|(index, embedding)| Embedding { index, embedding });
         Embeddings { data: data.collect() }
     };
-    answer(&app, id, caller, body, read, present).await.into_response()
+    answer(incoming, read, present).await
 }
 
-pub(crate) async fn rerank(
-    State(app): State<Arc<App>>,
-    Extension(id): Extension<RequestId>,
-    Extension(caller): Extension<Caller>,
-    body: Body,
-) -> Response {
+pub(in crate::api) async fn rerank(incoming: Incoming) -> Result<Response, ApiError> {
     let read = |fields: &mut Fields| {
         // An untagged enum would first copy whatever the item holds.
         let text = |item: &str| from_str(item).or_else(|_| from_str(item).map(|Document { text }| text));
@@ -111,7 +96,7 @@ pub(crate) async fn rerank(
         let most =
             fields.take("top_n", "a whole number of at least 1")?.map_or(usize::MAX, NonZeroUsize::get);
         let shown = fields.flag("return_documents")?.then(|| documents.clone());
-        Ok((Prompt::Rerank { query: fields.require("query", "a string")?, documents }, (most, shown)))
+        Ok((Request::Rerank { query: fields.require("query", "a string")?, documents }, (most, shown)))
     };
     let present = |scores: Vec<Vec<f32>>, (most, shown): (usize, Option<Vec<String>>)| {
         let mut ranked = Vec::from_iter(scores.into_iter().flatten().map(f64::from).enumerate());
@@ -123,7 +108,7 @@ pub(crate) async fn rerank(
         };
         json!({"results": Vec::from_iter(ranked.into_iter().take(most).map(result))})
     };
-    answer(&app, id, caller, body, read, present).await.into_response()
+    answer(incoming, read, present).await
 }
 
 fn inputs(fields: &mut Fields) -> Result<Vec<Text>, ApiError> {
@@ -164,39 +149,38 @@ fn list<T>(
 
 /// `read` gives what to ask, and what `present` must know besides the vectors.
 async fn answer<Options, List: Serialize>(
-    app: &App,
-    id: RequestId,
-    caller: Caller,
-    body: Body,
-    read: impl FnOnce(&mut Fields) -> Result<(Prompt, Options), ApiError>,
+    incoming: Incoming,
+    read: impl FnOnce(&mut Fields) -> Result<(Request, Options), ApiError>,
     present: impl FnOnce(Vec<Vec<f32>>, Options) -> List,
-) -> Result<impl IntoResponse, ApiError> {
-    let validate = |body: &[u8]| {
-        let fields = &mut Fields::of_body(body)?;
-        let (asked, model) = (read(fields)?, fields.take::<String>("model", "a string")?);
+) -> Result<Response, ApiError> {
+    let (accepted, options) = incoming.accept(|fields| {
         fields.ignore(&["user"]);
-        fields.finish()?;
-        Ok((find_model(app, model.as_deref())?, asked, body.len()))
-    };
-    let (pool, (prompt, options), bytes) = (body.0.and_then(|body| validate(&body.bytes)))
-        .inspect_err(|error| app.fleet.without_model.turned_away(&id, caller.key_name.as_deref(), error))?;
-    let request = Generation { max_tokens: Some(0), ..Generation::of(prompt) };
-    let mut outputs = run::submit(pool, app.settings().stop_grace, Submission { id, caller, request, bytes });
-    let (mut replica, mut model, mut vectors, mut token_ids) = (0, String::new(), Vec::new(), None);
-    let tokens = loop {
-        match outputs.recv().await.ok_or_else(ApiError::worker_failed)? {
-            Output::Started { replica: id, model: name } => (replica, model) = (id, name.into()),
-            Output::Piece(piece) => {
-                token_ids = piece.token_ids.map(|reading| [(TOKEN_IDS_HEADER, reading.name())]);
-                vectors.extend(piece.vector);
-            }
-            Output::Ended(ended) => break ended?.usage.prompt_tokens,
+        read(fields).map(|(request, options)| (request.into(), options))
+    })?;
+    let reply =
+        Vectors { vectors: Vec::new(), token_ids: None, present: |vectors| present(vectors, options) };
+    Ok(accepted.submit().whole(reply).await)
+}
+
+struct Vectors<Present> {
+    vectors: Vec<Vec<f32>>,
+    token_ids: Option<TokenIds>,
+    present: Present,
+}
+
+impl<List: Serialize, Present: FnOnce(Vec<Vec<f32>>) -> List> WholeReply for Vectors<Present> {
+    fn add(&mut self, output: Output) {
+        if let Output::Vector { values, token_ids } = output {
+            self.vectors.push(values);
+            self.token_ids = token_ids;
         }
-    };
-    let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-    Ok((
-        [(REPLICA_HEADER, replica)],
-        token_ids,
-        Json(Answer { model, usage, list: present(vectors, options) }),
-    ))
+    }
+
+    fn finish(self, head: &Head, summary: &Summary) -> Response {
+        let tokens = summary.usage.prompt_tokens;
+        let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
+        let header = self.token_ids.map(|reading| [(TOKEN_IDS_HEADER, reading.name())]);
+        (header, Json(Answer { model: head.model.clone(), usage, list: (self.present)(self.vectors) }))
+            .into_response()
+    }
 }

@@ -5,9 +5,10 @@ use serde_json::Value;
 
 use super::NOT_STORED;
 use super::store::{Shelf, Stored};
-use crate::api::blocks::{Answer, Block, Kind};
-use crate::api::openai::Fields;
-use crate::api::turn::Turn;
+use crate::api::block_reply::Answer;
+use crate::api::blocks::{Block, Kind};
+use crate::api::chat::{Part, Turn};
+use crate::api::fields::Fields;
 use crate::error::ApiError;
 use crate::http::body::MOST_BYTES;
 
@@ -39,7 +40,7 @@ fn turn_of(Block { kind, text, .. }: &Block) -> Turn {
     let (text, origin) = (text.clone(), String::new());
     match kind {
         Kind::Reasoning => Turn::reasoning(text, origin),
-        Kind::Text => Turn::saying(Role::Assistant, vec![text.into()], origin),
+        Kind::Text => Turn::saying(Role::Assistant, vec![Part::Text(text)], origin),
         Kind::Call { id, name } => {
             Turn::calling(id.clone(), FunctionCall { name: name.clone(), arguments: text }, origin)
         }
@@ -54,12 +55,13 @@ fn read_back(turns: &str) -> Vec<Turn> {
     serde_json::from_str(turns).expect("it was written from turns")
 }
 
+/// Gives their size too.
 pub(super) fn earlier_turns(
     fields: &mut Fields,
     shelf: &Shelf,
     body_bytes: usize,
-) -> Result<Vec<Turn>, ApiError> {
-    let Some(id) = fields.take::<String>(PREVIOUS, "a string")? else { return Ok(Vec::new()) };
+) -> Result<(Vec<Turn>, usize), ApiError> {
+    let Some(id) = fields.take::<String>(PREVIOUS, "a string")? else { return Ok((Vec::new(), 0)) };
     let stored = shelf.get(&id).ok_or_else(|| {
         let mut error = fields.invalid(PREVIOUS, format_args!("{NOT_STORED}; send the whole conversation"));
         error.detail.code = Some("previous_response_not_found".into());
@@ -70,6 +72,6 @@ pub(super) fn earlier_turns(
         return Err(fields.invalid(PREVIOUS, complaint));
     }
     let mut turns = read_back(&stored.turns);
-    turns.iter_mut().for_each(|turn| turn.origin = PREVIOUS.into());
-    Ok(turns)
+    turns.iter_mut().for_each(|turn| turn.set_origin(PREVIOUS));
+    Ok((turns, stored.turns.len()))
 }

@@ -6,14 +6,15 @@ use serde_json::{Value, json};
 
 use super::conversation::Conversation;
 use super::tools::Namespaces;
-use crate::api::blocks::{Answer, Block, Change, Kind};
-use crate::api::delivery::BlockWriter;
+use crate::api::block_reply::Answer;
+use crate::api::block_reply::BlockWriter;
+use crate::api::blocks::{Block, Change, Kind};
 use crate::api::opaque_reasoning::encode_reasoning;
-use crate::dispatch::run::Finish;
+use crate::api::unix_seconds;
 use crate::error::ApiError;
-use crate::unix_seconds;
 
 pub(super) struct ResponseWriter {
+    pub is_streamed: bool,
     /// The fields that the response has in every state.
     pub common: Value,
     pub namespaces: Namespaces,
@@ -64,10 +65,10 @@ impl BlockWriter for ResponseWriter {
         events.into_iter().filter_map(named).collect()
     }
 
-    fn whole(&mut self, answer: &Answer, finish: &Finish) -> Value {
-        let is_cut = finish.reason == FinishReason::Length;
+    fn whole(&mut self, answer: &Answer, usage: Usage) -> Value {
+        let is_cut = answer.finish.reason == FinishReason::Length;
         let mut response = self.response(answer, if is_cut { "incomplete" } else { "completed" });
-        response["usage"] = usage(finish.usage);
+        response["usage"] = describe_usage(usage);
         if is_cut {
             response["incomplete_details"] = json!({"reason": "max_output_tokens"});
         } else {
@@ -112,7 +113,7 @@ impl ResponseWriter {
 
     fn response(&self, answer: &Answer, status: &str) -> Value {
         let mut response = self.common.clone();
-        (response["id"], response["model"]) = (response_id(answer).into(), answer.model.as_str().into());
+        (response["id"], response["model"]) = (response_id(answer).into(), answer.model.into());
         response["status"] = status.into();
         response["output"] = (0..answer.blocks.len()).map(|index| self.item(answer, index, true)).collect();
         for name in ["error", "incomplete_details", "usage"] {
@@ -170,15 +171,15 @@ fn part(kind: &Kind, text: &str) -> Option<Value> {
     }
 }
 
-fn usage(usage: Usage) -> Value {
+fn describe_usage(usage: Usage) -> Value {
     json!({
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {
-            "cached_tokens": usage.prompt_tokens_details.cached_tokens,
+            "cached_tokens": usage.cached_tokens,
             "cache_write_tokens": 0,
         },
         "output_tokens": usage.completion_tokens,
-        "output_tokens_details": usage.completion_tokens_details,
-        "total_tokens": usage.total_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens(),
     })
 }

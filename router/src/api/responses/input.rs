@@ -3,13 +3,18 @@
 use numaserve_protocol::{FunctionCall, Role};
 
 use super::tools::flat_name;
+use crate::api::chat::{Call, Image, MOST_MESSAGES, Part, Turn, refuse_low_detail, text_or_list};
+use crate::api::fields::Fields;
 use crate::api::opaque_reasoning::decode_reasoning;
-use crate::api::openai::{Fields, MOST_MESSAGES};
-use crate::api::turn::{Image, Part, Turn, text_or_list};
 use crate::error::ApiError;
 
 pub(super) fn read(fields: &mut Fields) -> Result<Vec<Turn>, ApiError> {
-    text_or_list(fields, "input", |text| Turn::saying(Role::User, vec![text.into()], "input".into()), item)
+    text_or_list(
+        fields,
+        "input",
+        |text| Turn::saying(Role::User, vec![Part::Text(text)], "input".into()),
+        item,
+    )
 }
 
 fn item(fields: &mut Fields) -> Result<Turn, ApiError> {
@@ -20,14 +25,14 @@ fn item(fields: &mut Fields) -> Result<Turn, ApiError> {
         "message" => message(fields),
         "function_call" => {
             fields.ignore(&["parsed_arguments"]);
-            let arguments = fields.require("arguments", "a string that holds a JSON object")?;
+            let arguments = fields.require("arguments", Call::ARGUMENTS)?;
             let function = FunctionCall { name: flat_name(fields)?, arguments };
             Ok(Turn::calling(fields.require("call_id", "a string")?, function, fields.path("arguments")))
         }
         "function_call_output" => {
             // The call's id implies them.
             fields.ignore(&["name", "namespace"]);
-            let output = text_or_list(fields, "output", Part::from, part)?;
+            let output = text_or_list(fields, "output", Part::Text, part)?;
             Ok(Turn::result(fields.require("call_id", "a string")?, output, fields.path("call_id")))
         }
         "reasoning" => reasoning(fields),
@@ -40,7 +45,7 @@ fn message(fields: &mut Fields) -> Result<Turn, ApiError> {
     fields.ignore(&["phase"]);
     match fields.require("role", ROLES)? {
         Role::Tool => Err(fields.invalid("role", format_args!("must be {ROLES}"))),
-        role => Ok(Turn::saying(role, text_or_list(fields, "content", Part::from, part)?, fields.here())),
+        role => Ok(Turn::saying(role, text_or_list(fields, "content", Part::Text, part)?, fields.here())),
     }
 }
 
@@ -48,13 +53,13 @@ fn part(fields: &mut Fields) -> Result<Part, ApiError> {
     const KINDS: &str = "`input_text`, `output_text`, `refusal` or `input_image`";
     fields.ignore(&["annotations", "logprobs", "parsed", "prompt_cache_breakpoint"]);
     match fields.require::<String>("type", KINDS)?.as_str() {
-        "input_text" | "output_text" => fields.require::<String>("text", "a string").map(Part::from),
-        "refusal" => fields.require::<String>("refusal", "a string").map(Part::from),
+        "input_text" | "output_text" => fields.require::<String>("text", "a string").map(Part::Text),
+        "refusal" => fields.require::<String>("refusal", "a string").map(Part::Text),
         "input_image" => {
             fields.refuse("file_id", "is not supported: this server keeps no files; give `image_url`")?;
-            let url = fields.require("image_url", "a data URL")?;
-            let image_url = Image { url, detail: fields.take("detail", "a string")? };
-            Ok(Part::ImageUrl { image_url, origin: fields.here() })
+            refuse_low_detail(fields)?;
+            Image::of_url(&fields.require::<String>("image_url", "a data URL")?, fields.here())
+                .map(Part::Image)
         }
         _ => Err(fields.invalid("type", format_args!("must be {KINDS}: this server takes no other content"))),
     }

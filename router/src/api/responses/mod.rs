@@ -20,30 +20,27 @@ use axum::{Extension, Json};
 use numaserve_protocol::ErrorDetail;
 use serde_json::{Value, json};
 
-use super::Accepted;
+use super::Api;
+use super::block_reply::BlockReply;
+use super::intake::Incoming;
+use crate::caller::Caller;
 use crate::error::ApiError;
-use crate::http::body::Body;
-use crate::http::keys::Caller;
-use crate::{App, RequestId};
 use store::Shelf;
-pub(crate) use store::Store;
+pub(super) use store::Store;
 
 const NOT_STORED: &str = "names no response that is stored for this API key; it may have been deleted, \
                           pushed out by newer ones, or lost in a restart";
 
-pub(crate) async fn create(
-    State(app): State<Arc<App>>,
-    Extension(id): Extension<RequestId>,
-    Extension(caller): Extension<Caller>,
-    body: Body,
-) -> Result<Response, ApiError> {
-    let shelf = Shelf::new(&app.responses, caller.tenant.id);
-    let (accepted, writer) = Accepted::read(&app, id, caller, body, |body| request::translate(body, shelf))?;
-    accepted.answer(writer).await
+pub(super) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
+    let shelf = Shelf::new(&incoming.api.responses, incoming.caller.tenant.id);
+    let body_bytes = incoming.body.as_ref().map_or(0, |body| body.bytes.len());
+    let (accepted, writer) = incoming.accept(|fields| request::read(fields, shelf, body_bytes))?;
+    let is_streamed = writer.is_streamed;
+    Ok(BlockReply::new(writer).send(accepted.submit(), is_streamed).await)
 }
 
-pub(crate) async fn retrieve(
-    State(app): State<Arc<App>>,
+pub(super) async fn retrieve(
+    State(api): State<Arc<Api>>,
     Extension(caller): Extension<Caller>,
     id: Result<Path<String>, PathRejection>,
     uri: Uri,
@@ -54,17 +51,17 @@ pub(crate) async fn retrieve(
         let message = format!("`{name}` is not supported: a stored response comes whole, as it first did");
         return Err(ApiError::invalid(&name, message));
     }
-    let shelf = Shelf::new(&app.responses, caller.tenant.id);
+    let shelf = Shelf::new(&api.responses, caller.tenant.id);
     let stored = id.ok().and_then(|Path(id)| shelf.get(&id)).ok_or_else(not_found)?;
     Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
 }
 
-pub(crate) async fn delete(
-    State(app): State<Arc<App>>,
+pub(super) async fn delete(
+    State(api): State<Arc<Api>>,
     Extension(caller): Extension<Caller>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let shelf = Shelf::new(&app.responses, caller.tenant.id);
+    let shelf = Shelf::new(&api.responses, caller.tenant.id);
     let Path(id) = id.ok().filter(|Path(id)| shelf.remove(id)).ok_or_else(not_found)?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }

@@ -1,19 +1,20 @@
-//! Translates a Responses request.
+//! Reads a Responses request.
 
 use std::collections::BTreeMap;
 
-use numaserve_protocol::Role;
+use numaserve_protocol::{Generation, Role};
 use serde_json::{Value, json};
 
 use super::conversation::{Conversation, PREVIOUS, earlier_turns};
 use super::events::ResponseWriter;
 use super::store::Shelf;
 use super::{input, tools};
-use crate::api::openai::{Fields, MOST_SCHEMA_BYTES};
-use crate::api::translation::{Translated, Translation};
-use crate::api::turn::Turn;
+use crate::api::chat::{ChatBuilder, MOST_SCHEMA_BYTES, Part, Turn};
+use crate::api::fields::Fields;
+use crate::api::generation::{max_tokens, sampling};
+use crate::api::intake::Parsed;
+use crate::api::unix_seconds;
 use crate::error::ApiError;
-use crate::unix_seconds;
 
 const MOST_METADATA_BYTES: usize = 64 << 10;
 
@@ -53,8 +54,11 @@ const REPEATED: &[(&str, &str)] = &[
     ("truncation", r#""disabled""#),
 ];
 
-pub(super) fn translate(body: &[u8], shelf: Shelf) -> Result<(Translated, ResponseWriter), ApiError> {
-    let fields = &mut Fields::of_body(body)?;
+pub(super) fn read(
+    fields: &mut Fields,
+    shelf: Shelf,
+    body_bytes: usize,
+) -> Result<(Parsed, ResponseWriter), ApiError> {
     ["tools", "text"].iter().try_for_each(|name| fields.limit_bytes(name, MOST_SCHEMA_BYTES))?;
     fields.limit_bytes("metadata", MOST_METADATA_BYTES)?;
     // They are parsed only once they are known to be valid, and so of modest size.
@@ -62,30 +66,33 @@ pub(super) fn translate(body: &[u8], shelf: Shelf) -> Result<(Translated, Respon
         "null" => (name, absent.to_owned()),
         given => (name, given.to_owned()),
     }));
-    let mut chat = Translation::begin(fields)?;
-    let earlier = earlier_turns(fields, &shelf, body.len())?;
+    let mut chat = ChatBuilder::default();
+    let (earlier, earlier_bytes) = earlier_turns(fields, &shelf, body_bytes)?;
     let mut turns = Turn::joined(earlier.into_iter().chain(input::read(fields)?), &[Role::Assistant]);
     // Before the instructions join them: those hold for one response only.
     let to_store = fields.take("store", "true or false")?.unwrap_or(true);
     let to_store = to_store.then(|| Conversation::new(shelf, &turns));
     if let Some(text) = fields.take::<String>("instructions", "a string")?.filter(|text| !text.is_empty()) {
-        turns.insert(0, Turn::saying(Role::System, vec![text.into()], "instructions".into()));
+        turns.insert(0, Turn::saying(Role::System, vec![Part::Text(text)], "instructions".into()));
     }
-    chat.set_turns(&turns, "input");
-    drop(turns);
     let namespaces = tools::read(fields, &mut chat)?;
     let encodes_reasoning = includes_opaque_reasoning(fields)?;
     read_options(fields, &mut chat)?;
+    let (is_streamed, max_tokens) = (fields.flag("stream")?, max_tokens(fields, "max_output_tokens")?);
+    let generation = Generation { sampling: sampling(fields)?, max_tokens, ..Generation::default() };
+    let mut parsed = chat.finish(fields, ("input", turns), generation)?;
+    parsed.extra_bytes = earlier_bytes + to_store.as_ref().map_or(0, Conversation::bytes);
     fields.finish()?;
 
-    let mut request = chat.validate()?;
-    request.bytes += to_store.as_ref().map_or(0, Conversation::bytes);
     let mut common = json!({"object": "response", "created_at": unix_seconds()});
     for (name, json) in repeated {
         common[name] = serde_json::from_str::<Value>(&json)
             .map_err(|error| fields.invalid(name, format_args!("cannot be read: {error}")))?;
     }
-    Ok((request, ResponseWriter { common, namespaces, encodes_reasoning, to_store, events_sent: 0 }))
+    Ok((
+        parsed,
+        ResponseWriter { is_streamed, common, namespaces, encodes_reasoning, to_store, events_sent: 0 },
+    ))
 }
 
 fn includes_opaque_reasoning(fields: &mut Fields) -> Result<bool, ApiError> {
@@ -101,8 +108,7 @@ fn includes_opaque_reasoning(fields: &mut Fields) -> Result<bool, ApiError> {
     }
 }
 
-fn read_options(fields: &mut Fields, chat: &mut Translation) -> Result<(), ApiError> {
-    chat.rename(fields, "max_output_tokens", "max_tokens")?;
+fn read_options(fields: &mut Fields, chat: &mut ChatBuilder) -> Result<(), ApiError> {
     fields.object("reasoning", |reasoning| {
         reasoning.ignore_if("context", r#""auto""#);
         reasoning.ignore_if("mode", r#""standard""#);
@@ -111,11 +117,11 @@ fn read_options(fields: &mut Fields, chat: &mut Translation) -> Result<(), ApiEr
             reasoning
                 .refuse(name, "must be `auto`: this server gives the reasoning itself, and no summary")?;
         }
-        chat.read_effort(reasoning)
+        chat.read_effort_up_to_max(reasoning)
     })?;
     fields.object("text", |text| {
         text.ignore_if("verbosity", r#""medium""#);
-        text.object("format", |format| chat.read_format(format, false))
+        text.object("format", |format| chat.read_flat_format(format, false))
     })?;
     fields.object("stream_options", |options| options.flag("include_obfuscation"))?;
     fields.take::<BTreeMap<String, String>>("metadata", "an object of strings")?;

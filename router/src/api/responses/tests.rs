@@ -2,18 +2,21 @@ use numaserve_protocol::FinishReason;
 
 use super::events::ResponseWriter;
 use super::*;
+use crate::api::intake::{Parsed, read_body};
 use crate::api::opaque_reasoning::encode_reasoning;
-use crate::api::testing::{assert_names, body, busy_deltas, chat, events, outline};
-use crate::api::translation::Translated;
+use crate::api::testing::{assert_names, body, busy_tokens, chat, events, outline};
 
-fn translate(store: &Arc<Store>, fields: Value) -> Result<(Translated, ResponseWriter), ApiError> {
-    request::translate(&body(json!({"input": "hi"}), fields), Shelf::new(store, 0))
+fn read(store: &Arc<Store>, fields: Value) -> Result<(Parsed, ResponseWriter), ApiError> {
+    Ok(read_body(&body(json!({"input": "hi"}), fields), |fields| {
+        request::read(fields, Shelf::new(store, 0), 0)
+    })?
+    .1)
 }
 
 fn writer(store: &Arc<Store>) -> ResponseWriter {
     let tools = json!([{"type": "namespace", "name": "ns", "tools": [{"type": "function", "name": "g"}]}]);
     let fields = json!({"tools": tools, "instructions": "once", "include": ["reasoning.encrypted_content"]});
-    translate(store, fields).unwrap().1
+    read(store, fields).unwrap().1
 }
 
 #[test]
@@ -63,7 +66,7 @@ fn what_codex_sends_becomes_the_same_chat() {
         "parallel_tool_calls": false, "reasoning_effort": "xhigh", "max_tokens": 9, "temperature": 0.5,
         "response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}},
     }));
-    assert_eq!(translate(&Arc::default(), request).unwrap().0.generation, expected);
+    assert_eq!(read(&Arc::default(), request).unwrap().0.request, expected);
 }
 
 #[test]
@@ -101,13 +104,13 @@ fn a_refusal_names_the_field_that_the_client_sent() {
         (json!({"truncation": "auto"}), "truncation"),
         (json!({"n": 2}), "n"),
     ] {
-        assert_names(&translate(&Arc::default(), fields).err().expect(param), param);
+        assert_names(&read(&Arc::default(), fields).err().expect(param), param);
     }
 }
 
 #[test]
 fn each_item_is_added_filled_and_done_before_the_next() {
-    let events = events(writer(&Arc::default()), &busy_deltas(), Ok(FinishReason::ToolCalls));
+    let events = events(writer(&Arc::default()), &busy_tokens(), Ok(FinishReason::ToolCalls));
     assert_eq!(
         outline(&events, "output_index"),
         "created in_progress \
@@ -134,7 +137,7 @@ fn each_item_is_added_filled_and_done_before_the_next() {
 #[test]
 fn a_cut_reply_is_incomplete_and_goes_on_without_its_half_call_or_its_instructions() {
     let store = Arc::default();
-    let events = events(writer(&store), &busy_deltas()[..3], Ok(FinishReason::Length));
+    let events = events(writer(&store), &busy_tokens()[..3], Ok(FinishReason::Length));
     let last = events.last().unwrap();
     let statuses = last["response"]["output"].as_array().unwrap().iter().map(|item| item["status"].clone());
     assert_eq!(last["type"], "response.incomplete");
@@ -143,7 +146,7 @@ fn a_cut_reply_is_incomplete_and_goes_on_without_its_half_call_or_its_instructio
     assert!(outline(&events, "").ends_with(ending), "the call is left open");
     let hi = json!({"role": "user", "content": "hi"});
     assert_eq!(
-        translate(&store, json!({"previous_response_id": "resp_1"})).unwrap().0.generation,
+        read(&store, json!({"previous_response_id": "resp_1"})).unwrap().0.request,
         chat(json!({"messages": [hi, {"role": "assistant", "content": "On it", "reasoning": "Hm"}, hi]}))
     );
 }
@@ -151,7 +154,7 @@ fn a_cut_reply_is_incomplete_and_goes_on_without_its_half_call_or_its_instructio
 #[test]
 fn a_failure_ends_the_stream_as_failed_and_is_not_stored() {
     let store = Arc::default();
-    let events = events(writer(&store), &busy_deltas()[..1], Err(ApiError::worker_failed()));
+    let events = events(writer(&store), &busy_tokens()[..1], Err(ApiError::worker_failed()));
     let [.., error, failed] = &events[..] else { panic!("too few events") };
     assert!(outline(&events, "").ends_with("reasoning_text.delta error failed"));
     assert!(error["code"] == "replica_failed" && error["error"]["code"] == "replica_failed");
@@ -169,7 +172,7 @@ fn an_empty_reply_still_has_a_message() {
 
 #[test]
 fn a_whole_call_just_before_the_limit_is_complete() {
-    let events = events(writer(&Arc::default()), &busy_deltas(), Ok(FinishReason::Length));
+    let events = events(writer(&Arc::default()), &busy_tokens(), Ok(FinishReason::Length));
     assert!(outline(&events, "").ends_with("function_call_arguments.done output_item.done incomplete"));
     assert_eq!(events.last().unwrap()["response"]["output"][3]["status"], "completed");
 }

@@ -2,11 +2,8 @@
 
 use std::collections::HashMap;
 
-use numaserve_protocol::ToolChoice;
-use serde_json::{Value, json};
-
-use crate::api::openai::{Fields, MOST_TOOLS};
-use crate::api::translation::{Tool, Translation, function_named};
+use crate::api::chat::{ChatBuilder, Choice, DeclaredTool, MOST_TOOLS};
+use crate::api::fields::Fields;
 use crate::error::ApiError;
 
 /// It is repeated in the name of each of its functions.
@@ -15,24 +12,21 @@ const MOST_NAMESPACE_BYTES: usize = 128;
 /// By the name that the model knows, the namespace and the name that the client does.
 pub(super) type Namespaces = HashMap<String, (String, String)>;
 
-pub(super) fn read(fields: &mut Fields, chat: &mut Translation) -> Result<Namespaces, ApiError> {
+pub(super) fn read(fields: &mut Fields, chat: &mut ChatBuilder) -> Result<Namespaces, ApiError> {
     let (mut tools, mut namespaces) = (Vec::new(), Namespaces::new());
     for (namespace, functions) in fields.list("tools", 0..=MOST_TOOLS, group)?.unwrap_or_default() {
         for mut tool in functions {
             if let Some(namespace) = &namespace {
-                let flat = flattened(namespace, &tool.name);
-                namespaces.insert(flat.clone(), (namespace.clone(), std::mem::replace(&mut tool.name, flat)));
+                let flat = flattened(namespace, &tool.function.name);
+                namespaces.insert(
+                    flat.clone(),
+                    (namespace.clone(), std::mem::replace(&mut tool.function.name, flat)),
+                );
             }
             tools.push(tool);
         }
     }
-    chat.set_tools(tools);
-    chat.rename(fields, "parallel_tool_calls", "parallel_tool_calls")?;
-    if fields.is_object("tool_choice") {
-        chat.set("tool_choice", fields.object("tool_choice", narrowed_choice)?, "tool_choice");
-    } else {
-        chat.rename(fields, "tool_choice", "tool_choice")?;
-    }
+    chat.set_tools(tools, Choice::read(fields, narrowed_choice)?)?;
     Ok(namespaces)
 }
 
@@ -50,7 +44,7 @@ pub(super) fn flat_name(fields: &mut Fields) -> Result<String, ApiError> {
 }
 
 /// A namespace's functions, or one that has none.
-fn group(fields: &mut Fields) -> Result<(Option<String>, Vec<Tool>), ApiError> {
+fn group(fields: &mut Fields) -> Result<(Option<String>, Vec<DeclaredTool>), ApiError> {
     if fields.text("type") != r#""namespace""# {
         return Ok((None, vec![function(fields)?]));
     }
@@ -61,15 +55,16 @@ fn group(fields: &mut Fields) -> Result<(Option<String>, Vec<Tool>), ApiError> {
     let about = fields.take::<String>("description", "a string")?.filter(|about| !about.is_empty());
     // Once is enough, and keeps the prompt short.
     if let Some((first, about)) = functions.first_mut().zip(about) {
-        first.description += &format!("\n\nAbout all `{name}` tools: {about}");
+        first.function.description += &format!("\n\nAbout all `{name}` tools: {about}");
     }
     Ok((Some(name), functions))
 }
 
-fn function(fields: &mut Fields) -> Result<Tool, ApiError> {
+fn function(fields: &mut Fields) -> Result<DeclaredTool, ApiError> {
     require_function(fields)?;
     fields.ignore_if("defer_loading", "false");
-    Tool::read(fields, "parameters")
+    fields.ignore_if("allowed_callers", r#"["direct"]"#);
+    DeclaredTool::read(fields, "parameters")
 }
 
 fn require_function(fields: &mut Fields) -> Result<(), ApiError> {
@@ -83,17 +78,15 @@ fn require_function(fields: &mut Fields) -> Result<(), ApiError> {
     Err(fields.invalid("type", complaint))
 }
 
-fn narrowed_choice(fields: &mut Fields) -> Result<Value, ApiError> {
-    let named = |fields: &mut Fields| {
-        require_function(fields)?;
-        Ok(function_named(&flat_name(fields)?))
-    };
+fn function_name(fields: &mut Fields) -> Result<String, ApiError> {
+    require_function(fields)?;
+    flat_name(fields)
+}
+
+fn narrowed_choice(fields: &mut Fields) -> Result<Choice, ApiError> {
     if fields.text("type") != r#""allowed_tools""# {
-        return named(fields);
+        return function_name(fields).map(Choice::named);
     }
     fields.ignore(&["type"]);
-    let mode: ToolChoice = fields.require("mode", "`auto` or `required`")?;
-    let tools = fields.list("tools", 1..=MOST_TOOLS, named)?;
-    let tools = tools.ok_or_else(|| fields.invalid("tools", "is missing: give a list of functions"))?;
-    Ok(json!({"allowed_tools": {"mode": mode, "tools": tools}}))
+    Choice::read_subset(fields, function_name)
 }

@@ -4,7 +4,7 @@ mod outcomes;
 
 use std::time::Duration;
 
-use numaserve_protocol::{Timings, Usage};
+use numaserve_protocol::Summary;
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
 
@@ -27,7 +27,7 @@ pub(crate) struct Metrics {
     drafted_tokens: IntCounter,
     accepted_tokens: IntCounter,
     pub retries: IntCounter,
-    pub invalid_calls: IntCounter,
+    invalid_calls: IntCounter,
     duration: Histogram,
     time_per_token: Histogram,
     pub queue_wait: Histogram,
@@ -108,9 +108,10 @@ impl Metrics {
         }
     }
 
-    pub(crate) fn completed(&self, usage: Usage, timings: Option<Timings>, duration: Duration) {
+    pub(crate) fn completed(&self, &Summary { usage, timings, invalid_calls }: &Summary, duration: Duration) {
+        self.invalid_calls.inc_by(invalid_calls);
         self.prompt_tokens.inc_by(usage.prompt_tokens as u64);
-        self.cached_tokens.inc_by(usage.prompt_tokens_details.cached_tokens as u64);
+        self.cached_tokens.inc_by(usage.cached_tokens as u64);
         self.generated_tokens.inc_by(usage.completion_tokens as u64);
         self.duration.observe(duration.as_secs_f64());
         let timings = timings.unwrap_or_default();

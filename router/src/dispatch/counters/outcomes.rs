@@ -3,7 +3,7 @@
 use prometheus::{IntCounterVec, Registry};
 
 use super::{counters, options};
-use crate::RequestId;
+use crate::caller::RequestId;
 use crate::error::ApiError;
 
 /// The codes of the errors that say to try again later.
@@ -21,6 +21,14 @@ pub(crate) enum Outcome {
 
 impl Outcome {
     const ALL: [Self; 5] = [Self::Completed, Self::Cancelled, Self::Invalid, Self::Refused, Self::Failed];
+
+    pub(crate) fn of(error: &ApiError) -> Self {
+        match error.status {
+            _ if error.says_to_try_later() => Self::Refused,
+            status if status.is_client_error() => Self::Invalid,
+            _ => Self::Failed,
+        }
+    }
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -59,7 +67,7 @@ impl Outcomes {
 
     /// Counts and logs a request that ended before its model was known. The error's message could quote the request.
     pub(crate) fn turned_away(&self, id: &RequestId, key: Option<&str>, error: &ApiError) {
-        let outcome = error.outcome();
+        let outcome = Outcome::of(error);
         self.count(outcome, Some(error));
         tracing::info!(id = %id.0, key, status = error.status.as_u16(), code = error.code(), "request {}", outcome.name());
     }

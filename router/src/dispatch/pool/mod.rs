@@ -5,13 +5,13 @@ mod ticket;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore, oneshot, watch};
 
 use crate::dispatch::counters::Metrics;
 use crate::dispatch::replica::{Replica, Seat};
-use crate::dispatch::scheduler::{Decision, Event, Limits, ReplicaState, Scheduler, TicketId};
+use crate::dispatch::scheduler::{Decision, Event, Limits, Refusal, ReplicaState, Scheduler, TicketId};
 use crate::dispatch::worker::Worker;
 use crate::error::ApiError;
 pub use slot::{Probe, Slot, WorkerHandle};
@@ -80,7 +80,7 @@ impl State {
                     );
                 }
                 Decision::Refuse { ticket, why, retry_after } => {
-                    self.answer(ticket, Err(ApiError::refused(why, retry_after)));
+                    self.answer(ticket, Err(refusal(why, retry_after)));
                 }
                 Decision::Kill { replica } | Decision::Retired { replica } => {
                     self.verdicts[replica].send_replace(Some(decision));
@@ -104,6 +104,21 @@ impl State {
     fn worker(&self, replica: usize) -> Option<Worker> {
         self.replicas[replica].worker.line.clone()
     }
+}
+
+fn refusal(why: Refusal, retry_after: Duration) -> ApiError {
+    let (code, cause) = match why {
+        Refusal::NoReplica => return ApiError::not_ready(),
+        Refusal::QueueFull => ("queue_full", "every replica is busy and the queue is full".into()),
+        Refusal::WouldWait(wait) => {
+            let seconds = wait.as_secs() + 1;
+            ("queue_too_long", format!("the request would wait about {seconds} s, over the server's limit"))
+        }
+        Refusal::WaitedTooLong => {
+            ("queue_timeout", "no replica came free within the server's wait limit".into())
+        }
+    };
+    ApiError::overloaded(code, &format!("{cause}; try again later"), retry_after)
 }
 
 impl Pool {

@@ -3,12 +3,12 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
-use numaserve_protocol::{Generation, Prepared};
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Pool, State};
-use crate::dispatch::scheduler::{Event, Report, Tenant, TicketId, Work};
+use crate::caller::Tenant;
+use crate::dispatch::scheduler::{Event, Report, TicketId, Work};
 use crate::dispatch::worker::Worker;
 use crate::error::ApiError;
 
@@ -118,17 +118,7 @@ impl Ticket {
     }
 
     /// Joins the queue, once the request is known to be good.
-    pub(crate) fn enqueue(&self, request: &mut Generation, prepared: Prepared) {
-        let work = Work {
-            prompt_tokens: prepared.prompt.tokens.len(),
-            prefixes: prepared.prefixes,
-            tokens_on_disk: prepared.tokens_on_disk,
-            most_output: prepared.most_output,
-            extra_answers: request.choices() - 1,
-            runs_to_limit: request.sampling.ignore_eos && request.stop.is_empty(),
-            is_batch: request.max_tokens == Some(0),
-        };
-        request.tokenized = Some(prepared.prompt);
+    pub(crate) fn enqueue(&self, work: Work) {
         self.pool.lock().apply(Event::Checked(self.id, work));
     }
 

@@ -3,47 +3,54 @@
 pub(crate) mod check;
 mod relay;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use numaserve_protocol::{ChunkChoice, FinishReason, Generation, MOST_TOKENS_WITH_LOGPROBS, Timings, Usage};
+use numaserve_protocol::{
+    Job, MOST_TOKENS_WITH_LOGPROBS, Output, Preparation, Prepared, Request, Summary, Usage,
+};
 use tokio::sync::mpsc;
 
-use crate::RequestId;
-use crate::dispatch::counters::Outcome;
-use crate::dispatch::pool::{Checkers, Pool, Ticket};
-use crate::dispatch::scheduler::Report;
-use crate::dispatch::worker::{Worker, WorkerError};
+use super::counters::Outcome;
+use super::pool::{Checkers, Pool, Ticket};
+use super::scheduler::{Report, Work};
+use super::worker::{Worker, WorkerError};
+use crate::caller::{Caller, RequestId};
 use crate::error::ApiError;
-use crate::http::keys::Caller;
 use relay::Relay;
 
-pub(crate) struct Finish {
-    pub reason: FinishReason,
-    pub usage: Usage,
-    pub timings: Option<Timings>,
-}
-
-pub(crate) enum Output {
+/// The large ones are boxed, because every request's channel has room for 32.
+pub(crate) enum Update {
     /// Comes again if the request is tried on another replica.
-    Started { replica: usize, model: Box<str> },
-    /// An answer's finish reason comes alone, and the last answer's in [`Finish`].
-    Piece(Box<ChunkChoice>),
-    /// Boxed, because every stream's channel has room for 32 outputs.
-    Ended(Result<Box<Finish>, ApiError>),
+    Started {
+        replica: usize,
+        model: Box<str>,
+    },
+    Output(Box<Output>),
+    Ended(Result<Box<Summary>, ApiError>),
 }
 
 /// Unbounded, so that a slow reader holds no replica; an answer is never longer than the context.
 /// Dropping it cancels the request.
-pub(crate) type Outputs = mpsc::UnboundedReceiver<Output>;
+pub(crate) type Updates = mpsc::UnboundedReceiver<Update>;
 
 pub(crate) struct Submission {
     pub id: RequestId,
     pub caller: Caller,
-    pub request: Generation,
-    /// Of its body.
+    pub request: Request,
+    /// What it holds while it waits.
     pub bytes: usize,
+}
+
+impl Submission {
+    pub(crate) fn preparation(&self) -> Preparation<'_> {
+        Preparation {
+            request: Cow::Borrowed(&self.request),
+            cache_scope: Cow::Borrowed(&self.caller.cache_scope),
+        }
+    }
 }
 
 /// The workers that have died with one request.
@@ -63,29 +70,29 @@ impl WorkerFailures {
 }
 
 /// The request runs in a task of its own, which must outlive a client that leaves.
-pub(crate) fn submit(
-    pool: &Arc<Pool>,
-    stop_grace: Duration,
-    Submission { id, caller, mut request, bytes }: Submission,
-) -> Outputs {
-    request.cache_scope = caller.cache_scope;
-    let (ticket, checkers) = Ticket::new(pool, caller.tenant, bytes);
-    let (output, outputs) = mpsc::unbounded_channel();
-    let (pool, key_name, arrived) = (Arc::clone(pool), caller.key_name, Instant::now());
-    let run = Run { pool, stop_grace, id: id.0, key_name, request, arrived, output, trail: Trail::default() };
+pub(crate) fn submit(pool: Arc<Pool>, stop_grace: Duration, submission: Submission) -> Updates {
+    let (ticket, checkers) = Ticket::new(&pool, submission.caller.tenant, submission.bytes);
+    let (client, updates) = mpsc::unbounded_channel();
+    let run = Run { pool, stop_grace, submission, arrived: Instant::now(), client, trail: Trail::default() };
     tokio::spawn(run.complete(ticket, checkers));
-    outputs
+    updates
 }
 
 struct Run {
     pool: Arc<Pool>,
     stop_grace: Duration,
-    id: String,
-    key_name: Option<String>,
-    request: Generation,
+    submission: Submission,
     arrived: Instant,
-    output: mpsc::UnboundedSender<Output>,
+    client: mpsc::UnboundedSender<Update>,
     trail: Trail,
+}
+
+/// What is kept of a [`Prepared`] request while it waits.
+struct PreparedJob {
+    job: Job,
+    prompt_tokens: usize,
+    /// Of the replica that prepared it.
+    edition: u64,
 }
 
 /// What the log is to say of it.
@@ -98,78 +105,80 @@ struct Trail {
 
 impl Run {
     async fn complete(mut self, ticket: Ticket, checkers: Checkers) {
-        let result = self.wait_and_generate(ticket, checkers).await;
+        let result = self.wait_and_run(ticket, checkers).await;
         let (model, elapsed, trail) = (self.pool.model(), self.arrived.elapsed(), &self.trail);
         let (outcome, usage, error) = match &result {
-            Ok(finish) => {
-                model.metrics.completed(finish.usage, finish.timings, elapsed);
-                (Outcome::Completed, finish.usage, None)
+            Ok(summary) => {
+                model.metrics.completed(summary, elapsed);
+                (Outcome::Completed, summary.usage, None)
             }
-            Err(_) if self.output.is_closed() => {
+            Err(_) if self.client.is_closed() => {
                 model.metrics.cancelled(trail.replica.is_some());
                 (Outcome::Cancelled, Usage::default(), None)
             }
-            Err(error) => (error.outcome(), Usage::default(), Some(error)),
+            Err(error) => (Outcome::of(error), Usage::default(), Some(error)),
         };
         model.metrics.outcomes.count(outcome, error);
         tracing::info!(
-            id = %self.id,
-            key = self.key_name,
+            id = %self.submission.id.0,
+            key = self.submission.caller.key_name,
             model = model.id(),
             replica = trail.replica,
             status = error.map(|error| error.status.as_u16()),
             code = error.and_then(ApiError::code),
             prompt_tokens = usage.prompt_tokens,
             known_tokens = trail.known_tokens,
-            cached_tokens = usage.prompt_tokens_details.cached_tokens,
+            cached_tokens = usage.cached_tokens,
             completion_tokens = usage.completion_tokens,
             wait_ms = trail.waited.unwrap_or(elapsed).as_millis().try_into().unwrap_or(u64::MAX),
             total_ms = elapsed.as_millis().try_into().unwrap_or(u64::MAX),
             "request {}",
             outcome.name(),
         );
-        self.send(Output::Ended(result.map(Box::new)));
+        self.send(Update::Ended(result.map(Box::new)));
     }
 
-    /// Gives the edition of the replica that tokenized it.
-    async fn check_and_enqueue(
-        &mut self,
+    async fn prepare_and_enqueue(
+        &self,
         ticket: &mut Ticket,
         checkers: Checkers,
         failures: &mut WorkerFailures,
-    ) -> Result<u64, ApiError> {
-        let (id, request) = (self.id.as_str(), &self.request);
+    ) -> Result<PreparedJob, ApiError> {
+        let preparation = &self.submission.preparation();
         let prepare =
-            |worker: Worker| async move { Ok((worker.prepare(id, request).await?, worker.edition)) };
-        let (prepared, edition) = tokio::select! {
+            |worker: Worker| async move { Ok((worker.prepare(preparation).await?, worker.edition)) };
+        let (Prepared { job, prompt_tokens, prefixes, tokens_on_disk, most_output }, edition) = tokio::select! {
             biased;
             Err(refusal) = ticket.lease() => return Err(refusal),
-            () = self.output.closed() => return Err(ApiError::worker_failed()),
+            () = self.client.closed() => return Err(ApiError::worker_failed()),
             prepared = check::read(&self.pool, checkers, failures, prepare) => prepared?,
         };
-        let tokens = prepared.most_output * self.request.choices();
-        if self.request.top_logprobs.is_some() && tokens > MOST_TOKENS_WITH_LOGPROBS {
-            let message = format!(
-                "`logprobs` are asked for up to {tokens} tokens, over the limit of {MOST_TOKENS_WITH_LOGPROBS}; \
-                 lower `n` or `max_tokens`"
-            );
-            return Err(ApiError::invalid("logprobs", message));
+        let mut work = Work { prompt_tokens, prefixes, tokens_on_disk, most_output, ..Work::default() };
+        if let Some(generation) = self.submission.request.generation() {
+            let tokens = most_output * generation.answers;
+            if generation.top_logprobs.is_some() && tokens > MOST_TOKENS_WITH_LOGPROBS {
+                let complaint = format!(
+                    "are asked for up to {tokens} tokens, over the limit of {MOST_TOKENS_WITH_LOGPROBS}; \
+                     lower `n` or `max_tokens`"
+                );
+                return Err(ApiError::in_field("logprobs", complaint));
+            }
+            work.extra_answers = generation.answers - 1;
+            work.runs_to_limit = generation.sampling.ignore_eos && generation.stop.is_empty();
+        } else {
+            work.is_batch = true;
         }
-        ticket.enqueue(&mut self.request, prepared);
-        Ok(edition)
+        ticket.enqueue(work);
+        Ok(PreparedJob { job, prompt_tokens, edition })
     }
 
-    async fn wait_and_generate(
-        &mut self,
-        mut ticket: Ticket,
-        checkers: Checkers,
-    ) -> Result<Finish, ApiError> {
+    async fn wait_and_run(&mut self, mut ticket: Ticket, checkers: Checkers) -> Result<Summary, ApiError> {
         let mut failures = WorkerFailures::default();
-        let edition = Box::pin(self.check_and_enqueue(&mut ticket, checkers, &mut failures)).await?;
+        let mut prepared = Box::pin(self.prepare_and_enqueue(&mut ticket, checkers, &mut failures)).await?;
         loop {
             let lease = tokio::select! {
                 biased;
-                () = self.output.closed() => return Err(ApiError::worker_failed()),
+                () = self.client.closed() => return Err(ApiError::worker_failed()),
                 lease = ticket.lease() => lease?,
             };
             // Once a worker has the request, only its death can free it for another.
@@ -181,14 +190,10 @@ impl Run {
                 let waited = *self.trail.waited.insert(self.arrived.elapsed());
                 self.pool.metrics().queue_wait.observe(waited.as_secs_f64());
             }
-            if lease.worker.edition != edition {
-                // A reload has come between, and another model has other tokens.
-                self.request.tokenized = None;
-            }
-            self.send(Output::Started { replica: lease.replica, model: lease.model.as_str().into() });
+            self.send(Update::Started { replica: lease.replica, model: lease.model.as_str().into() });
             let mut relay = Relay::new(self, &lease);
             // Boxed, or every request that waits would carry room for this.
-            let (answer, report) = match Box::pin(relay.run(&ticket)).await {
+            let (answer, report) = match Box::pin(relay.run(&ticket, &mut prepared)).await {
                 Ok(ended) => ended,
                 Err(WorkerError::Refused(detail)) => {
                     (Err(ApiError::new(StatusCode::BAD_REQUEST, detail)), Report::default())
@@ -199,8 +204,8 @@ impl Run {
                     continue;
                 }
                 Err(WorkerError::Broken(how)) => {
-                    tracing::warn!(id = %self.id, "replica {} failed during a request: {how}", lease.replica);
-                    if relay.has_output || self.output.is_closed() {
+                    tracing::warn!(id = %self.submission.id.0, "replica {} failed during a request: {how}", lease.replica);
+                    if relay.has_output || self.client.is_closed() {
                         return Err(ApiError::worker_failed());
                     }
                     failures.count(&self.pool)?;
@@ -220,7 +225,7 @@ impl Run {
     }
 
     /// A client that has left is noticed elsewhere.
-    fn send(&self, output: Output) {
-        drop(self.output.send(output));
+    fn send(&self, update: Update) {
+        drop(self.client.send(update));
     }
 }

@@ -1,16 +1,17 @@
 //! One run of a request on one worker.
 
+use std::borrow::Cow;
 use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use numaserve_protocol::{ChunkChoice, ErrorDetail};
+use numaserve_protocol::{Assignment, End, ErrorKind, Event, JobOutcome, Output, Prepared, Summary};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::{Finish, Output, Run};
+use super::{PreparedJob, Run, Update};
 use crate::dispatch::pool::{Lease, Ticket};
 use crate::dispatch::scheduler::Report;
 use crate::dispatch::worker::{Worker, WorkerError};
@@ -19,7 +20,7 @@ use crate::error::ApiError;
 const WAIT_FOR_SOCKET: Duration = Duration::from_millis(100);
 
 /// The worker has confirmed that it stopped, with or without a whole answer.
-type Stopped = (Result<Finish, ApiError>, Report);
+type Stopped = (Result<Summary, ApiError>, Report);
 
 pub(super) struct Relay<'a> {
     run: &'a Run,
@@ -32,68 +33,73 @@ impl<'a> Relay<'a> {
         Self { run, lease, has_output: false }
     }
 
-    pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
+    pub(super) async fn run(
+        &mut self,
+        ticket: &Ticket,
+        prepared: &mut PreparedJob,
+    ) -> Result<Stopped, WorkerError> {
         let (run, worker, accepted) = (self.run, &self.lease.worker, Notify::new());
         let ended = tokio::select! {
-            stopped = self.pass_on(&accepted) => stopped,
+            stopped = self.pass_on(prepared, &accepted) => stopped,
             failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
         };
         self.lease.tokens_in_use.store(0, Ordering::Relaxed);
         ended
     }
 
-    async fn pass_on(&mut self, accepted: &Notify) -> Result<Stopped, WorkerError> {
-        let (run, metrics, tokens_in_use) = (self.run, self.run.pool.metrics(), &self.lease.tokens_in_use);
-        let prompt_tokens = run.request.tokenized.as_ref().map_or(0, |prompt| prompt.tokens.len());
-        tokens_in_use.store(prompt_tokens, Ordering::Relaxed);
-        let mut chunks = pin!(self.lease.worker.generate(&run.id, &run.request).await?);
-        accepted.notify_one();
-        let (mut reason, mut usage, mut timings, mut error, mut cache) = (None, None, None, None, None);
-        let cut_short = || WorkerError::Broken("its stream ended early".into());
-        while let Some(chunk) = chunks.next().await.ok_or_else(cut_short)?? {
-            (usage, timings) = (chunk.usage.or(usage), chunk.timings.or(timings));
-            (error, cache) = (chunk.error.or(error), chunk.cache.or(cache));
-            metrics.invalid_calls.inc_by(chunk.invalid_calls.unwrap_or(0));
-            for mut choice in chunk.choices {
-                if !std::mem::replace(&mut self.has_output, true) {
-                    metrics.time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
-                }
-                let (index, finish_reason) = (choice.index, choice.finish_reason.take());
-                if finish_reason.is_some() {
-                    tokens_in_use.store(prompt_tokens, Ordering::Relaxed);
-                } else {
-                    // Nearly every token is a piece of its own.
-                    tokens_in_use.fetch_add(1, Ordering::Relaxed);
-                }
-                if index >= run.request.choices() {
-                    return Err(WorkerError::Broken("it gave an answer too many".into()));
-                } else if choice.has_output() {
-                    run.send(Output::Piece(choice.into()));
-                }
-                if index + 1 == run.request.choices() {
-                    reason = finish_reason.or(reason);
-                } else if finish_reason.is_some() {
-                    run.send(Output::Piece(
-                        ChunkChoice { index, finish_reason, ..ChunkChoice::default() }.into(),
-                    ));
-                }
-            }
+    async fn pass_on(
+        &mut self,
+        prepared: &mut PreparedJob,
+        accepted: &Notify,
+    ) -> Result<Stopped, WorkerError> {
+        let (run, Lease { worker, tokens_in_use, .. }) = (self.run, self.lease);
+        if prepared.edition != worker.edition {
+            // A reload has come between, and another model has other tokens.
+            let Prepared { job, prompt_tokens, .. } = worker.prepare(&run.submission.preparation()).await?;
+            *prepared = PreparedJob { job, prompt_tokens, edition: worker.edition };
         }
-        let answer = match (reason, usage, error) {
-            (Some(reason), Some(usage), None) => Ok(Finish { reason, usage, timings }),
-            (_, _, error) => {
-                let detail =
-                    error.unwrap_or_else(|| ErrorDetail::server("the replica left its answer unfinished"));
-                let status = if detail.is_requests_fault() {
-                    StatusCode::BAD_REQUEST
-                } else {
-                    StatusCode::INTERNAL_SERVER_ERROR
-                };
-                Err(ApiError::new(status, detail))
+        tokens_in_use.store(prepared.prompt_tokens, Ordering::Relaxed);
+        let request = &run.submission.request;
+        let images = request.chat().map_or(&[][..], |chat| &chat.images.files).into();
+        let assignment = Assignment { job: Cow::Borrowed(&prepared.job), images };
+        let mut events = pin!(worker.run(&run.submission.id.0, &assignment).await?);
+        accepted.notify_one();
+        let answers = request.generation().map_or(0, |generation| generation.answers);
+        loop {
+            let event =
+                events.next().await.ok_or_else(|| WorkerError::Broken("its stream ended early".into()));
+            let output = match event?? {
+                Event::Output(output) => output,
+                Event::End(end) => return Ok(conclude(*end)),
+            };
+            if !std::mem::replace(&mut self.has_output, true) {
+                run.pool.metrics().time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
             }
-        };
-        Ok((answer, Report { measured: usage.zip(timings), cache }))
+            match output {
+                Output::Token { answer, .. } | Output::Finish { answer, .. } if answer >= answers => {
+                    return Err(WorkerError::Broken("it gave an answer too many".into()));
+                }
+                Output::Token { .. } => _ = tokens_in_use.fetch_add(1, Ordering::Relaxed),
+                Output::Finish { .. } => tokens_in_use.store(prepared.prompt_tokens, Ordering::Relaxed),
+                Output::Vector { .. } => {}
+            }
+            run.send(Update::Output(output.into()));
+        }
     }
+}
+
+fn conclude(End { outcome, cache }: End) -> Stopped {
+    let result = match outcome {
+        JobOutcome::Completed(summary) => Ok(summary),
+        // Only a client that has left cancels, so nobody reads this.
+        JobOutcome::Cancelled => Err(ApiError::worker_failed()),
+        JobOutcome::Failed(detail) if detail.kind == ErrorKind::InvalidRequest => {
+            Err(ApiError::new(StatusCode::BAD_REQUEST, detail))
+        }
+        JobOutcome::Failed(detail) => Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, detail)),
+    };
+    let measured = result.as_ref().ok().and_then(|summary| Some((summary.usage, summary.timings?)));
+    (result, Report { measured, cache })
 }
 
 /// Completes only if the worker then fails to stop in time.
@@ -103,13 +109,13 @@ async fn stop_if_client_leaves(
     worker: &Worker,
     accepted: &Notify,
 ) -> WorkerError {
-    run.output.closed().await;
+    run.client.closed().await;
     ticket.client_left();
     let cancel = async {
         // A cancel that overtook its request would be lost.
         accepted.notified().await;
         loop {
-            match worker.cancel(&run.id).await {
+            match worker.cancel(&run.submission.id.0).await {
                 Ok(()) => std::future::pending().await,
                 Err(WorkerError::NoSocket) => sleep(WAIT_FOR_SOCKET).await,
                 Err(error) => return error,

@@ -86,7 +86,7 @@ impl Record {
     pub(super) fn learn(&mut self, usage: Usage, timings: Timings) {
         let is_batch = usage.completion_tokens == 0;
         let work = Work { prompt_tokens: usage.prompt_tokens, is_batch, ..Work::default() };
-        let effort = Effort::of(&work, usage.prompt_tokens_details.cached_tokens, usage.completion_tokens);
+        let effort = Effort::of(&work, usage.cached_tokens, usage.completion_tokens);
         self.prefill.learn(effort.prefill, timings.prompt_ms / 1e3);
         self.decode.learn(effort.decode, timings.predicted_ms / 1e3);
     }

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use numaserve_protocol::{CacheReport, Timings, Usage};
 
+use crate::caller::Tenant;
 pub(crate) use estimate::Work;
 use estimate::{Effort, Record, UsualOutput};
 pub(crate) use lane::ReplicaState;
 use lane::{Job, Lane};
-pub(crate) use queue::Tenant;
 use queue::{Queue, Request};
 
 /// Rises with arrival.

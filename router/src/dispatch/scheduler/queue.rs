@@ -11,19 +11,12 @@ use ordered_float::OrderedFloat;
 
 use super::TicketId;
 use super::estimate::{Effort, Work};
+use crate::caller::Tenant;
 
 /// The part of its weight that a background tenant competes with.
 const BACKGROUND_SHARE: f64 = 0.1;
 
 type TenantId = u128;
-
-/// Whose request it is.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Tenant {
-    pub id: TenantId,
-    pub weight: f64,
-    pub is_background: bool,
-}
 
 impl Tenant {
     fn share(self) -> f64 {

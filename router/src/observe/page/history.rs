@@ -9,8 +9,8 @@ use axum::extract::State;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::App;
 use crate::dispatch::replica::{Replica, Work};
+use crate::observe::Observer;
 
 const STEP: Duration = Duration::from_secs(2);
 const POINTS: usize = 150;
@@ -29,12 +29,12 @@ struct Point {
 pub(crate) struct History(Mutex<VecDeque<Point>>);
 
 impl History {
-    pub(crate) async fn keep(app: Arc<App>) {
+    pub(crate) async fn keep(observer: Arc<Observer>) {
         let (mut ticks, mut prefill, mut decode) =
             (tokio::time::interval(STEP), Work::default(), Work::default());
         loop {
             ticks.tick().await;
-            let pools = app.fleet.snapshots();
+            let pools = observer.fleet.snapshots();
             let replicas = || pools.iter().flat_map(|pool| &pool.replicas).map(|(_, replica)| replica);
             let rate_since = |last: &mut Work, work: fn(&Replica) -> Work| {
                 let add =
@@ -51,7 +51,7 @@ impl History {
                 decode: rate_since(&mut decode, |replica| replica.decode),
                 local_memory_ratio: ratios.reduce(f64::min),
             };
-            let mut points = app.history.lock();
+            let mut points = observer.history.lock();
             if points.len() == POINTS {
                 points.pop_front();
             }
@@ -64,6 +64,6 @@ impl History {
     }
 }
 
-pub(super) async fn points(State(app): State<Arc<App>>) -> Json<Value> {
-    Json(json!({"capacity": POINTS, "points": *app.history.lock()}))
+pub(super) async fn points(State(observer): State<Arc<Observer>>) -> Json<Value> {
+    Json(json!({"capacity": POINTS, "points": *observer.history.lock()}))
 }

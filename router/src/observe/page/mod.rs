@@ -8,7 +8,7 @@ use axum::Router;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::routing::{MethodRouter, get};
 
-use crate::App;
+use crate::observe::Observer;
 pub(crate) use history::History;
 
 /// Even if a model's text did get in as markup, it could run nothing and send nothing.
@@ -16,7 +16,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-pub(crate) fn routes() -> Router<Arc<App>> {
+pub(crate) fn routes() -> Router<Arc<Observer>> {
     Router::new()
         .route("/", file("text/html; charset=utf-8", include_str!("../../../page/index.html")))
         .route("/page/style.css", file("text/css; charset=utf-8", include_str!("../../../page/style.css")))
@@ -27,7 +27,7 @@ pub(crate) fn routes() -> Router<Arc<App>> {
         .route("/page/history", get(history::points))
 }
 
-fn file(kind: &'static str, text: &'static str) -> MethodRouter<Arc<App>> {
+fn file(kind: &'static str, text: &'static str) -> MethodRouter<Arc<Observer>> {
     let headers = [
         (CONTENT_TYPE, kind),
         (CONTENT_SECURITY_POLICY, POLICY),

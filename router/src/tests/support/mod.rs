@@ -151,7 +151,8 @@ impl Server {
 
     /// The sum of the series that have `label`, as in `outcome="failed"`.
     pub(super) fn metric(&self, name: &str, label: &str) -> f64 {
-        let (text, start) = (crate::observe::metrics::render(&self.app), format!("numaserve_{name}{{"));
+        let (text, start) =
+            (crate::observe::metrics::render(&self.app.observer), format!("numaserve_{name}{{"));
         let series = text.lines().filter(|line| line.starts_with(&start) && line.contains(label));
         let values = series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
         values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no {name} has {label}"))

@@ -12,8 +12,8 @@ use axum::routing::post;
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use numaserve_protocol::{
-    CANCEL_PATH, CHAT_PATH, COMPLETION_PATH, Chunk, ChunkChoice, Delta, END_OF_STREAM, FinishReason,
-    Generation, Loaded, PREPARE_PATH, Prepared, Prompt, Text, Timings, TokenizedPrompt, Usage,
+    self as protocol, Assignment, CANCEL_PATH, End, Finish, FinishReason, Generation, JobOutcome, Loaded,
+    Output, PREPARE_PATH, Piece, Preparation, Prepared, RUN_PATH, Request, Summary, Text, Timings, Usage,
 };
 use tokio::net::UnixListener;
 use tokio::sync::{Notify, mpsc};
@@ -28,7 +28,8 @@ const TOKEN_MS: f64 = 20.0;
 /// A request that a worker has taken. Dropping it breaks the stream off, as the worker's death does.
 pub(in crate::tests) struct Job {
     pub replica: usize,
-    pub request: Generation,
+    pub request: Request,
+    pub cache_scope: String,
     said: usize,
     cancel: Arc<Notify>,
     events: mpsc::UnboundedSender<String>,
@@ -37,7 +38,7 @@ pub(in crate::tests) struct Job {
 impl Job {
     /// Three tokens for each answer that was asked for.
     pub fn answer(mut self) {
-        for index in 0..self.request.choices() {
+        for index in 0..generation_of(&self.request).answers {
             [" one", " two", " three"].into_iter().for_each(|word| self.say_in(index, word));
             self.end_answer(index);
         }
@@ -48,9 +49,8 @@ impl Job {
         self.say_in(0, word);
     }
 
-    /// Sends a piece of any kind, in the worker's own words.
-    pub fn pass(&self, piece: serde_json::Value) {
-        self.send(&Chunk { choices: vec![serde_json::from_value(piece).unwrap()], ..Chunk::default() });
+    pub fn pass(&self, output: Output) {
+        send(&self.events, &protocol::Event::Output(output));
     }
 
     /// Ends an answer that [`Self::say`] gave.
@@ -65,33 +65,27 @@ impl Job {
 
     /// Confirms that the worker is free.
     pub fn stop(self) {
-        drop(self.cancel);
-        drop(self.events.send(END_OF_STREAM.into()));
+        self.end(JobOutcome::Cancelled);
     }
 
     pub fn prompt(&self) -> String {
         text_of(&self.request)
     }
 
-    fn say_in(&mut self, index: usize, word: &str) {
-        let mut choice = ChunkChoice { index, ..ChunkChoice::default() };
-        match self.request.prompt {
-            Prompt::Chat(_) => choice.delta = Some(Delta { content: word.into(), ..Delta::default() }),
-            _ => choice.text = Some(word.into()),
-        }
+    fn say_in(&mut self, answer: usize, word: &str) {
         self.said += 1;
-        self.send(&Chunk { choices: vec![choice], ..Chunk::default() });
+        self.pass(Output::Token { answer, pieces: vec![Piece::Text(word.into())], logprobs: None });
     }
 
-    fn end_answer(&self, index: usize) {
-        let choice =
-            ChunkChoice { index, finish_reason: Some(FinishReason::Length), ..ChunkChoice::default() };
-        self.send(&Chunk { choices: vec![choice], ..Chunk::default() });
+    fn end_answer(&self, answer: usize) {
+        self.pass(Output::Finish {
+            answer,
+            finish: Finish { reason: FinishReason::Length, stop_string: None },
+        });
     }
 
     fn report(self) {
-        let (prompt_tokens, completion_tokens) = (tokenize(&self.request).tokens.len(), self.said);
-        let total_tokens = prompt_tokens + completion_tokens;
+        let (prompt_tokens, completion_tokens) = (count_tokens(&self.request), self.said);
         let timings = Timings {
             prompt_n: prompt_tokens,
             prompt_ms: TOKEN_MS * prompt_tokens as f64,
@@ -99,14 +93,18 @@ impl Job {
             predicted_ms: TOKEN_MS * completion_tokens.saturating_sub(1) as f64,
             ..Timings::default()
         };
-        let usage = Usage { prompt_tokens, completion_tokens, total_tokens, ..Usage::default() };
-        self.send(&Chunk { usage: Some(usage), timings: Some(timings), ..Chunk::default() });
-        self.stop();
+        let usage = Usage { prompt_tokens, completion_tokens, ..Usage::default() };
+        self.end(JobOutcome::Completed(Summary { usage, timings: Some(timings), invalid_calls: 0 }));
     }
 
-    fn send(&self, chunk: &Chunk) {
-        drop(self.events.send(serde_json::to_string(chunk).unwrap()));
+    fn end(self, outcome: JobOutcome) {
+        drop(self.cancel);
+        send(&self.events, &protocol::Event::End(End { outcome, cache: None }.into()));
     }
+}
+
+fn send(events: &mpsc::UnboundedSender<String>, event: &protocol::Event) {
+    drop(events.send(serde_json::to_string(event).unwrap()));
 }
 
 struct Worker {
@@ -121,8 +119,7 @@ pub(super) async fn supervise(slot: Slot, replica: usize, socket: PathBuf, jobs:
     for pid in 1.. {
         let worker = Worker { replica, jobs: jobs.clone(), cancel: Mutex::default() };
         let routes = Router::new()
-            .route(CHAT_PATH, post(generate))
-            .route(COMPLETION_PATH, post(generate))
+            .route(RUN_PATH, post(run))
             .route(PREPARE_PATH, post(prepare))
             .route(CANCEL_PATH, post(cancel))
             .layer(DefaultBodyLimit::disable())
@@ -148,34 +145,41 @@ pub(super) async fn supervise(slot: Slot, replica: usize, socket: PathBuf, jobs:
     }
 }
 
-fn text_of(request: &Generation) -> String {
-    match &request.prompt {
-        Prompt::Chat(messages) => Vec::from_iter(messages.iter().map(|message| &*message.content)).join(" "),
-        Prompt::Raw(Text::String(text)) => text.clone(),
+fn text_of(request: &Request) -> String {
+    match request {
+        Request::Chat(chat, _) => {
+            Vec::from_iter(chat.messages.iter().map(|message| &*message.content)).join(" ")
+        }
+        Request::Complete(Text::String(text), _) => text.clone(),
         other => panic!("the script takes text alone, not {other:?}"),
     }
 }
 
-fn tokenize(request: &Generation) -> TokenizedPrompt {
-    TokenizedPrompt {
-        tokens: vec![1; text_of(request).split_whitespace().count()],
-        ..TokenizedPrompt::default()
-    }
+fn generation_of(request: &Request) -> &Generation {
+    request.generation().expect("the script only generates")
 }
 
-async fn prepare(Json(request): Json<Generation>) -> Json<Prepared> {
-    let prompt = tokenize(&request);
-    let most_output = request.max_tokens.unwrap_or(request.most_output(&prompt, CONTEXT));
-    Json(Prepared { prompt, prefixes: Vec::new(), tokens_on_disk: 0, most_output })
+fn count_tokens(request: &Request) -> usize {
+    text_of(request).split_whitespace().count()
 }
 
-async fn generate(State(worker): State<Arc<Worker>>, Json(request): Json<Generation>) -> Response {
+/// Its job is the whole request, for the test to look at.
+async fn prepare(Json(preparation): Json<Preparation<'static>>) -> Json<Prepared> {
+    let prompt_tokens = count_tokens(&preparation.request);
+    let most_output =
+        generation_of(&preparation.request).max_tokens.unwrap_or(CONTEXT.saturating_sub(prompt_tokens));
+    Json(Prepared { job: protocol::Job::new(preparation), prompt_tokens, most_output, ..Prepared::default() })
+}
+
+async fn run(State(worker): State<Arc<Worker>>, Json(assignment): Json<Assignment<'static>>) -> Response {
+    let Preparation { request, cache_scope } = assignment.job.into_owned().read().unwrap();
+    let (request, cache_scope) = (request.into_owned(), cache_scope.into_owned());
     let (cancel, (events, mut next_event)) = (Arc::default(), mpsc::unbounded_channel());
     let last = std::mem::replace(&mut *worker.cancel.lock().unwrap(), Arc::downgrade(&cancel));
     if last.strong_count() > 0 {
         return StatusCode::CONFLICT.into_response();
     }
-    drop(worker.jobs.send(Job { replica: worker.replica, request, said: 0, cancel, events }));
+    drop(worker.jobs.send(Job { replica: worker.replica, request, cache_scope, said: 0, cancel, events }));
     let data = stream::poll_fn(move |context| next_event.poll_recv(context));
     Sse::new(data.map(|data| Ok::<_, Infallible>(Event::default().data(data)))).into_response()
 }

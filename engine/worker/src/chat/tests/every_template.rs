@@ -141,8 +141,8 @@ fn a_long_argument_streams_before_its_call_ends() {
         &tool("", json!({"text": {"const": "begun and ended"}}), &["text"])["function"]["parameters"];
     let held_back = chat_templates().into_iter().filter(|(_, format)| {
         let (syntax, text) = random_call(format, parameters, 0);
-        let delta = syntax.reader(&[]).push(&text[..text.rfind("ended").unwrap()], None);
-        !delta.tool_calls.iter().any(|call| call.function.arguments.contains("begun"))
+        let reply = gathered(syntax.reader(&[]).push(&text[..text.rfind("ended").unwrap()], None));
+        !reply.2.iter().any(|(_, arguments)| arguments.contains("begun"))
     });
     assert_eq!(Vec::from_iter(held_back.map(|(name, _)| name)), [""; 0]);
 }

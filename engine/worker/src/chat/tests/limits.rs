@@ -66,7 +66,8 @@ fn a_keyword_that_cannot_be_enforced_is_named_for_a_strict_tool_and_passed_over_
         for format in &formats {
             let mut tool = tool("lookup", json!({"odd": schema, "plain": {"enum": [1]}}), &["odd", "plain"]);
             let syntax = |tool: &Value| {
-                format.syntax(
+                Syntax::new(
+                    format,
                     &[Message::new(Role::User, "q")],
                     &typed(json!({"tools": [tool], "tool_choice": "required"})),
                 )

@@ -1,8 +1,9 @@
 mod every_template;
 mod limits;
 mod scripted;
+mod syntax_cache;
 
-use numaserve_protocol::{Delta, Role};
+use numaserve_protocol::{Piece, Role};
 use serde_json::{Value, json};
 
 use super::*;
@@ -32,7 +33,7 @@ fn options(more: Value) -> ChatOptions {
 }
 
 fn syntax(format: &ChatFormat, more: Value) -> Syntax {
-    format.syntax(&[Message::new(Role::User, "q")], &options(more)).unwrap()
+    Syntax::new(format, &[Message::new(Role::User, "q")], &options(more)).unwrap()
 }
 
 fn accepts(syntax: &Syntax, reply: &str) -> bool {
@@ -40,22 +41,30 @@ fn accepts(syntax: &Syntax, reply: &str) -> bool {
     recognizer.after_text(&start, reply.as_bytes()).is_some_and(|state| recognizer.can_end(&state))
 }
 
-/// As a client puts the deltas together: reasoning, content, and each call's name and arguments.
+/// As a client puts the pieces together: reasoning, content, and each call's name and arguments.
 #[derive(Debug, Default, PartialEq)]
 struct Reply(String, String, Vec<(String, String)>);
 
-fn read<'a>(syntax: &Syntax, pieces: impl IntoIterator<Item = &'a str>) -> Reply {
-    let (mut reader, mut reply) = (syntax.reader(&[]), Reply::default());
-    for (piece, ending) in pieces.into_iter().map(|piece| (piece, None)).chain([("", Some(Ending::Whole))]) {
-        let Delta { content, reasoning_content, tool_calls } = reader.push(piece, ending);
-        (reply.0, reply.1) = (reply.0 + &reasoning_content, reply.1 + &content);
-        for call in tool_calls {
-            assert_eq!(call.id.is_some(), call.index == reply.2.len());
-            reply.2.extend(call.function.name.map(|name| (name, String::new())));
-            reply.2[call.index].1 += &call.function.arguments;
+fn gathered(pieces: impl IntoIterator<Item = Piece>) -> Reply {
+    let mut reply = Reply::default();
+    for piece in pieces {
+        match piece {
+            Piece::Reasoning(text) => reply.0 += &text,
+            Piece::Text(text) => reply.1 += &text,
+            Piece::CallStart { call, name, .. } => {
+                assert_eq!(call, reply.2.len());
+                reply.2.push((name, String::new()));
+            }
+            Piece::Arguments { call, text } => reply.2[call].1 += &text,
         }
     }
     reply
+}
+
+fn read<'a>(syntax: &Syntax, texts: impl IntoIterator<Item = &'a str>) -> Reply {
+    let mut reader = syntax.reader(&[]);
+    let texts = texts.into_iter().map(|text| (text, None)).chain([("", Some(Ending::Whole))]);
+    gathered(texts.flat_map(|(text, ending)| reader.push(text, ending)))
 }
 
 fn read_by_character(syntax: &Syntax, text: &str) -> Reply {

@@ -158,8 +158,8 @@ fn a_call_that_is_cut_off_never_has_arguments_that_pass_for_whole() {
         let syntax = syntax(&format(template), json!({}));
         let whole = read(&syntax, [text]).2;
         for (at, _) in text.char_indices() {
-            let calls = syntax.reader(&[]).push(&text[..at], Some(Ending::Cut)).tool_calls;
-            for (cut, (_, arguments)) in calls.iter().map(|call| &call.function.arguments).zip(&whole) {
+            let calls = gathered(syntax.reader(&[]).push(&text[..at], Some(Ending::Cut))).2;
+            for (cut, (_, arguments)) in calls.iter().map(|call| &call.1).zip(&whole) {
                 assert!(
                     cut == arguments || !numaserve_protocol::are_whole(cut),
                     "{template}, cut at {at}: {cut}"
@@ -195,7 +195,7 @@ fn a_stop_string_is_seen_at_once_and_does_not_have_a_long_reply_parsed_at_every_
     let (mut reader, long) = (syntax.reader(&stops), "word ".repeat(20_000));
     for (start, piece) in [(format!("<think>\n{long}"), "END"), (format!("\n</think>\n\n{long}"), "abc")] {
         reader.push(&start, None);
-        let parses = (0..200).filter(|_| reader.push(piece, None) != Delta::default()).count();
+        let parses = (0..200).filter(|_| !reader.push(piece, None).is_empty()).count();
         assert!((5..30).contains(&parses) && !reader.is_stopped, "{parses}");
     }
     reader.push("E", None);

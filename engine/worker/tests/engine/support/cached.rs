@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use numaserve_llama::{Context, Model, Token};
-use numaserve_protocol::{DiskSpec, TokenizedPrompt};
-use numaserve_worker::{Catalog, Identity, PromptCache, Sequence};
+use numaserve_protocol::DiskSpec;
+use numaserve_worker::{Catalog, Identity, PromptCache, Sequence, TokenizedPrompt};
 
 use super::{NEVER, settings};
 
@@ -19,9 +19,8 @@ pub struct Cached<'model> {
 pub fn marked(tokens: &[Token], opening: usize) -> TokenizedPrompt {
     TokenizedPrompt {
         tokens: tokens.into(),
-        opening,
+        opening: Some(opening),
         turns: vec![tokens.len().saturating_sub(8)],
-        token_ids: None,
     }
 }
 

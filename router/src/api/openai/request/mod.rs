@@ -1,21 +1,17 @@
-//! Validates a chat or completion request.
+//! Reads a chat or completion request.
 
 mod chat;
-mod content;
 mod messages;
-mod sampling;
 
-use std::num::NonZeroUsize;
-
-use numaserve_protocol::{ChatOptions, Generation, Prompt, Text};
+use numaserve_protocol::{Generation, Request, Text};
 use serde_json::value::RawValue;
 
 use super::Route;
 use crate::api::fields::Fields;
+use crate::api::generation::{max_tokens, sampling, stops};
+use crate::api::intake::Parsed;
+use crate::api::unix_seconds;
 use crate::error::ApiError;
-pub(crate) use chat::{MOST_SCHEMA_BYTES, MOST_TOOLS};
-use content::Gallery;
-pub(crate) use messages::MOST_MESSAGES;
 
 const MOST_TOKEN_IDS: usize = 1 << 20;
 const MOST_CHOICES: usize = 16;
@@ -51,54 +47,50 @@ const NEUTRAL: &[(&str, &str)] = &[
     ("response_format", r#"{"type":"text"}"#),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Delivery {
-    Whole,
-    Streamed { include_usage: bool },
-}
-
+/// What a request says of its reply's form.
 #[derive(Debug)]
-pub(super) struct Request {
-    pub model: Option<String>,
-    pub delivery: Delivery,
+pub(super) struct ReplyOptions {
+    pub route: Route,
+    pub created: u64,
+    pub answers: usize,
     /// What each answer's text begins with.
     pub echo: String,
-    pub generation: Generation,
+    pub is_streamed: bool,
+    pub includes_usage: bool,
 }
 
-pub(super) fn parse(route: Route, body: &[u8]) -> Result<Request, ApiError> {
-    let fields = &mut Fields::of_body(body)?;
-    let gallery = Gallery::default();
-    let (prompt, chat) = match route {
-        Route::Chat => (Prompt::Chat(messages::read(fields, &gallery)?), chat::read(fields)?),
-        Route::Completion => (Prompt::Raw(raw_prompt(fields)?), ChatOptions::default()),
-    };
-    let mut limit = |name| fields.take::<NonZeroUsize>(name, "a whole number of at least 1");
-    let max_tokens = limit("max_completion_tokens")?.or(limit("max_tokens")?).map(NonZeroUsize::get);
+pub(super) fn read(route: Route, fields: &mut Fields) -> Result<(Parsed, ReplyOptions), ApiError> {
+    let answers = fields.number("n", 1..=MOST_CHOICES)?.unwrap_or(1);
     let generation = Generation {
-        prompt,
-        chat,
-        max_tokens,
-        n: fields.number("n", 1..=MOST_CHOICES)?,
+        max_tokens: max_tokens(fields, "max_completion_tokens")?.or(max_tokens(fields, "max_tokens")?),
+        answers,
         top_logprobs: top_logprobs(route, fields)?,
-        sampling: sampling::read(fields)?,
-        stop: sampling::stops(fields)?,
-        tokenized: None,
-        cache_scope: String::new(),
-        images: gallery.into_images(),
+        sampling: sampling(fields)?,
+        stop: stops(fields, "stop")?,
     };
-    let echo = match (&generation.prompt, generation.top_logprobs) {
-        (Prompt::Raw(Text::String(text)), None) if fields.flag("echo")? => text.clone(),
+    let parsed = match route {
+        Route::Chat => chat::read(fields, generation)?,
+        Route::Completion => Request::Complete(raw_prompt(fields)?, generation).into(),
+    };
+    let echo = match &parsed.request {
+        Request::Complete(Text::String(text), Generation { top_logprobs: None, .. })
+            if fields.flag("echo")? =>
+        {
+            text.clone()
+        }
         _ => String::new(),
     };
-    let request =
-        Request { model: fields.take("model", "a string")?, delivery: delivery(fields)?, echo, generation };
+    let stream_options = |options: &mut Fields| {
+        options.ignore(&["include_obfuscation"]);
+        options.flag("include_usage")
+    };
+    let includes_usage = fields.object("stream_options", stream_options)?.unwrap_or(false);
+    let is_streamed = fields.flag("stream")?;
     fields.ignore(HARMLESS);
     NEUTRAL.iter().for_each(|(name, value)| fields.ignore_if(name, value));
     fields.refuse("echo", "works only with a `prompt` that is a string, and without `logprobs`")?;
     fields.refuse("functions", "is not supported by this server; use `tools`")?;
-    fields.finish()?;
-    Ok(request)
+    Ok((parsed, ReplyOptions { route, created: unix_seconds(), answers, echo, is_streamed, includes_usage }))
 }
 
 fn top_logprobs(route: Route, fields: &mut Fields) -> Result<Option<usize>, ApiError> {
@@ -134,15 +126,6 @@ fn raw_prompt(fields: &mut Fields) -> Result<Text, ApiError> {
         )),
         text => Ok(text),
     }
-}
-
-fn delivery(fields: &mut Fields) -> Result<Delivery, ApiError> {
-    let options = |options: &mut Fields| {
-        options.ignore(&["include_obfuscation"]);
-        options.flag("include_usage")
-    };
-    let include_usage = fields.object("stream_options", options)?.unwrap_or(false);
-    Ok(if fields.flag("stream")? { Delivery::Streamed { include_usage } } else { Delivery::Whole })
 }
 
 #[cfg(test)]

@@ -1,6 +1,11 @@
 use numaserve_protocol::{Message, Role};
 
 use super::*;
+use crate::api::intake::read_body;
+
+fn parse(route: Route, body: &[u8]) -> Result<Request, ApiError> {
+    read_body(body, |fields| read(route, fields)).map(|(_, (parsed, _))| parsed.request)
+}
 
 fn chat(extra: &str) -> Result<Request, ApiError> {
     parse(
@@ -11,15 +16,15 @@ fn chat(extra: &str) -> Result<Request, ApiError> {
 
 #[test]
 fn the_forms_that_clients_send_mean_the_same() {
-    let plain = chat(r#""max_tokens": 5, "stop": ["x"]"#).unwrap().generation;
+    let plain = chat(r#""max_tokens": 5, "stop": ["x"]"#).unwrap();
     let dressed = "\u{feff}{\"messages\": [{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"hi\"}],\r\n\
             \"tool_calls\": null}], \"max_completion_tokens\": 5, \"stop\": \"x\", \"user\": \"u\", \
             \"temperature\": null, \"tools\": [ ], \"response_format\": {\"type\": \"text\"}, \"audio\": null}";
-    assert_eq!(parse(Route::Chat, dressed.as_bytes()).unwrap().generation, plain);
-    assert_eq!(plain.prompt, Prompt::Chat(vec![Message::new(Role::User, "hi")]));
+    assert_eq!(parse(Route::Chat, dressed.as_bytes()).unwrap(), plain);
+    assert_eq!(plain.chat().unwrap().messages, vec![Message::new(Role::User, "hi")]);
     for (json, text) in [(r#"["a"]"#, Text::String("a".into())), ("[[1, 2]]", Text::Tokens(vec![1, 2]))] {
         let request = parse(Route::Completion, format!(r#"{{"prompt": {json}}}"#).as_bytes()).unwrap();
-        assert_eq!(request.generation.prompt, Prompt::Raw(text));
+        assert_eq!(request, Request::Complete(text, Generation::default()));
     }
 }
 
@@ -67,7 +72,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 fn a_blank_suffix_and_a_refusal_beside_content_are_not_dropped() {
     assert!(parse(Route::Completion, br#"{"prompt": "a", "suffix": " "}"#).is_err());
     let request = chat(r#""messages": [{"role": "assistant", "content": "", "refusal": "no"}]"#).unwrap();
-    assert_eq!(request.generation.prompt, Prompt::Chat(vec![Message::new(Role::Assistant, "no")]));
+    assert_eq!(request.chat().unwrap().messages, vec![Message::new(Role::Assistant, "no")]);
 }
 
 #[test]
@@ -77,9 +82,11 @@ fn an_images_mark_owes_nothing_to_the_generator_of_visible_ids() {
         let part = r#"{"type": "image_url", "image_url": {"url": "data:;base64,"}}"#;
         chat(&format!(r#""messages": [{{"role": "user", "content": [{part}]}}]"#))
             .unwrap()
-            .generation
+            .chat()
+            .unwrap()
             .images
             .mark
+            .clone()
     };
     assert_ne!(mark(), mark());
 }
@@ -88,7 +95,7 @@ fn an_images_mark_owes_nothing_to_the_generator_of_visible_ids() {
 fn a_hint_about_caching_changes_nothing() {
     let [hinted, plain] =
         [r#""cache_control": {"type": "ephemeral"}"#, r#""n": 1"#].map(|extra| chat(extra).unwrap());
-    assert_eq!(hinted.generation.prompt, plain.generation.prompt);
+    assert_eq!(hinted, plain);
 }
 
 #[test]
@@ -106,7 +113,6 @@ fn the_older_form_of_a_call_and_its_result_is_read_as_the_newer() {
             r#""messages": [{{"role": "assistant", {call}}}, {{"content": "1", "name": "f", {result}}}]"#
         ))
         .unwrap()
-        .generation
     };
     assert_eq!(
         messages(r#""function_call": {"name": "f", "arguments": ""}"#, r#""role": "function""#),

@@ -3,18 +3,19 @@
 use numaserve_protocol::{Conversion, ErrorDetail};
 use serde_json::{Value, json};
 
-use super::PromptReader;
+use super::Preparer;
 
-impl PromptReader {
+impl Preparer {
     /// Answers in llama.cpp's shapes.
     pub(crate) fn convert(&self, conversion: &Conversion) -> Result<Value, ErrorDetail> {
         match conversion {
             Conversion::Tokenize { content, add_special, parse_special, with_pieces } => {
                 let tokens = self
+                    .reader
                     .tokenize(content, *add_special, *parse_special)
                     .map_err(|error| error.with_param("content"))?;
                 let with_piece = |&id| {
-                    let piece = String::from_utf8(self.model.piece(id, true));
+                    let piece = String::from_utf8(self.reader.model.piece(id, true));
                     json!({"id": id, "piece": piece.map_or_else(|bytes| json!(bytes.into_bytes()), Value::String)})
                 };
                 Ok(
@@ -22,10 +23,9 @@ impl PromptReader {
                 )
             }
             Conversion::Detokenize { tokens } => {
-                if let Some(token) = tokens.iter().find(|&&token| !self.model.has_token(token)) {
-                    return Err(self.unknown_token(&token.to_string()).with_param("tokens"));
-                }
-                let bytes = Vec::from_iter(tokens.iter().flat_map(|&token| self.model.piece(token, true)));
+                let tokens = self.reader.known_tokens(tokens).map_err(|error| error.with_param("tokens"))?;
+                let bytes =
+                    Vec::from_iter(tokens.iter().flat_map(|&token| self.reader.model.piece(token, true)));
                 Ok(json!({"content": String::from_utf8_lossy(&bytes)}))
             }
         }

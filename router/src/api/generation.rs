@@ -1,18 +1,19 @@
-//! How tokens are drawn, and where an answer stops.
+//! How tokens are drawn, and where an answer stops. Every dialect takes the same sampling fields.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use numaserve_protocol::Sampling;
 use serde_json::value::RawValue;
 
-use super::Fields;
+use super::fields::Fields;
 use crate::error::ApiError;
 
 const MOST_BIASES: usize = 1 << 16;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 256;
 
-pub(super) fn read(fields: &mut Fields) -> Result<Sampling, ApiError> {
+pub(super) fn sampling(fields: &mut Fields) -> Result<Sampling, ApiError> {
     const BIASES: &str = "an object that maps token ids to numbers from -100 to 100";
     let logit_bias: BTreeMap<String, f32> = fields.take("logit_bias", BIASES)?.unwrap_or_default();
     if logit_bias.len() > MOST_BIASES {
@@ -39,15 +40,19 @@ pub(super) fn read(fields: &mut Fields) -> Result<Sampling, ApiError> {
     })
 }
 
-pub(super) fn stops(fields: &mut Fields) -> Result<Vec<String>, ApiError> {
+pub(super) fn max_tokens(fields: &mut Fields, name: &str) -> Result<Option<usize>, ApiError> {
+    Ok(fields.take(name, "a whole number of at least 1")?.map(NonZeroUsize::get))
+}
+
+pub(super) fn stops(fields: &mut Fields, name: &str) -> Result<Vec<String>, ApiError> {
     let expected =
         format!("a string, or a list of at most {MOST_STOPS}, each of 1 to {MOST_STOP_BYTES} bytes");
-    let Some(value) = fields.take::<&RawValue>("stop", &expected)? else { return Ok(Vec::new()) };
+    let Some(value) = fields.take::<&RawValue>(name, &expected)? else { return Ok(Vec::new()) };
     let stops = serde_json::from_str(value.get())
         .map(|stop| vec![stop])
         .or_else(|_| serde_json::from_str(value.get()));
     let fit = |stops: &Vec<String>| {
         stops.len() <= MOST_STOPS && stops.iter().all(|stop| (1..=MOST_STOP_BYTES).contains(&stop.len()))
     };
-    stops.ok().filter(fit).ok_or_else(|| fields.invalid("stop", format_args!("must be {expected}")))
+    stops.ok().filter(fit).ok_or_else(|| fields.invalid(name, format_args!("must be {expected}")))
 }

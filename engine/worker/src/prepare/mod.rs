@@ -1,0 +1,133 @@
+//! Turns a request into a job, or says what is wrong with it. It runs beside the computing, on threads of its own.
+
+mod convert;
+mod foreign_ids;
+mod inputs;
+
+use std::sync::{Arc, Mutex};
+
+use numaserve_llama::{Projector, Purpose};
+use numaserve_protocol::{ErrorDetail, Generation, Job, Prepared, Request, RequestDefaults};
+use serde::{Deserialize, Serialize};
+
+use crate::cache::Catalog;
+use crate::chat::ReplySpec;
+use crate::image_file;
+use crate::prompt::{FittedImage, Prompt, PromptReader, image_refused};
+use foreign_ids::IdReader;
+pub(crate) use inputs::EncoderJob;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct GenerationJob {
+    pub prompt: Prompt,
+    /// A raw completion has none.
+    pub reply: Option<ReplySpec>,
+    pub generation: Generation,
+    pub most_output: usize,
+    pub cache_scope: String,
+}
+
+pub(crate) struct Preparer {
+    pub reader: PromptReader,
+    pub catalog: Arc<Catalog>,
+    defaults: RequestDefaults,
+    /// The error says why there is none.
+    projector: Result<Arc<Projector>, &'static str>,
+    /// An embedding model has one.
+    ids: Option<IdReader>,
+    /// The plan has room for one image that is being read.
+    decoding_image: Mutex<()>,
+}
+
+impl Preparer {
+    pub(crate) fn new(
+        reader: PromptReader,
+        catalog: Arc<Catalog>,
+        defaults: RequestDefaults,
+        projector: Result<Arc<Projector>, &'static str>,
+    ) -> Self {
+        let ids = (reader.model.purpose() == Purpose::Embed).then(|| IdReader::new(&reader.model));
+        Self { reader, catalog, defaults, projector, ids, decoding_image: Mutex::default() }
+    }
+
+    /// For the built-in engine.
+    pub(crate) fn prepare(&self, request: &Request, cache_scope: &str) -> Result<Prepared, ErrorDetail> {
+        match (self.reader.model.purpose(), request) {
+            (Purpose::Embed, Request::Embed(inputs)) => self.embedding(inputs).map_err(blaming("input")),
+            (Purpose::Rerank, Request::Rerank { query, documents }) => {
+                self.reranking(query, documents).map_err(blaming("documents"))
+            }
+            _ => Ok(self.generation(request, cache_scope)?.map(Job::new)),
+        }
+    }
+
+    pub(crate) fn generation(
+        &self,
+        request: &Request,
+        scope: &str,
+    ) -> Result<Prepared<GenerationJob>, ErrorDetail> {
+        let (prompt, reply, generation) = match (self.reader.model.purpose(), request) {
+            (Purpose::Generate, Request::Chat(chat, generation)) => {
+                self.check_biases(generation)?;
+                let fit = |index| self.fit_image(index, &chat.images.files[index]);
+                let (prompt, reply) = self.reader.read_chat(chat, scope, fit).map_err(blaming("messages"))?;
+                (prompt, Some(reply), generation)
+            }
+            (Purpose::Generate, Request::Complete(text, generation)) => {
+                self.check_biases(generation)?;
+                (Prompt::Text(self.reader.read_raw(text).map_err(blaming("prompt"))?), None, generation)
+            }
+            (purpose, _) => return Err(wrong_kind_of_model(purpose)),
+        };
+        let (prefixes, tokens_on_disk) = match &prompt {
+            Prompt::Text(text) => self.catalog.look_up(&text.tokens, scope),
+            Prompt::WithImages(_) => Default::default(),
+        };
+        let prompt_tokens = prompt.length();
+        let most_output = generation
+            .max_tokens
+            .unwrap_or(self.defaults.max_tokens)
+            .min(self.reader.context - prompt_tokens);
+        let job = GenerationJob {
+            prompt,
+            reply,
+            generation: generation.clone(),
+            most_output,
+            cache_scope: scope.into(),
+        };
+        Ok(Prepared { job, prompt_tokens, prefixes, tokens_on_disk, most_output })
+    }
+
+    fn check_biases(&self, generation: &Generation) -> Result<(), ErrorDetail> {
+        let mut ids = generation.sampling.logit_bias.keys();
+        let unknown = ids.find(|id| !id.parse().is_ok_and(|id| self.reader.model.has_token(id)));
+        unknown.map_or(Ok(()), |id| Err(self.reader.unknown_token(id).with_param("logit_bias")))
+    }
+
+    /// Decodes it too, so that a broken one is refused before it waits.
+    fn fit_image(&self, index: usize, file: &str) -> Result<FittedImage, ErrorDetail> {
+        let unseen = |problem: &&str| image_refused(index, format_args!("cannot be seen: {problem}"));
+        let projector = self.projector.as_ref().map_err(unseen)?;
+        let _alone = self.decoding_image.lock().expect("a panic ends the process");
+        let sides = image_file::decode(index, file)?.dimensions().into();
+        let fitted = projector
+            .fitted(sides)
+            .and_then(|sides| Ok(FittedImage { index, sides, tokens: projector.tokens(sides)? }));
+        fitted.map_err(|error| image_refused(index, format_args!("cannot be used: {error}")))
+    }
+}
+
+/// Names `param` in an error that names no field.
+fn blaming(param: &str) -> impl Fn(ErrorDetail) -> ErrorDetail {
+    move |error| if error.param.is_some() { error } else { error.with_param(param) }
+}
+
+fn wrong_kind_of_model(purpose: Purpose) -> ErrorDetail {
+    let work = match purpose {
+        Purpose::Generate => "generates text",
+        Purpose::Embed => "gives embeddings, at /v1/embeddings",
+        Purpose::Rerank => "ranks documents, at /v1/rerank",
+    };
+    let message = format!("this model only {work}; name another in `model` (/v1/models lists them)");
+    ErrorDetail::invalid(message).with_param("model").with_code("wrong_kind_of_model")
+}

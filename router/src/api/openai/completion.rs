@@ -1,0 +1,144 @@
+//! A whole completion, and what its chunks have in common with it.
+
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use numaserve_protocol::{FunctionCall, Logprobs, Output, Summary, ToolCall, Usage};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::json_text::{self, Pieces};
+use super::request::ReplyOptions;
+use super::{Route, logprobs};
+use crate::api::blocks::{Block, Blocks, Kind};
+use crate::api::delivery::{Head, WholeReply};
+
+/// A completion or a chunk, but for its choices.
+#[derive(Serialize)]
+pub(super) struct Envelope<'a> {
+    id: String,
+    created: u64,
+    model: &'a str,
+    object: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timings: Option<Value>,
+}
+
+impl<'a> Envelope<'a> {
+    pub(super) fn new(head: &'a Head, options: &ReplyOptions) -> Self {
+        let (prefix, object) = match options.route {
+            Route::Chat if options.is_streamed => ("chatcmpl", "chat.completion.chunk"),
+            Route::Chat => ("chatcmpl", "chat.completion"),
+            Route::Completion => ("cmpl", "text_completion"),
+        };
+        let id = format!("{prefix}-{}", head.request_id);
+        Self { id, created: options.created, model: &head.model, object, usage: None, timings: None }
+    }
+}
+
+pub(super) struct Completion {
+    options: ReplyOptions,
+    choices: Vec<Choice>,
+}
+
+#[derive(Default)]
+struct Choice {
+    blocks: Blocks,
+    logprobs: Vec<Logprobs>,
+}
+
+impl Completion {
+    pub(super) fn new(options: ReplyOptions) -> Self {
+        Self { choices: (0..options.answers).map(|_| Choice::default()).collect(), options }
+    }
+}
+
+impl WholeReply for Completion {
+    fn add(&mut self, mut output: Output) {
+        if let Output::Token { answer, logprobs, .. } = &mut output {
+            self.choices[*answer].logprobs.extend(logprobs.take());
+        }
+        if let Output::Token { answer, .. } | Output::Finish { answer, .. } = output {
+            self.choices[answer].blocks.add(output);
+        }
+    }
+
+    fn finish(self, head: &Head, summary: &Summary) -> Response {
+        let Self { options, choices } = self;
+        let (usage, timings) = (Some(usage(summary.usage)), Some(timings(summary)));
+        let envelope = json!(Envelope { usage, timings, ..Envelope::new(head, &options) });
+        let is_large = choices.iter().any(|choice| !choice.logprobs.is_empty());
+        let choices =
+            choices.into_iter().enumerate().map(move |(index, choice)| choice.write(index, &options));
+        let text = json_text::object(&envelope, [("choices", json_text::list(choices))]);
+        let body = match is_large {
+            true => Body::from_stream(stream::iter(text.map(Ok::<_, Infallible>))),
+            false => String::from_iter(text).into(),
+        };
+        ([(CONTENT_TYPE, "application/json")], body).into_response()
+    }
+}
+
+impl Choice {
+    fn write(mut self, index: usize, options: &ReplyOptions) -> Pieces {
+        self.blocks.end();
+        let (mut text, mut reasoning, mut calls) = (options.echo.clone(), String::new(), Vec::new());
+        for Block { kind, text: own, .. } in self.blocks.list {
+            match kind {
+                Kind::Text => text += &own,
+                Kind::Reasoning => reasoning += &own,
+                Kind::Call { id, name } => {
+                    calls.push(ToolCall { id, function: FunctionCall { name, arguments: own } })
+                }
+            }
+        }
+        let mut choice = json!({"index": index, "finish_reason": self.blocks.finish.reason});
+        match options.route {
+            Route::Completion => choice["text"] = text.into(),
+            Route::Chat => choice["message"] = message(text, reasoning, &calls),
+        }
+        json_text::object(&choice, [("logprobs", logprobs::write(options.route, self.logprobs, &mut 0))])
+    }
+}
+
+fn message(text: String, reasoning: String, calls: &[ToolCall]) -> Value {
+    let content = Some(text).filter(|text| !text.is_empty() || calls.is_empty());
+    let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = json!(calls);
+    }
+    message
+}
+
+pub(super) fn usage(usage: Usage) -> Value {
+    json!({
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens(),
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    })
+}
+
+/// With all the fields that llama.cpp's clients read.
+pub(super) fn timings(Summary { usage, timings, .. }: &Summary) -> Value {
+    let Some(timings) = timings else { return Value::Null };
+    let mut all = json!(timings);
+    all["cache_n"] = usage.cached_tokens.into();
+    for (phase, tokens, ms) in [
+        ("prompt", timings.prompt_n, timings.prompt_ms),
+        ("predicted", timings.decoded(), timings.predicted_ms),
+    ] {
+        all[format!("{phase}_per_token_ms")] = (ms / tokens.max(1) as f64).into();
+        all[format!("{phase}_per_second")] = (1e3 * tokens as f64 / ms.max(f64::EPSILON)).into();
+    }
+    all
+}

@@ -1,0 +1,20 @@
+//! Who sent a request, and what it is known by.
+
+#[derive(Clone)]
+pub(crate) struct RequestId(pub String);
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    /// From the config.
+    pub key_name: Option<String>,
+    pub tenant: Tenant,
+    pub cache_scope: String,
+}
+
+/// Whose request it is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tenant {
+    pub id: u128,
+    pub weight: f64,
+    pub is_background: bool,
+}
