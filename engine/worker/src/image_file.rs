@@ -4,9 +4,8 @@ use std::io::Cursor;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, RgbImage};
+use numaserve_chat::image_refused as refused;
 use numaserve_protocol::{ErrorDetail, MOST_IMAGE_PIXELS};
-
-use crate::prompt::image_refused as refused;
 
 const MOST_SIDE: u32 = 8192;
 /// A projector would scale a thinner image to nothing.

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
+use numaserve_chat::{ChatFormat, PromptReader};
 use numaserve_kernels::Kernels;
 use numaserve_llama::{ContextSettings, Encoder, Extent, Purpose};
 use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 
 use crate::cache::{Catalog, Identity, PromptCache};
-use crate::chat::ChatFormat;
 use crate::generate::Generator;
 use crate::models::Models;
 use crate::prepare::Preparer;
-use crate::prompt::PromptReader;
 use crate::sequence::Sequence;
 use crate::start::{StartError, context_settings, report};
 use crate::{api, encode, external};

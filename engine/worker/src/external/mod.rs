@@ -16,15 +16,14 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
+use numaserve_chat::{ChatFormat, PromptReader};
 use numaserve_llama::Model;
 use numaserve_protocol::runtime::{Help, set_environment};
 use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec, unguessable_digits};
 
 use crate::api;
 use crate::cache::{Catalog, Identity};
-use crate::chat::ChatFormat;
 use crate::prepare::Preparer;
-use crate::prompt::PromptReader;
 use crate::start::{StartError, report};
 use link::Link;
 use relay::Relay;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use eventsource_stream::Eventsource;
 use futures_util::StreamExt;
+use numaserve_chat::ChatFormat;
 use numaserve_protocol::runtime::{CHAT_PATH, COMPLETION_PATH};
 use numaserve_protocol::{
     CacheReport, End, ErrorDetail, Finish, FinishReason, FunctionCall, Output, Piece, Summary, Timings, Usage,
@@ -13,7 +14,6 @@ use serde_json::{Value, from_value};
 
 use super::link::{LOOK_AGAIN, Link, json_of};
 use super::request::RuntimeJob;
-use crate::chat::ChatFormat;
 use crate::job::{Failure, Running, outcome};
 
 const END_OF_STREAM: &str = "[DONE]";

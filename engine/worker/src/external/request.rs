@@ -1,12 +1,11 @@
 //! A validated request as a runtime takes it, and what no runtime would honour.
 
+use numaserve_chat::{ChatFormat, PromptReader, ReplySpec, with_schema_shown};
 use numaserve_protocol::{Chat, ErrorDetail, Generation, Job, Prepared, Request, Tool, ToolChoice};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::chat::{ChatFormat, ReplySpec, with_schema_shown};
 use crate::prepare::{GenerationJob, Preparer};
-use crate::prompt::PromptReader;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct RuntimeJob {

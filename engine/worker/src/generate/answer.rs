@@ -1,14 +1,12 @@
 //! One of a request's answers, a token at a time.
 
+use numaserve_chat::{Constraint, Ending, ReplyReader, Syntax, TextStream, Vocabulary};
 use numaserve_llama::{Model, Token};
 use numaserve_protocol::{ErrorDetail, Finish, FinishReason, Generation, Output, Piece};
 
 use super::logprobs::Odds;
-use crate::chat::{Ending, ReplyReader, Syntax};
-use crate::grammar::{Constraint, Vocabulary};
 use crate::job::{Failure, Running};
 use crate::sampler::Sampler;
-use crate::text::TextStream;
 
 /// What a request's answers share.
 #[derive(Clone, Copy)]

@@ -6,15 +6,13 @@ mod logprobs;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use numaserve_chat::{ChatFormat, FittedImage, Prompt, Vocabulary};
 use numaserve_llama::{Context, Model, Projector};
 use numaserve_protocol::{End, Summary, Timings, Usage};
 
-use crate::chat::ChatFormat;
-use crate::grammar::Vocabulary;
 use crate::image_file;
 use crate::job::{Failure, Running, outcome};
 use crate::prepare::GenerationJob;
-use crate::prompt::{FittedImage, Prompt};
 use crate::sampler::{Sampler, SamplerDefaults};
 use crate::sequence::Sequence;
 use answer::{Answer, Reading};

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use numaserve_chat::{ChatFormat, KEPT_SYNTAX_BYTES, PromptReader};
 use numaserve_llama::{ContextSettings, Encoder, Extent, MemoryUse, Projector, Purpose};
 use numaserve_protocol::measure::{Footprint, LargerBatch};
 use numaserve_protocol::{
@@ -11,11 +12,9 @@ use numaserve_protocol::{
 
 use super::MeasureError;
 use crate::cache::{Catalog, Identity};
-use crate::chat::{ChatFormat, KEPT_SYNTAX_BYTES};
 use crate::external;
 use crate::models::Models;
 use crate::prepare::Preparer;
-use crate::prompt::PromptReader;
 use crate::speculation::Drafting;
 use crate::start::StartError;
 

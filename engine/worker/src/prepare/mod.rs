@@ -6,14 +6,13 @@ mod inputs;
 
 use std::sync::{Arc, Mutex};
 
+use numaserve_chat::{FittedImage, Prompt, PromptReader, ReplySpec, image_refused};
 use numaserve_llama::{Projector, Purpose};
 use numaserve_protocol::{ErrorDetail, Generation, Job, Prepared, Request, RequestDefaults};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Catalog;
-use crate::chat::ReplySpec;
 use crate::image_file;
-use crate::prompt::{FittedImage, Prompt, PromptReader, image_refused};
 use foreign_ids::IdReader;
 pub(crate) use inputs::EncoderJob;
 

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::AtomicBool;
 
+use numaserve_chat::{FittedImage, PromptPiece};
 use numaserve_llama::{Context, DecodeError};
 
 use super::Sequence;
-use crate::prompt::{FittedImage, PromptPiece};
 
 impl Sequence<'_> {
     /// `show` appends an image. Gives the next token's logits.

@@ -6,11 +6,11 @@ mod images;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use numaserve_chat::TokenizedPrompt;
 use numaserve_llama::{Context, DecodeError, Model, Token};
 use numaserve_protocol::{BLOCK_TOKENS, CacheReport};
 
 use crate::cache::{Audience, PromptCache};
-use crate::prompt::TokenizedPrompt;
 pub use advance::Drafted;
 use advance::Speculation;
 

@@ -3,7 +3,6 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::testing::typed;
 
 const COMMON: &str = "-m, --model FNAME\n--port PORT\n-t, --threads N\n-tb, --threads-batch N\n-c, --ctx-size N\n\
     -b, --batch-size N\n-ub, --ubatch-size N\n-np, --parallel N\n--api-key-file FNAME\n-cram, --cache-ram N\n\
@@ -29,11 +28,11 @@ fn translated(own: &str, mut engine: Value) -> Result<String, String> {
     let help = Help::new([COMMON, shared, own].concat()).unwrap();
     let arguments = engine.get("arguments").cloned().unwrap_or(json!([]));
     engine["runtime"] = json!({"program": "server", "arguments": arguments});
-    let spec: WorkerSpec = typed(json!({
+    let spec: WorkerSpec = serde_json::from_value(json!({
         "model_files": ["m.gguf"], "socket": "0.sock", "context": 4096, "engine": engine, "drops_page_cache": false,
         "threads": {"prefill": [0, 1], "decode": [1]}, "prompt_cache": {"memory_bytes": 0}, "chat": {"reasoning": {}},
         "defaults": numaserve_protocol::RequestDefaults::default(), "batch_tokens": 512,
-    }));
+    })).unwrap();
     let port = (!help.offers("--host", "sock")).then_some(9000);
     translate(&help, &spec, &Files::of(&spec), port).map(|words| words.join(" ") + " ")
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use numaserve_chat::TokenizedPrompt;
 use numaserve_llama::{Context, Model, Token};
 use numaserve_protocol::DiskSpec;
-use numaserve_worker::{Catalog, Identity, PromptCache, Sequence, TokenizedPrompt};
+use numaserve_worker::{Catalog, Identity, PromptCache, Sequence};
 
 use super::{NEVER, settings};
 

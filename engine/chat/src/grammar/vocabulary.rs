@@ -9,7 +9,7 @@ use numaserve_llama::{Model, Token};
 
 use super::{Recognizer, State};
 
-pub(crate) struct Vocabulary<'model> {
+pub struct Vocabulary<'model> {
     model: &'model Model,
     endings: Vec<Token>,
     controls: Vec<(Token, Vec<u8>)>,
@@ -18,7 +18,7 @@ pub(crate) struct Vocabulary<'model> {
 }
 
 impl<'model> Vocabulary<'model> {
-    pub(crate) fn of(model: &'model Model) -> Self {
+    pub fn of(model: &'model Model) -> Self {
         let (endings, others): (Vec<_>, Vec<_>) =
             (0..).take(model.vocabulary_size()).partition(|&token| model.ends_generation(token));
         let controls = others.into_iter().filter(|&token| model.is_control(token));
@@ -27,7 +27,7 @@ impl<'model> Vocabulary<'model> {
     }
 
     /// The control tokens that are spelled in `texts`. A reply's text leaves the others out.
-    pub(crate) fn controls_in(&self, texts: &str) -> Vec<Token> {
+    pub fn controls_in(&self, texts: &str) -> Vec<Token> {
         let is_there = |piece: &[u8]| str::from_utf8(piece).is_ok_and(|piece| texts.contains(piece));
         self.controls.iter().filter(|(_, piece)| is_there(piece)).map(|&(token, _)| token).collect()
     }
@@ -45,7 +45,7 @@ impl<'model> Vocabulary<'model> {
     }
 }
 
-pub(crate) struct Constraint<'a> {
+pub struct Constraint<'a> {
     vocabulary: &'a Vocabulary<'a>,
     markers: &'a [Token],
     recognizer: Recognizer,
@@ -65,22 +65,18 @@ impl<'a> Constraint<'a> {
         Self { vocabulary, markers, recognizer, state, budget, trailing_blanks: 0 }
     }
 
-    pub(crate) fn can_end(&mut self) -> bool {
+    pub fn can_end(&mut self) -> bool {
         self.recognizer.can_end(&self.state)
     }
 
     /// Whether the reply would lose nothing by ending here.
-    pub(crate) fn is_complete(&mut self) -> bool {
+    pub fn is_complete(&mut self) -> bool {
         const MOST_BLANKS_BETWEEN_CALLS: usize = 2;
         self.recognizer.is_complete(&self.state, self.trailing_blanks > MOST_BLANKS_BETWEEN_CALLS)
     }
 
     /// `None` if every token that could come is banned.
-    pub(crate) fn next(
-        &mut self,
-        logits: &mut [f32],
-        mut draw: impl FnMut(&[f32]) -> Token,
-    ) -> Option<Token> {
+    pub fn next(&mut self, logits: &mut [f32], mut draw: impl FnMut(&[f32]) -> Token) -> Option<Token> {
         let Vocabulary { model, endings, .. } = self.vocabulary;
         if self.budget == Some(0) {
             self.recognizer.end_thinking();

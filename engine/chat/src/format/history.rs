@@ -20,7 +20,7 @@ pub(super) fn adapt(messages: &[Message], abilities: &Abilities) -> Vec<Message>
 }
 
 /// The schema goes after the last question. In the system prompt it would cost a conversation its cache.
-pub(crate) fn with_schema_shown<'a>(messages: &'a [Message], options: &ChatOptions) -> Cow<'a, [Message]> {
+pub fn with_schema_shown<'a>(messages: &'a [Message], options: &ChatOptions) -> Cow<'a, [Message]> {
     let mut messages = Cow::from(messages);
     let schema = options.json_schema.as_ref().map(|schema| json!(schema));
     let says_something = |schema: &_| *schema != json!({"type": "object"}) && *schema != json!({});

@@ -2,23 +2,23 @@
 
 use encoding_rs::{Decoder, UTF_8};
 
-pub(crate) struct TextStream<'a> {
+pub struct TextStream<'a> {
     decoder: Decoder,
     stops: Stops<'a>,
 }
 
-pub(crate) struct Released {
+pub struct Released {
     pub text: String,
     pub stopped: bool,
 }
 
 impl<'a> TextStream<'a> {
-    pub(crate) fn new(stops: &'a [String]) -> Self {
+    pub fn new(stops: &'a [String]) -> Self {
         Self { decoder: UTF_8.new_decoder_without_bom_handling(), stops: Stops::new(stops) }
     }
 
     /// Bytes that are not UTF-8 become U+FFFD. Nothing may follow the `last`.
-    pub(crate) fn push(&mut self, bytes: &[u8], last: bool) -> Released {
+    pub fn push(&mut self, bytes: &[u8], last: bool) -> Released {
         let mut text = String::with_capacity(
             self.decoder.max_utf8_buffer_length(bytes.len()).expect("a token is short"),
         );
@@ -35,7 +35,7 @@ pub(crate) struct Stops<'a> {
 }
 
 impl<'a> Stops<'a> {
-    pub(crate) fn new(stops: &'a [String]) -> Self {
+    pub fn new(stops: &'a [String]) -> Self {
         Self { stops, held: String::new(), matched: None }
     }
 
@@ -45,7 +45,7 @@ impl<'a> Stops<'a> {
     }
 
     /// With `last`, nothing is held back.
-    pub(crate) fn push(&mut self, text: &str, last: bool) -> Released {
+    pub fn push(&mut self, text: &str, last: bool) -> Released {
         self.held += text;
         // The stop that is complete first wins, so the result does not depend on where tokens end.
         let place = |stop: &'a String| self.held.find(stop).map(|at| (at + stop.len(), at, stop.as_str()));

@@ -17,17 +17,18 @@ use numaserve_llama::{ChatTemplate, Model};
 use numaserve_protocol::{ChatOptions, ChatSpec, ErrorDetail, Message, Reasoning, Tool, ToolChoice};
 
 use efforts::Efforts;
-pub(crate) use history::{abridged, with_schema_shown};
+pub(crate) use history::abridged;
+pub use history::with_schema_shown;
 use probe::Abilities;
-pub(crate) use reader::{Ending, ReplyReader};
+pub use reader::{Ending, ReplyReader};
 use reasoning::Thinking;
-pub(crate) use syntax::Syntax;
+pub use syntax::Syntax;
 use syntax_cache::SyntaxCache;
-pub(crate) use syntax_cache::{KEPT_SYNTAX_BYTES, ReplySpec};
+pub use syntax_cache::{KEPT_SYNTAX_BYTES, ReplySpec};
 pub(crate) use template::MOST_RENDERING_TIME;
 use template::{Applied, Inputs, NotApplied};
 
-pub(crate) struct ChatFormat {
+pub struct ChatFormat {
     /// A model with a broken template still serves raw completions.
     template: Result<ChatTemplate, String>,
     abilities: Abilities,
@@ -37,7 +38,7 @@ pub(crate) struct ChatFormat {
 }
 
 /// What an external runtime, which applies the template itself, must be told.
-pub(crate) struct RuntimeThinking {
+pub struct RuntimeThinking {
     pub variables: crate::schema::Object,
     /// The request's budget is not the model's.
     pub has_own_budget: bool,
@@ -45,7 +46,7 @@ pub(crate) struct RuntimeThinking {
 
 impl ChatFormat {
     /// The error is about `spec`.
-    pub(crate) fn new(model: &Model, spec: &ChatSpec) -> Result<Self, String> {
+    pub fn new(model: &Model, spec: &ChatSpec) -> Result<Self, String> {
         let template = ChatTemplate::of(model, spec.template.as_deref()).map_err(|error| error.to_string());
         if let (Err(error), Some(_)) = (&template, &spec.template) {
             return Err(format!("the `chat_template_file` cannot be read: {error}"));
@@ -69,7 +70,7 @@ impl ChatFormat {
         Ok(format)
     }
 
-    pub(crate) fn tool_mode(&self) -> &'static str {
+    pub fn tool_mode(&self) -> &'static str {
         match (&self.template, self.abilities.native_calls) {
             (Err(_), _) => "none",
             (_, Some(_)) => "native",
@@ -77,7 +78,7 @@ impl ChatFormat {
         }
     }
 
-    pub(crate) fn reasons(&self) -> bool {
+    pub fn reasons(&self) -> bool {
         self.abilities.thinks
     }
 
@@ -101,11 +102,11 @@ impl ChatFormat {
         Ok(self.apply(inputs)?.prompt)
     }
 
-    pub(crate) fn syntax(&self, spec: &ReplySpec) -> Result<Arc<Syntax>, ErrorDetail> {
+    pub fn syntax(&self, spec: &ReplySpec) -> Result<Arc<Syntax>, ErrorDetail> {
         self.syntaxes.get_or_build(spec, || Syntax::new(self, &spec.skeleton, &spec.options))
     }
 
-    pub(crate) fn for_runtime(&self, options: &ChatOptions) -> Result<RuntimeThinking, ErrorDetail> {
+    pub fn for_runtime(&self, options: &ChatOptions) -> Result<RuntimeThinking, ErrorDetail> {
         let Thinking { budget, mut variables } = self.thinking(options)?;
         variables.insert("enable_thinking".into(), (budget != Some(0)).into());
         let has_own_budget =
@@ -113,7 +114,7 @@ impl ChatFormat {
         Ok(RuntimeThinking { variables, has_own_budget })
     }
 
-    pub(crate) fn adapt(&self, messages: &[Message], tools: &[Tool]) -> Vec<Message> {
+    pub fn adapt(&self, messages: &[Message], tools: &[Tool]) -> Vec<Message> {
         let messages = history::adapt(messages, &self.abilities);
         match self.abilities.native_calls {
             Some(_) => messages,

@@ -13,7 +13,7 @@ const MOST_HELD_BYTES: usize = 64;
 const FLUSH: char = '\u{10fffd}';
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ending {
+pub enum Ending {
     Whole,
     Cut,
 }
@@ -26,7 +26,7 @@ struct Delta {
     tool_calls: Vec<Piece>,
 }
 
-pub(crate) struct ReplyReader<'a> {
+pub struct ReplyReader<'a> {
     syntax: &'a Syntax,
     /// From the generation prompt on.
     text: String,
@@ -61,15 +61,15 @@ impl<'a> ReplyReader<'a> {
         }
     }
 
-    pub(crate) fn calls(&self) -> &[ToolCall] {
+    pub fn calls(&self) -> &[ToolCall] {
         &self.so_far.tool_calls
     }
 
-    pub(crate) fn stop_string(&self) -> Option<String> {
+    pub fn stop_string(&self) -> Option<String> {
         self.stops.matched.map(Into::into)
     }
 
-    pub(crate) fn push(&mut self, text: &str, ending: Option<Ending>) -> Vec<Piece> {
+    pub fn push(&mut self, text: &str, ending: Option<Ending>) -> Vec<Piece> {
         self.text += text;
         let mut delta = Delta::default();
         if !self.is_due(text) && ending.is_none() {

@@ -12,7 +12,7 @@ use numaserve_llama::{Model, Token};
 use numaserve_protocol::{Chat, ErrorDetail, Message, Part, Text, ToolCall};
 use serde::{Deserialize, Serialize};
 
-use crate::chat::{ChatFormat, ReplySpec};
+use crate::format::{ChatFormat, ReplySpec};
 pub use images::{FittedImage, PromptPiece, image_refused};
 use masks::{Masks, Spellings};
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use numaserve_protocol::{ChatOptions, Message, Role};
 
-use crate::chat::{ChatFormat, MOST_RENDERING_TIME, abridged};
+use crate::format::{ChatFormat, MOST_RENDERING_TIME, abridged};
 
 /// No message begins with it.
 const PROBE: &str = "\u{e001}";

@@ -9,7 +9,7 @@ use numaserve_protocol::{ChatSpec, Message};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::chat::ChatFormat;
+use crate::format::ChatFormat;
 
 pub(crate) const QWEN_3_5: &str = "Qwen3.5-4B";
 pub(crate) const QWEN_3: &str = "Qwen-Qwen3-0.6B";

@@ -13,7 +13,7 @@ use crate::schema::{Compiler, Order, Schema};
 /// A node is held here and in llama.cpp's parser.
 const BYTES_A_NODE: usize = 400;
 
-pub(crate) struct Syntax {
+pub struct Syntax {
     peg: Peg,
     pub(super) parser: ReplyParser,
     pub(super) generation_prompt: String,
@@ -139,15 +139,11 @@ impl Syntax {
     }
 
     /// `markers` are the control tokens that it must see. `None` if the model is free.
-    pub(crate) fn constraint<'a>(
-        &self,
-        vocabulary: &'a Vocabulary,
-        markers: &'a [Token],
-    ) -> Option<Constraint<'a>> {
+    pub fn constraint<'a>(&self, vocabulary: &'a Vocabulary, markers: &'a [Token]) -> Option<Constraint<'a>> {
         Some(Constraint::new(vocabulary, markers, self.recognizer()?, self.reasoning_budget))
     }
 
-    pub(crate) fn reader<'a>(&'a self, stops: &'a [String]) -> ReplyReader<'a> {
+    pub fn reader<'a>(&'a self, stops: &'a [String]) -> ReplyReader<'a> {
         ReplyReader::new(self, stops)
     }
 
@@ -157,7 +153,7 @@ impl Syntax {
     }
 
     /// An invalid call of a strict tool is an error.
-    pub(crate) fn count_invalid<'a>(
+    pub fn count_invalid<'a>(
         &self,
         calls: impl IntoIterator<Item = &'a FunctionCall>,
     ) -> Result<u64, ErrorDetail> {
@@ -176,7 +172,7 @@ impl Syntax {
     }
 
     /// Whether a reply that nothing constrained has any call that is required, and matches any format.
-    pub(crate) fn is_kept_to(&self, content: &str, has_call: bool) -> bool {
+    pub fn is_kept_to(&self, content: &str, has_call: bool) -> bool {
         (has_call || !self.must_call)
             && self.answer.as_ref().is_none_or(|schema| schema.matches(content.trim()))
     }

@@ -13,4 +13,4 @@ mod vocabulary;
 
 pub(crate) use peg::{CharRange, Id, Node, Peg, UNNAMED_ARGUMENT, tag};
 pub(crate) use recognizer::{CallLimits, Recognizer, State};
-pub(crate) use vocabulary::{Constraint, Vocabulary};
+pub use vocabulary::{Constraint, Vocabulary};
