@@ -1,10 +1,10 @@
-"""Times what the router adds to a request, a scrape, and a cancel at 8,000 tokens of context.
+"""Times what is done around the model: by the router, to read a long conversation, and to cancel.
 
-latencies.py PATH/TO/numaserve TINY.gguf MODEL...
+latencies.py PATH/TO/numaserve router|scrape|cancel MODEL
+latencies.py PATH/TO/numaserve read MODEL TEMPLATE.jinja
 """
 
 import json
-import os
 import random
 import socket
 import statistics
@@ -15,16 +15,17 @@ from pathlib import Path
 from served import Json, fetch, numaserve, spread, states
 
 REQUESTS, CANCELS, DEPTH, LONG_BATCH = 5000, 15, 8000, 500
+ROUNDS, STREAMED, TOOL_ROUNDS = 7, 300, 200
 
 
 def connect(url: str) -> socket.socket:
     return socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
 
 
-def send(connection: socket.socket, body: Json) -> None:
+def send(connection: socket.socket, body: Json, path: bytes = b"/v1/completions") -> None:
     text = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: %d"
-    connection.sendall(head % len(text) + b"\r\n\r\n" + text)
+    head = b"POST %s HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\ncontent-length: %d"
+    connection.sendall(head % (path, len(text)) + b"\r\n\r\n" + text)
 
 
 def read_until(connection: socket.socket, mark: bytes) -> bytes:
@@ -36,30 +37,48 @@ def read_until(connection: socket.socket, mark: bytes) -> bytes:
     return received
 
 
-def milliseconds_beside_the_model(connection: socket.socket, body: Json) -> float:
-    started = time.perf_counter()
-    send(connection, body)
-    received = read_until(connection, b"\r\n0\r\n\r\n")
-    elapsed = 1000 * (time.perf_counter() - started)
-    event = next(line for line in received.splitlines() if b'"timings"' in line)
-    timings = json.loads(event.removeprefix(b"data:"))["timings"]
-    return float(elapsed - timings["prompt_ms"] - timings["predicted_ms"])
+def cpu_microseconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
 
 
 def router_cost(binary: str, model: str) -> None:
+    """The daemon's own CPU time, for a request of one token and for each further token of a stream."""
     with numaserve(binary, model, "--replicas", "1", config="[[model]]\nthreads = 1") as url:
-        pid = fetch(f"{url}/status")["replicas"][0]["pid"]
-        spec = json.loads(Path(f"/proc/{pid}/cmdline").read_text().split("\0")[2])
-        with connect(url) as routed, socket.socket(socket.AF_UNIX) as direct:
-            direct.connect(spec["socket"])
-            body = {"prompt": "The quick brown fox. " * 10, "max_tokens": 1, "stop": [], "stream": True}
-            ways = [(routed, body), (direct, {**body, "cache_scope": ""})]
-            pairs = [[milliseconds_beside_the_model(*way) for way in ways] for _ in range(REQUESTS)]
-    rows = {"through the router": [a for a, _ in pairs], "at the worker": [b for _, b in pairs]}
-    for name, times in {**rows, "added": [a - b for a, b in pairs]}.items():
-        print(
-            f"{name}: median {statistics.median(times):.2f} ms, p99 {statistics.quantiles(times, n=100)[-1]:.2f}"
-        )
+        worker = fetch(f"{url}/status")["replicas"][0]["pid"]
+        daemon = int(Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[1])
+
+        def microseconds(tokens: int, requests: int) -> float:
+            messages = [{"role": "user", "content": "The quick brown fox. " * 10}]
+            body = {"messages": messages, "max_tokens": tokens, "stream": True, "logit_bias": {"300": 100}}
+            before = cpu_microseconds(daemon)
+            with connect(url) as connection:
+                for _ in range(requests):
+                    send(connection, body, b"/v1/chat/completions")
+                    read_until(connection, b"\r\n0\r\n\r\n")
+            return (cpu_microseconds(daemon) - before) / requests
+
+        short = [microseconds(1, 100) for _ in range(ROUNDS)]
+        long = [(microseconds(1 + STREAMED, 5) - one) / STREAMED for one in short]
+    print(f"the router: {spread(short, 0)} µs for a request, {spread(long, 1)} µs for a token")
+
+
+def tool_rounds_cost(binary: str, model: str, template: Path) -> None:
+    def one_round(number: int) -> list[Json]:
+        call = {"type": "tool_use", "id": f"call{number}", "name": "read", "input": {"path": f"{number}.txt"}}
+        result = {"type": "tool_result", "tool_use_id": call["id"], "content": "A line of the file. " * 10}
+        return [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+
+    tool = {"name": "read", "input_schema": {"type": "object", "properties": {"path": {"type": "string"}}}}
+    rounds = [message for number in range(TOOL_ROUNDS) for message in one_round(number)]
+    body = {"messages": [{"role": "user", "content": "Read them all."}, *rounds], "tools": [tool]}
+    config, times = f"[[model]]\nchat_template_file = '{template.resolve()}'", []
+    with numaserve(binary, model, "--replicas", "1", "--context", "65536", config=config) as url:
+        for _ in range(ROUNDS):
+            started = time.perf_counter()
+            fetch(f"{url}/v1/messages/count_tokens", body)
+            times.append(time.perf_counter() - started)
+    print(f"{template.stem}, reading {TOOL_ROUNDS} tool rounds: {spread(times)} s")
 
 
 def scrape_cost(binary: str, model: str) -> None:
@@ -110,12 +129,14 @@ def cancel_cost(binary: str, model: str) -> None:
 
 
 if __name__ == "__main__":
-    allowed = os.sched_getaffinity(0)
-    # On one CPU nothing waits for an idle one to wake, which in a virtual machine can take milliseconds.
-    for cpus in [{min(allowed)}, allowed]:
-        print(f"The client, the router and the worker on {len(cpus)} CPUs")
-        os.sched_setaffinity(0, cpus)
-        router_cost(sys.argv[1], sys.argv[2])
-    scrape_cost(sys.argv[1], sys.argv[2])
-    for name in sys.argv[3:]:
-        cancel_cost(sys.argv[1], name)
+    match sys.argv[1:]:
+        case [binary, "router", model]:
+            router_cost(binary, model)
+        case [binary, "scrape", model]:
+            scrape_cost(binary, model)
+        case [binary, "cancel", model]:
+            cancel_cost(binary, model)
+        case [binary, "read", model, template]:
+            tool_rounds_cost(binary, model, Path(template))
+        case _:
+            raise SystemExit(__doc__)

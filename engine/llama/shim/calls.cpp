@@ -163,7 +163,10 @@ bool numaserve_templates_apply(const common_chat_templates * templates, const ch
         for (const auto & [name, value] : given.at("variables").items()) {
             inputs.chat_template_kwargs[name] = value.dump();
         }
-        rendering  terms(limit, given.at("wants_only_prompt").get<bool>());
+        if (given.at("wants_only_prompt").get<bool>()) {
+            inputs.chat_template_kwargs[whole_template::wants_only_prompt] = "true";
+        }
+        rendering  terms(limit);
         const auto applied = common_chat_templates_apply(templates, inputs);
         // llama.cpp passes over a failure of its own tries.
         terms.check_time();

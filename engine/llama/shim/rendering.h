@@ -24,14 +24,9 @@ struct rendering {
     static inline std::atomic<uint64_t>    steps   = 0;
 
     const clock::time_point deadline;
-    const bool              wants_only_prompt;
     jinja::value            prompt;
 
-    rendering(std::chrono::milliseconds limit, bool wants_only_prompt) :
-        deadline(clock::now() + limit),
-        wants_only_prompt(wants_only_prompt) {
-        current = this;
-    }
+    explicit rendering(std::chrono::milliseconds limit) : deadline(clock::now() + limit) { current = this; }
 
     ~rendering() { current = nullptr; }
 
@@ -53,16 +48,14 @@ struct time_check : jinja::statement {
 
 // After the prompt, llama.cpp renders a conversation twice more, only to see how its reply begins.
 struct whole_template : jinja::statement {
-    // llama.cpp also tries the template on a few messages of its own.
-    static constexpr size_t most_own_messages = 16;
+    // Set for the render that wants only a prompt. llama.cpp's own tries of the template get none of our variables.
+    static constexpr auto wants_only_prompt = "numaserve_wants_only_prompt";
 
     jinja::program program;
 
     jinja::value execute_impl(jinja::context & context) const override {
-        auto &     terms    = *rendering::current;
-        const auto messages = context.get_val("messages");
-        const bool is_ours  = terms.wants_only_prompt && jinja::is_val<jinja::value_array>(messages) &&
-                             messages->as_array().size() > most_own_messages;
+        auto &     terms   = *rendering::current;
+        const bool is_ours = !context.get_val(wants_only_prompt)->is_undefined();
         if (is_ours && terms.prompt) {
             return terms.prompt;
         }
