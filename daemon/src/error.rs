@@ -8,9 +8,9 @@ use numaserve_bench::BenchError;
 use numaserve_models::ModelError;
 
 use crate::config::ConfigError;
-use crate::control::NotReloaded;
-use crate::machine::{BindError, TopologyError};
+use crate::host::{BindError, TopologyError};
 use crate::plan::PlanError;
+use crate::serve::control::NotReloaded;
 
 /// `EX_CONFIG`: starting again with the same input would fail again, so a service manager need not.
 pub const BAD_INPUT: u8 = 78;

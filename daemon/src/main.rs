@@ -1,26 +1,13 @@
 //! The `numaserve` command.
 
-mod bench;
 mod cli;
 mod config;
-mod control;
-mod cpu_check;
 mod display;
-mod doctor;
 mod error;
-mod launcher;
-mod logging;
-mod machine;
-mod manual;
-mod materials;
+mod host;
 mod plan;
-mod proof;
 mod serve;
-mod signals;
-mod status;
 mod supervisor;
-mod survey;
-mod systemd;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -29,11 +16,12 @@ use clap::Parser;
 use nix::sys::signal::{SigSet, Signal};
 use numaserve_models::ModelSource;
 
-use cli::{Cli, Command, PlanArguments, ServeArguments};
+use cli::{Cli, Command, PlanArguments, ServeArguments, bench, doctor, logging, manual, status};
 use config::{Config, LogFormat, Secrets};
 use error::Error;
-use machine::Machine;
-use survey::Survey;
+use host::Machine;
+use serve::control;
+use serve::sizing::SizedModels;
 
 fn main() -> ExitCode {
     // Past a limit on a file's size, the write then fails where the signal would have ended the process.
@@ -82,7 +70,7 @@ fn pull(model: &str) -> Result<String, Error> {
 fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {
     let config = Config::resolve(ServeArguments { sources, flags, ..Default::default() }, Secrets::Skip)?;
     let machine = topology.as_deref().map_or_else(Machine::detect, Machine::from_xml_file)?;
-    let plan = Survey::outline(&config)?.plan(&machine)?;
+    let plan = SizedModels::outline(&config)?.plan(&machine)?;
     Ok(if json { format!("{:#}", plan.to_json()) } else { plan.to_string() })
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::client::{Client, Pass, Sample};
+use crate::cases::client::{Client, Pass, Sample};
 use crate::results::{Figure, Results, Row};
 use crate::trial::{Turn, serve_cases};
 use crate::{BenchError, Cases, Host, Journal, Setup};

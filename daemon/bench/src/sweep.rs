@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use numaserve_protocol::measure::{Measurement, Vocabulary};
 
 use crate::results::{Figure, Results, Row};
+use crate::server::workload::{Rates, Workload};
 use crate::trial::{Turn, take_turn};
-use crate::workload::{Rates, Workload};
 use crate::{BenchError, Host, Journal, Setting, Setup, ask, context_for};
 
 const WARM_UP_DEPTH: usize = 512;

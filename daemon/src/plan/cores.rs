@@ -6,7 +6,7 @@ use numaserve_protocol::Threads;
 
 use super::seats::Seat;
 use super::{Demand, PlanError};
-use crate::machine::{Core, Machine, cpus_of};
+use crate::host::{Core, Machine, cpus_of};
 
 /// Decode is bound by memory: on a 20-core Xeon it peaks at 16 threads. Few cores never fill the bus.
 pub fn decode_threads(cores: usize) -> usize {
@@ -15,7 +15,7 @@ pub fn decode_threads(cores: usize) -> usize {
 }
 
 /// One replica's cores.
-pub struct Crew {
+pub struct ReplicaCores {
     /// The last ones work in both phases. Any tail of the list is spread evenly over the nodes, the
     /// sockets and the third-level caches, and has the faster cores of each.
     pub cores: Vec<Core>,
@@ -23,7 +23,7 @@ pub struct Crew {
     decode: usize,
 }
 
-impl Crew {
+impl ReplicaCores {
     pub fn decode_cores(&self) -> &[Core] {
         &self.cores[self.cores.len() - self.decode..]
     }
@@ -89,21 +89,21 @@ impl<'a> Pools<'a> {
         self.owner(seat.model) == self.owner(model) && seat.span.with_cores.contains(&node)
     }
 
-    pub fn divide(&self, seats: &[Seat]) -> Result<Vec<Crew>, PlanError> {
+    pub fn divide(&self, seats: &[Seat]) -> Result<Vec<ReplicaCores>, PlanError> {
         let offers: Vec<_> = (0..seats.len()).map(|seat| self.offer(seats, seat)).collect();
         let counts = self.counts(seats, &offers)?;
-        let crew = |((seat, mut offer), count): ((&Seat, Vec<Core>), usize)| {
+        let cores_of = |((seat, mut offer), count): ((&Seat, Vec<Core>), usize)| {
             let overrides = &self.demands[seat.model].overrides;
-            Crew {
+            ReplicaCores {
                 cores: offer.split_off(offer.len() - count),
                 prefill: overrides.prefill_threads.map_or(count, usize::from),
                 decode: overrides.threads.map_or(decode_threads(count), usize::from),
             }
         };
-        Ok(seats.iter().zip(offers).zip(counts).map(crew).collect())
+        Ok(seats.iter().zip(offers).zip(counts).map(cores_of).collect())
     }
 
-    /// The seat's share of each of its nodes, in the order of a [`Crew`].
+    /// The seat's share of each of its nodes, in the order of a [`ReplicaCores`].
     fn offer(&self, seats: &[Seat], seat: usize) -> Vec<Core> {
         let mut sockets = Vec::new();
         for &node in &seats[seat].span.with_cores {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Plan, ReplicaPlan};
-use crate::machine::Node;
+use crate::host::Node;
 
 impl Plan {
     pub fn to_json(&self) -> Value {

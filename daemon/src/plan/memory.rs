@@ -5,7 +5,7 @@ use numaserve_protocol::measure::Footprint;
 use super::Demand;
 use super::seats::Seat;
 use super::spans::Span;
-use crate::machine::{Machine, Memory};
+use crate::host::{Machine, Memory};
 
 /// Up to this context, a cache may outweigh the model.
 pub const MODEST_CONTEXT: usize = 8192;
@@ -16,14 +16,14 @@ const CACHED_CHECKPOINTS: u64 = 32;
 const MIB: u64 = 1 << 20;
 
 #[derive(Clone)]
-pub struct Room {
+pub struct FreeMemory {
     pub on_node: Vec<u64>,
     pub under_limit: u64,
     /// How many replicas lie on each node.
     tenants: Vec<usize>,
 }
 
-impl Room {
+impl FreeMemory {
     pub fn new(machine: &Machine) -> Self {
         let available = |memory: Option<Memory>| memory.map_or(u64::MAX, |memory| memory.available);
         Self {
@@ -92,7 +92,7 @@ pub fn is_proportionate(footprint: &Footprint) -> bool {
 }
 
 /// Gives each model the longest context that takes at most half of the room that its replicas have left.
-pub fn grow_contexts(demands: &[Demand], seats: &mut [Seat], room: &mut Room) -> Vec<Footprint> {
+pub fn grow_contexts(demands: &[Demand], seats: &mut [Seat], room: &mut FreeMemory) -> Vec<Footprint> {
     let grow = |(model, demand): (usize, &Demand)| {
         let extra = |footprint: &Footprint| footprint.bytes().saturating_sub(demand.least().bytes());
         let is_affordable = |footprint: &Footprint| room.can_spare(seats, model, extra(footprint));
@@ -105,7 +105,7 @@ pub fn grow_contexts(demands: &[Demand], seats: &mut [Seat], room: &mut Room) ->
 }
 
 /// Then likewise for the batches.
-pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut Room) {
+pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut FreeMemory) {
     for (model, footprint) in footprints.iter_mut().enumerate() {
         if let Some(larger) = footprint.with_larger_batch()
             && let Some(extra) = larger.bytes().checked_sub(footprint.bytes())
@@ -122,7 +122,7 @@ pub fn grow_caches(
     demands: &[Demand],
     footprints: &mut [Footprint],
     seats: &mut [Seat],
-    room: &mut Room,
+    room: &mut FreeMemory,
 ) -> Vec<bool> {
     let grow = |(model, (demand, footprint)): (usize, (&Demand, &mut Footprint))| {
         let useful = CACHED_CONTEXTS * footprint.state + CACHED_CHECKPOINTS * footprint.prompt_cache;

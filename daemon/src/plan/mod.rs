@@ -13,7 +13,7 @@ use numaserve_protocol::Threads;
 use numaserve_protocol::measure::Footprint;
 
 use crate::config::Overrides;
-use crate::machine::{Machine, cpus_of};
+use crate::host::{Machine, cpus_of};
 use cores::Pools;
 pub use error::PlanError;
 use seats::Seating;
@@ -98,31 +98,32 @@ impl Plan {
         // The prompt caches are empty while the files load.
         let room_at_start = room.clone();
         let has_whole_cache = memory::grow_caches(demands, &mut footprints, &mut seats, &mut room);
-        let crews = pools.divide(&seats)?;
+        let replica_cores = pools.divide(&seats)?;
 
-        let spare = spare_cpus(machine, &cpus_of(crews.iter().flat_map(|crew| crew.decode_cores())));
-        let replica = |(seat, crew): (&seats::Seat, &cores::Crew)| {
+        let spare =
+            spare_cpus(machine, &cpus_of(replica_cores.iter().flat_map(|assigned| assigned.decode_cores())));
+        let replica = |(seat, assigned): (&seats::Seat, &cores::ReplicaCores)| {
             let (demand, footprint) = (&demands[seat.model], footprints[seat.model]);
             ReplicaPlan {
                 model: seat.model,
                 name: demand.name.clone(),
                 nodes: seat.span.nodes.iter().map(|&node| machine.nodes[node].id).collect(),
                 bytes_by_node: seat.bytes_by_node.clone(),
-                cpus: cpus_of(&crew.cores),
-                threads: crew.threads(),
+                cpus: cpus_of(&assigned.cores),
+                threads: assigned.threads(),
                 footprint,
                 has_room_for_file: room_at_start.holds(&seat.span, demand.file_bytes),
                 reasons: reasons::of_replica(
                     machine,
                     demands,
                     seat,
-                    crew,
+                    assigned,
                     footprint,
                     has_whole_cache[seat.model],
                 ),
             }
         };
-        let replicas: Vec<_> = seats.iter().zip(&crews).map(replica).collect();
+        let replicas: Vec<_> = seats.iter().zip(&replica_cores).map(replica).collect();
         Ok(Self {
             machine: machine.clone(),
             notes: reasons::of_machine(machine, &replicas, !spare.is_empty()),

@@ -3,24 +3,24 @@
 use numaserve_protocol::Threads;
 use numaserve_protocol::measure::Footprint;
 
-use super::cores::Crew;
+use super::cores::ReplicaCores;
 use super::memory::{CACHED_CONTEXTS, is_proportionate};
 use super::seats::Seat;
 use super::spans::Reach;
 use super::{Demand, ReplicaPlan};
 use crate::display::{counted, listed, size};
-use crate::machine::{Machine, Node};
+use crate::host::{Machine, Node};
 
 pub fn of_replica(
     machine: &Machine,
     demands: &[Demand],
     seat: &Seat,
-    crew: &Crew,
+    cores: &ReplicaCores,
     footprint: Footprint,
     has_whole_cache: bool,
 ) -> Vec<String> {
     let demand = &demands[seat.model];
-    let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, &crew.threads())];
+    let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, &cores.threads())];
     reasons.extend(for_context(demand, footprint));
     reasons.extend(for_batch(demand, footprint));
     reasons.extend(for_cache(demand, has_whole_cache));

@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use super::cores::Pools;
 use super::error::Shortage;
-use super::memory::Room;
+use super::memory::FreeMemory;
 use super::spans::{Reach, Span, neighbourhoods, widenings};
 use super::{Demand, PlanError};
 use crate::config::Overrides;
-use crate::machine::Machine;
+use crate::host::Machine;
 
 const MOST_TIMES_FEWER_CORES: usize = 3;
 
@@ -24,7 +24,7 @@ pub struct Seating<'a> {
     demands: &'a [Demand],
     pools: &'a Pools<'a>,
     pub seats: Vec<Seat>,
-    pub room: Room,
+    pub room: FreeMemory,
 }
 
 impl<'a> Seating<'a> {
@@ -43,7 +43,7 @@ impl<'a> Seating<'a> {
                 under_quota: machine.cpu_quota.is_some(),
             });
         }
-        let mut seating = Self { machine, demands, pools, seats: Vec::new(), room: Room::new(machine) };
+        let mut seating = Self { machine, demands, pools, seats: Vec::new(), room: FreeMemory::new(machine) };
 
         let mut models: Vec<_> = (0..demands.len()).collect();
         models.sort_by_key(|&model| {
@@ -171,7 +171,7 @@ impl<'a> Seating<'a> {
     }
 
     fn shortage(&self, model: usize) -> PlanError {
-        let (demand, Room { on_node, under_limit, .. }) = (&self.demands[model], &self.room);
+        let (demand, FreeMemory { on_node, under_limit, .. }) = (&self.demands[model], &self.room);
         let needed = demand.least().bytes();
         let node = |node: usize| (format!("node {}", self.machine.nodes[node].id), on_node[node]);
         PlanError::DoesNotFit(Shortage {

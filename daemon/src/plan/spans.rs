@@ -1,6 +1,6 @@
 //! The groups of nodes that one replica's memory could lie on.
 
-use crate::machine::Node;
+use crate::host::Node;
 
 /// From the cheapest to the dearest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::{Plan, ReplicaPlan};
 use crate::display::{counted, listed, ranges, size, table};
-use crate::machine::{Memory, Node};
+use crate::host::{Memory, Node};
 
 const BAR_CELLS: u64 = 24;
 

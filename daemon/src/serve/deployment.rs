@@ -10,11 +10,11 @@ use procfs::process::Process;
 
 use crate::config::{Config, ModelConfig, Unbind};
 use crate::error::Error;
-use crate::machine::Machine;
-use crate::materials::Materials;
+use crate::host::Machine;
 use crate::plan::{Demand, Plan};
+use crate::serve::model_files::ModelFiles;
+use crate::serve::sizing::demand;
 use crate::supervisor::HeldFiles;
-use crate::survey::demand;
 
 #[derive(Clone)]
 pub struct Deployment {
@@ -28,17 +28,17 @@ pub struct Deployment {
 struct Model {
     /// Rises whenever its files or its settings change.
     edition: u64,
-    materials: Arc<Materials>,
-    files: Arc<HeldFiles>,
+    files: Arc<ModelFiles>,
+    held: Arc<HeldFiles>,
     demand: Demand,
 }
 
 impl Model {
-    fn of(config: &ModelConfig, materials: Materials, edition: u64) -> Result<Self, Error> {
-        let files = HeldFiles::open(materials.paths())
-            .map_err(|error| Error::Host("open the model's files", error))?;
-        let demand = demand(&config.names[0], &materials, config.overrides.clone())?;
-        Ok(Self { edition, files: files.into(), materials: materials.into(), demand })
+    fn of(config: &ModelConfig, files: ModelFiles, edition: u64) -> Result<Self, Error> {
+        let held =
+            HeldFiles::open(files.paths()).map_err(|error| Error::Host("open the model's files", error))?;
+        let demand = demand(&config.names[0], &files, config.overrides.clone())?;
+        Ok(Self { edition, held: held.into(), files: files.into(), demand })
     }
 }
 
@@ -58,7 +58,7 @@ impl Deployment {
     ) -> Result<Self, Error> {
         let kept = Vec::from_iter(
             (0..self.models.len())
-                .map(|model| self.unchanged(model, &config).filter(|model| may_stay(&model.files))),
+                .map(|model| self.unchanged(model, &config).filter(|model| may_stay(&model.held))),
         );
         if kept.iter().all(Option::is_some) {
             return Ok(Self { config, ..self.clone() });
@@ -78,17 +78,17 @@ impl Deployment {
         };
         let outline = |(wanted, kept): (&ModelConfig, Option<Model>)| {
             kept.map_or_else(
-                || Model::of(wanted, Materials::outline(&wanted.source, &wanted.engine)?, edition),
+                || Model::of(wanted, ModelFiles::outline(&wanted.source, &wanted.engine)?, edition),
                 Ok,
             )
         };
         let mut models = config.models.iter().zip(kept).map(outline).collect::<Result<Vec<_>, _>>()?;
-        if models.iter().any(|model| model.materials.is_outline()) {
+        if models.iter().any(|model| model.files.is_outline()) {
             plan(&models)?;
         }
         for (model, wanted) in models.iter_mut().zip(&config.models) {
-            if model.materials.is_outline() {
-                *model = Model::of(wanted, Materials::fetch(&wanted.source, &wanted.engine)?, edition)?;
+            if model.files.is_outline() {
+                *model = Model::of(wanted, ModelFiles::fetch(&wanted.source, &wanted.engine)?, edition)?;
             }
         }
         let mut plan = plan(&models)?;
@@ -152,20 +152,20 @@ impl Deployment {
     }
 
     pub fn files(&self, id: usize) -> Arc<HeldFiles> {
-        Arc::clone(&self.models[self.plan.replicas[id].model].files)
+        Arc::clone(&self.models[self.plan.replicas[id].model].held)
     }
 
     pub fn worker_spec(&self, id: usize, sockets: &Path) -> WorkerSpec {
         let plan = &self.plan.replicas[id];
-        let materials = &self.models[plan.model].materials;
+        let files = &self.models[plan.model].files;
         WorkerSpec {
-            model_files: materials.model.parts.clone(),
-            header: materials.header().into(),
+            model_files: files.model.parts.clone(),
+            header: files.header().into(),
             socket: sockets.join(format!("{id}.sock")),
             context: plan.footprint.context,
             batch_tokens: plan.footprint.batch_tokens,
             threads: plan.threads.clone(),
-            engine: materials.engine.clone(),
+            engine: files.engine.clone(),
             chat: self.config.models[plan.model].chat.clone(),
             defaults: self.config.models[plan.model].defaults,
             drops_page_cache: !plan.has_room_for_file,

@@ -1,10 +1,15 @@
 //! `numaserve serve`: starts the router and the supervisors, and stops them in order.
 
+pub mod control;
 mod deployment;
 mod keyring;
+pub mod model_files;
 mod ports;
 mod reload;
 mod replicas;
+pub mod signals;
+pub mod sizing;
+pub mod systemd;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,12 +25,12 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::cli::ServeArguments;
 use crate::config::{Config, ConfigError, Credentials, Secrets};
-use crate::control::{self, Answer, Order};
 use crate::error::Error;
-use crate::machine::Machine;
-use crate::signals::StopSignals;
+use crate::host::Machine;
+use crate::serve::control::{Answer, ReloadRequest};
+use crate::serve::signals::StopSignals;
+use crate::serve::systemd::{Phase, ServiceManager, feed_watchdog};
 use crate::supervisor::Backoff;
-use crate::systemd::{Phase, ServiceManager, feed_watchdog};
 use deployment::Deployment;
 use keyring::Keyring;
 use ports::Ports;
@@ -33,11 +38,11 @@ use reload::{Begun, LiveConfig};
 use replicas::Replicas;
 
 /// Once the workers are gone, how long requests get to tell their clients so.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const WAIT_FOR_FINAL_REPLIES: Duration = Duration::from_secs(1);
 
 pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
     let config = read_config(arguments.clone(), &Credentials::default())?;
-    crate::logging::start(config.log_format)?;
+    crate::cli::logging::start(config.log_format)?;
     check_cache_folder(&config);
     // Before there are threads: it changes the environment.
     let inherited = ports::inherited()?;
@@ -82,17 +87,19 @@ async fn run(
     let mut replicas = Replicas::new(Arc::clone(&app), config.supervision)?;
 
     // Before the models are fetched: a taken port shows at once, and /health answers all along.
-    let Ports { public, entrance, is_inherited, agent, control } = Ports::open(&config, inherited).await?;
-    entrance.warn_if_open(&config);
-    let ((orders, mut next_order), (reloads, next_reload)) = (mpsc::channel(1), mpsc::unbounded_channel());
-    let (mut chores, mut controls, mut router) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
-    chores.spawn(manager.clone().report(Arc::clone(&app)));
-    chores.spawn(feed_watchdog(Arc::clone(&app)));
-    agent.into_iter().for_each(|listener| _ = chores.spawn(Arc::clone(&app).serve_agent(listener)));
-    control
-        .into_iter()
-        .for_each(|listener| _ = controls.spawn(control::serve(listener, Arc::clone(&app), orders.clone())));
-    chores.spawn(reload_on_hangup(hangups, orders));
+    let Ports { public, public_address, is_inherited, agent, control } =
+        Ports::open(&config, inherited).await?;
+    public_address.warn_if_open(&config);
+    let ((requests, mut next_request), (reloads, next_reload)) =
+        (mpsc::channel(1), mpsc::unbounded_channel());
+    let (mut background, mut controls, mut router) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
+    background.spawn(manager.clone().report(Arc::clone(&app)));
+    background.spawn(feed_watchdog(Arc::clone(&app)));
+    agent.into_iter().for_each(|listener| _ = background.spawn(Arc::clone(&app).serve_agent(listener)));
+    control.into_iter().for_each(|listener| {
+        _ = controls.spawn(control::serve(listener, Arc::clone(&app), requests.clone()))
+    });
+    background.spawn(reload_on_hangup(hangups, requests));
     let (close_port, told_to_close) = oneshot::channel::<()>();
     let (serving, starting) = (Arc::clone(&app), manager.clone());
     router.spawn(async move {
@@ -102,11 +109,11 @@ async fn run(
         }
     });
 
-    let live = LiveConfig::new(arguments, config, Arc::clone(&app), entrance);
+    let live = LiveConfig::new(arguments, config, Arc::clone(&app), public_address);
     let result = {
         let mut life = pin!(live_until_failure(&live, &mut replicas, &manager, next_reload));
         let revoke_at_once = async {
-            while let Some(Order { credentials, answer }) = next_order.recv().await {
+            while let Some(ReloadRequest { credentials, answer }) = next_request.recv().await {
                 drop(reloads.send((live.begin(credentials).await, answer)));
             }
             std::future::pending().await
@@ -141,7 +148,7 @@ async fn run(
     };
     app.fleet.close();
     replicas.stop().await;
-    drop(timeout(LAST_WORDS, router.join_next()).await);
+    drop(timeout(WAIT_FOR_FINAL_REPLIES, router.join_next()).await);
     result
 }
 
@@ -160,7 +167,7 @@ async fn live_until_failure(
     tracing::info!(
         "loading {}, to serve at {}/v1",
         names.join(" and "),
-        live.entrance.url(&deployment.config)
+        live.public_address.url(&deployment.config)
     );
     replicas.until_ready().await?;
     manager.enter(Phase::Serving);
@@ -189,9 +196,13 @@ async fn live_until_failure(
     }
 }
 
-async fn reload_on_hangup(mut hangups: Signal, orders: mpsc::Sender<Order>) {
+async fn reload_on_hangup(mut hangups: Signal, requests: mpsc::Sender<ReloadRequest>) {
     while hangups.recv().await.is_some() {
-        drop(orders.send(Order { credentials: Credentials::default(), answer: oneshot::channel().0 }).await);
+        drop(
+            requests
+                .send(ReloadRequest { credentials: Credentials::default(), answer: oneshot::channel().0 })
+                .await,
+        );
     }
 }
 

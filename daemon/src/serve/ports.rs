@@ -6,8 +6,8 @@ use listenfd::ListenFd;
 use tokio::net::{TcpListener, UnixListener, lookup_host};
 
 use crate::config::Config;
-use crate::control;
 use crate::error::Error;
+use crate::serve::control;
 
 /// The socket that systemd holds for us, if it does.
 pub fn inherited() -> Result<Option<std::net::TcpListener>, Error> {
@@ -18,7 +18,7 @@ pub fn inherited() -> Result<Option<std::net::TcpListener>, Error> {
 
 pub struct Ports {
     pub public: TcpListener,
-    pub entrance: Entrance,
+    pub public_address: PublicAddress,
     pub is_inherited: bool,
     pub agent: Option<TcpListener>,
     pub control: Option<UnixListener>,
@@ -48,15 +48,21 @@ impl Ports {
         };
         let control = control::listen(configured.filter(|address| address.port() != 0).unwrap_or(address))
             .inspect_err(|error| tracing::warn!("there is no control socket ({error}); reload with SIGHUP"));
-        Ok(Self { public, entrance: Entrance(address), is_inherited, agent, control: control.ok() })
+        Ok(Self {
+            public,
+            public_address: PublicAddress(address),
+            is_inherited,
+            agent,
+            control: control.ok(),
+        })
     }
 }
 
 /// The public port's address.
 #[derive(Clone, Copy)]
-pub struct Entrance(SocketAddr);
+pub struct PublicAddress(SocketAddr);
 
-impl Entrance {
+impl PublicAddress {
     pub fn url(self, config: &Config) -> String {
         format!("{}://{}", if config.tls.is_some() { "https" } else { "http" }, self.0)
     }

@@ -8,13 +8,13 @@ use tokio::sync::{Mutex, watch};
 
 use super::deployment::Deployment;
 use super::keyring::Keyring;
-use super::ports::Entrance;
+use super::ports::PublicAddress;
 use super::replicas::Replicas;
 use super::{blocking, check_cache_folder, read_config};
 use crate::cli::ServeArguments;
 use crate::config::{Config, ConfigError, Credentials, secrets_in};
-use crate::control::{NotReloaded, Reloaded};
 use crate::error::Error;
+use crate::serve::control::{NotReloaded, Reloaded};
 use crate::supervisor::HeldFiles;
 
 pub struct LiveConfig {
@@ -25,7 +25,7 @@ pub struct LiveConfig {
     access: Mutex<Access>,
     last_edition: AtomicU64,
     app: Arc<App>,
-    pub entrance: Entrance,
+    pub public_address: PublicAddress,
 }
 
 pub struct Begun {
@@ -40,10 +40,22 @@ struct Access {
 }
 
 impl LiveConfig {
-    pub fn new(arguments: ServeArguments, config: Arc<Config>, app: Arc<App>, entrance: Entrance) -> Self {
+    pub fn new(
+        arguments: ServeArguments,
+        config: Arc<Config>,
+        app: Arc<App>,
+        public_address: PublicAddress,
+    ) -> Self {
         let access =
             Access { keyring: Keyring::new(&config.keys), credentials: Credentials::default() }.into();
-        Self { arguments, current: watch::Sender::new(config), access, last_edition: 0.into(), app, entrance }
+        Self {
+            arguments,
+            current: watch::Sender::new(config),
+            access,
+            last_edition: 0.into(),
+            app,
+            public_address,
+        }
     }
 
     pub fn current(&self) -> Arc<Config> {
@@ -86,7 +98,7 @@ impl LiveConfig {
         self.app.fleet.count_reload(outcome.is_ok());
         match outcome {
             Ok(replaced_replicas) => {
-                self.entrance.warn_if_open(&running.config);
+                self.public_address.warn_if_open(&running.config);
                 tracing::info!(replaced_replicas, "the config is reloaded");
                 if has_old_secrets {
                     let reason = "systemd's secrets stay as they were, though all else is applied; \

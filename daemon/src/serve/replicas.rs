@@ -11,8 +11,8 @@ use tokio::task::JoinSet;
 use super::deployment::Deployment;
 use crate::config::{Placement, Supervision};
 use crate::error::Error;
-use crate::launcher::Launcher;
-use crate::machine::Binder;
+use crate::host::Binder;
+use crate::host::launcher::Launcher;
 use crate::supervisor::{Siblings, Stop, Supervisor};
 
 pub struct Replicas {

@@ -3,6 +3,7 @@
 mod backoff;
 mod failure;
 mod held_files;
+mod placement;
 mod process;
 mod siblings;
 mod stall;
@@ -20,12 +21,12 @@ use tokio::time::{sleep, timeout};
 use crate::config::{Placement, Supervision};
 use crate::display::{percent, ranges};
 use crate::error::Error;
-use crate::launcher::Launcher;
+use crate::host::launcher::Launcher;
 use crate::plan::ReplicaPlan;
-use crate::proof::prove;
 pub use backoff::Backoff;
 use failure::Failure;
 pub use held_files::HeldFiles;
+use placement::read_placement;
 use process::{OomKills, WorkerProcess};
 pub use siblings::Siblings;
 use stall::{Sign, sign_of_loading, stalled};
@@ -58,7 +59,7 @@ pub enum Stop {
 
 /// How far one worker got.
 #[derive(Default)]
-struct Career {
+struct WorkerHistory {
     ready_at: Option<Instant>,
     has_answered: bool,
 }
@@ -68,15 +69,15 @@ impl Supervisor {
     pub async fn run(self) -> Result<(), Error> {
         let (mut backoff, mut has_failed) = (Backoff::default(), false);
         loop {
-            let mut career = Career::default();
-            let Err(failure) = self.run_one_worker(&mut career).await else { return Ok(()) };
+            let mut history = WorkerHistory::default();
+            let Err(failure) = self.run_one_worker(&mut history).await else { return Ok(()) };
             if self.siblings.give_up_after(&failure, &mut has_failed) {
                 let (reason, permanent) = (failure.to_string(), failure.is_permanent());
                 return Err(Error::Load { model: self.spec.model_files[0].clone(), reason, permanent });
             }
             self.slot.failed(failure.name());
-            let served = career.ready_at.map(|at| at.elapsed()).unwrap_or_default();
-            let delay = backoff.after_serving(served, career.has_answered);
+            let served = history.ready_at.map(|at| at.elapsed()).unwrap_or_default();
+            let delay = backoff.after_serving(served, history.has_answered);
             tracing::error!("replica {} is down: {failure}; restarting it in {delay:?}", self.id);
             if timeout(delay, self.told(Stop::AfterItsRequest)).await.is_ok() {
                 return Ok(());
@@ -85,7 +86,7 @@ impl Supervisor {
         }
     }
 
-    async fn run_one_worker(&self, career: &mut Career) -> Result<(), Failure> {
+    async fn run_one_worker(&self, history: &mut WorkerHistory) -> Result<(), Failure> {
         self.check_files()?;
         let oom_kills = OomKills::now();
         let mut worker = WorkerProcess::launch(&self.launcher, &self.spec, &self.files).await?;
@@ -93,9 +94,9 @@ impl Supervisor {
         let ended = tokio::select! {
             biased;
             () = self.wind_down(&handle) => Ok(()),
-            failure = self.watch(&mut worker, &handle, &oom_kills, career) => Err(failure),
+            failure = self.watch(&mut worker, &handle, &oom_kills, history) => Err(failure),
         };
-        career.has_answered = handle.has_answered();
+        history.has_answered = handle.has_answered();
         drop(handle);
         let Some(status) = self.kill(worker).await else { return Ok(()) };
         let status = status?;
@@ -155,7 +156,7 @@ impl Supervisor {
         worker: &mut WorkerProcess,
         handle: &WorkerHandle,
         oom_kills: &OomKills,
-        career: &mut Career,
+        history: &mut WorkerHistory,
     ) -> Failure {
         let (pid, limit) = (worker.pid, self.settings().stall);
         let loaded = tokio::select! {
@@ -171,16 +172,16 @@ impl Supervisor {
         }
         self.siblings.loaded();
         let serve = async {
-            let proof = self.first_proof(pid).await;
-            handle.proved(proof.clone());
-            if let Some(failure) = self.judge(&proof, &[]) {
+            let placement = self.first_placement(pid).await;
+            handle.proved(placement.clone());
+            if let Some(failure) = self.judge(&placement, &[]) {
                 return failure;
             }
-            self.announce(&loaded, &proof);
+            self.announce(&loaded, &placement);
             handle.ready(self.spec.socket.clone(), loaded);
             self.siblings.ready();
-            career.ready_at = Some(Instant::now());
-            self.keep_proving(pid, handle, proof).await
+            history.ready_at = Some(Instant::now());
+            self.keep_checking_placement(pid, handle, placement).await
         };
         tokio::select! {
             failure = worker.ending() => match failure {
@@ -224,23 +225,23 @@ impl Supervisor {
     }
 
     /// Completes only under strict placement, once a misplaced worker has finished its request.
-    async fn keep_proving(&self, pid: u32, handle: &WorkerHandle, mut last: Proof) -> Failure {
+    async fn keep_checking_placement(&self, pid: u32, handle: &WorkerHandle, mut last: Proof) -> Failure {
         loop {
             sleep(self.settings().placement_check).await;
             // It could be read before, so the worker is dying or we are short of descriptors.
-            let Some(proof) = self.prove(pid).await else { continue };
-            handle.proved(proof.clone());
-            if let Some(failure) = self.judge(&proof, &last.problems) {
+            let Some(placement) = self.read_placement(pid).await else { continue };
+            handle.proved(placement.clone());
+            if let Some(failure) = self.judge(&placement, &last.problems) {
                 handle.retire().await;
                 return failure;
             }
-            last = proof;
+            last = placement;
         }
     }
 
-    async fn first_proof(&self, pid: u32) -> Proof {
-        if let Some(proof) = self.prove(pid).await {
-            return proof;
+    async fn first_placement(&self, pid: u32) -> Proof {
+        if let Some(placement) = self.read_placement(pid).await {
+            return placement;
         }
         // Most likely it is dying, and then its exit is the news.
         sleep(WAIT_FOR_EXIT).await;
@@ -250,9 +251,9 @@ impl Supervisor {
         }
     }
 
-    async fn prove(&self, pid: u32) -> Option<Proof> {
+    async fn read_placement(&self, pid: u32) -> Option<Proof> {
         let plan = self.plan.clone();
-        tokio::task::spawn_blocking(move || prove(pid, &plan)).await.ok()?
+        tokio::task::spawn_blocking(move || read_placement(pid, &plan)).await.ok()?
     }
 
     fn judge(&self, Proof { problems, .. }: &Proof, known: &[String]) -> Option<Failure> {
@@ -265,7 +266,7 @@ impl Supervisor {
         None
     }
 
-    fn announce(&self, loaded: &Loaded, proof: &Proof) {
+    fn announce(&self, loaded: &Loaded, placement: &Proof) {
         tracing::info!(
             model = self.plan.name,
             nodes = %ranges(&self.plan.nodes),
@@ -275,7 +276,7 @@ impl Supervisor {
             context = loaded.context,
             tool_mode = %loaded.tool_mode,
             sees_images = self.spec.engine.projector.as_ref().map(|_| loaded.sees),
-            local_memory = %proof.local_memory_ratio.map_or("unknown".into(), percent),
+            local_memory = %placement.local_memory_ratio.map_or("unknown".into(), percent),
             "replica {} is ready",
             self.id,
         );

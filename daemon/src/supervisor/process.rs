@@ -14,7 +14,7 @@ use tokio::task::JoinHandle;
 
 use super::HeldFiles;
 use super::failure::Failure;
-use crate::launcher::{Launcher, own_command, pass_on};
+use crate::host::launcher::{Launcher, own_command, pass_on};
 
 const KEPT_ERROR_LINES: usize = 4;
 

@@ -86,3 +86,15 @@ impl<T> FileContext<T> for io::Result<T> {
         self.map_err(|error| ModelError::writing(path, &error))
     }
 }
+
+/// Explains a file that stands where a model's file should be, given its first bytes.
+pub(crate) fn refuse_placeholder(path: &Path, start: &[u8]) -> Result<()> {
+    let problem = if start.is_empty() {
+        "is empty; delete it and download it again"
+    } else if start.starts_with(b"version https://git-lfs") {
+        "is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
+    } else {
+        return Ok(());
+    };
+    Err(ModelError::permanent(format!("`{}` {problem}", path.display())))
+}

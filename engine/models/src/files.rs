@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use crate::error::{FileContext, ModelError, Result};
 use crate::gguf::{self, Header, Part};
 
-pub struct ModelFiles {
+pub struct GgufFiles {
     /// The model loads from the first.
     pub parts: Vec<PathBuf>,
     pub bytes: u64,
@@ -22,7 +22,7 @@ pub struct ModelFiles {
     pub(crate) outline_folder: Option<TempDir>,
 }
 
-impl ModelFiles {
+impl GgufFiles {
     pub(crate) fn of(first: PathBuf) -> Result<Self> {
         let header = Header::read(&first)?;
         let name = first.file_name().unwrap_or_default().to_string_lossy();

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use crate::error::{FileContext, ModelError, Result};
-use crate::local::refuse_placeholder;
+use crate::error::{FileContext, ModelError, Result, refuse_placeholder};
 
 /// Some editors start a file with a byte order mark, which is no part of its text.
 pub fn read_text(path: &Path) -> Result<String> {

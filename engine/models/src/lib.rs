@@ -18,7 +18,7 @@ mod source;
 mod testing;
 
 pub use error::ModelError;
-pub use files::ModelFiles;
+pub use files::GgufFiles;
 pub use source::ModelSource;
 
 /// Where numaserve keeps what it can make again.

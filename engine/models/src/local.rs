@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::environment::Environment;
 use crate::error::{FileContext, ModelError, Result};
 use crate::gguf::{self, Header};
-use crate::import::{self, Blueprint, Slot};
+use crate::import::{self, ImportPlan, Slot};
 use crate::projector;
 
 pub fn name(path: &Path) -> String {
@@ -52,7 +52,7 @@ fn import_folder(folder: &Path, quant: Option<&str>, environment: &Environment) 
     let slot = Slot::new(environment, &name, &import::fingerprint(folder)?, quant)?;
     match slot.stored() {
         Some(path) => Ok(path),
-        None => Blueprint::read(folder, &name, &slot)?.import(&slot),
+        None => ImportPlan::read(folder, &name, &slot)?.import(&slot),
     }
 }
 
@@ -67,16 +67,4 @@ fn not_a_checkpoint(folder: &Path) -> ModelError {
              name a .gguf file or a safetensors checkpoint"
         ),
     })
-}
-
-/// Explains a file that stands where a model's file should be, given its first bytes.
-pub fn refuse_placeholder(path: &Path, start: &[u8]) -> Result<()> {
-    let problem = if start.is_empty() {
-        "is empty; delete it and download it again"
-    } else if start.starts_with(b"version https://git-lfs") {
-        "is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository"
-    } else {
-        return Ok(());
-    };
-    Err(ModelError::permanent(format!("`{}` {problem}", path.display())))
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use crate::environment::Environment;
 use crate::error::{FileContext, ModelError, Result};
-use crate::{ModelFiles, gguf, hub, local};
+use crate::{GgufFiles, gguf, hub, local};
 
 /// A `.gguf` path, a checkpoint `folder[:QUANT]`, or `org/repo[:QUANT]` on Hugging Face.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,12 +48,12 @@ impl ModelSource {
     }
 
     /// As [`Self::resolve`], with all of its files.
-    pub fn fetch(&self) -> Result<ModelFiles, ModelError> {
-        ModelFiles::of(self.resolve()?)
+    pub fn fetch(&self) -> Result<GgufFiles, ModelError> {
+        GgufFiles::of(self.resolve()?)
     }
 
     /// As [`Self::fetch`], but of a GGUF that is still on the hub it downloads only the header.
-    pub fn outline(&self) -> Result<ModelFiles, ModelError> {
+    pub fn outline(&self) -> Result<GgufFiles, ModelError> {
         match &self.place {
             Place::Disk(_) => self.fetch(),
             Place::Hub(repository) => hub::outline(repository, self.wanted(), &Environment::of_process()),

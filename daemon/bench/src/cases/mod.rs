@@ -1,6 +1,7 @@
 //! A serving workload: chat requests, and what their answers should be.
 
 mod berkeley;
+pub(crate) mod client;
 mod score;
 
 use std::fs::File;

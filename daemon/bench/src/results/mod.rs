@@ -2,6 +2,7 @@
 //! only added.
 
 mod html;
+pub(crate) mod journal;
 mod tables;
 
 use std::path::Path;

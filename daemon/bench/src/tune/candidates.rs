@@ -1,6 +1,6 @@
 //! What is worth trying, the likeliest gains first: a short budget drops the last.
 
-use crate::peer::REPACK;
+use crate::server::peer::REPACK;
 use crate::{Peer, Setting, Setup};
 
 /// They are set afresh for another engine.

@@ -2,7 +2,7 @@
 
 use super::verdict::{FEWEST_ROUNDS, SpeedUp, regressions};
 use crate::Setup;
-use crate::client::Pass;
+use crate::cases::client::Pass;
 use crate::trial::Turn;
 
 pub(super) struct Entrant {
@@ -70,7 +70,7 @@ pub(super) fn combined(baseline: &Entrant, candidates: &[Entrant], leader: &Entr
 mod tests {
     use super::*;
     use crate::Setting;
-    use crate::client::Sample;
+    use crate::cases::client::Sample;
 
     fn entrant(settings: &str, total: f64, is_right: bool) -> Entrant {
         let sample =

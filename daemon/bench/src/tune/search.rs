@@ -3,7 +3,7 @@
 use super::entrant::Entrant;
 use super::verdict::ROUNDS;
 use crate::cases::Case;
-use crate::client::Pass;
+use crate::cases::client::Pass;
 use crate::trial::{Turn, serve_cases};
 use crate::{BenchError, Host, Journal, Setup};
 

@@ -1,6 +1,6 @@
 //! Whether a candidate beats another: faster beyond the noise, and worse in no category.
 
-use crate::client::Pass;
+use crate::cases::client::Pass;
 use crate::results::mean_and_deviation;
 use crate::serving::tallies;
 
@@ -77,7 +77,7 @@ pub(super) fn regressions(candidate: &[&Pass], other: &[&Pass]) -> Option<String
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::client::Sample;
+    use crate::cases::client::Sample;
 
     fn pass(total: f64, right: [bool; 2]) -> Pass {
         let sample = |(category, is_right): (&str, bool)| Sample {

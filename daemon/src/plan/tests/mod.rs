@@ -7,7 +7,7 @@ use numaserve_protocol::measure::LargerBatch;
 
 use super::*;
 use crate::display::ranges;
-use crate::machine::Memory;
+use crate::host::Memory;
 
 const GIB: u64 = 1 << 30;
 const XEON: &str = "pack:2 [numa(memory=192GiB)] core:20 pu:2(indexes=2*40:1*2)";

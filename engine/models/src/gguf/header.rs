@@ -7,8 +7,7 @@ use std::path::Path;
 
 use super::tensor::{Tensor, is_foreign, measure_foreign};
 use super::{DEFAULT_ALIGNMENT, MAGIC, kind};
-use crate::error::{FileContext, ModelError, Result};
-use crate::local::refuse_placeholder;
+use crate::error::{FileContext, ModelError, Result, refuse_placeholder};
 
 const LONGEST_KEY: u64 = 65_535;
 const LONGEST_TENSOR_NAME: u64 = 63;

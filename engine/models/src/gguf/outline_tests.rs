@@ -5,7 +5,7 @@ use numaserve_llama::{Context, ContextSettings, Extent, Model};
 
 use super::Header;
 use crate::testing::{Checkpoint, Home, MockHub, assert_refused, environment, gguf_part};
-use crate::{ModelFiles, hub};
+use crate::{GgufFiles, hub};
 
 const F32: u32 = 0;
 const FORK: u32 = 139;
@@ -43,7 +43,7 @@ fn llama_cpp_opens_the_outline_of_a_forks_file() {
         let path = home.write("fork.gguf", &foreign);
         assert!(Model::load_vocabulary(&path).is_err());
 
-        let files = ModelFiles::of(home.resolve_local("fork.gguf").unwrap()).unwrap();
+        let files = GgufFiles::of(home.resolve_local("fork.gguf").unwrap()).unwrap();
         assert_eq!(files.foreign_formats, [FORK].into());
 
         let outline = files.write_outline(&home.path("")).unwrap();
@@ -63,7 +63,7 @@ fn the_stand_in_is_the_format_nearest_in_size() {
     let standard = home.resolve_local("tiny").unwrap();
     // Rows of 32 weights cannot hold the formats below Q4_0.
     for (bits, expected) in [(2, 2), (6, 6), (9, 8), (15, 1)] {
-        let files = ModelFiles::of(home.write("fork.gguf", in_foreign_format(&standard, bits))).unwrap();
+        let files = GgufFiles::of(home.write("fork.gguf", in_foreign_format(&standard, bits))).unwrap();
         let tensors = Header::read(&files.write_outline(&home.path("out")).unwrap()).unwrap().tensors;
         let format_of = |name: &[u8]| tensors.iter().find(|tensor| tensor.name == name).unwrap().format;
         assert_eq!([format_of(b"token_embd.weight"), format_of(b"output_norm.weight")], [expected, F32]);
@@ -74,7 +74,7 @@ fn the_stand_in_is_the_format_nearest_in_size() {
 fn the_outline_of_a_standard_file_is_its_header_and_no_weights() {
     let home = Home::new();
     Checkpoint::llama().save(&home);
-    let files = ModelFiles::of(home.resolve_local("tiny").unwrap()).unwrap();
+    let files = GgufFiles::of(home.resolve_local("tiny").unwrap()).unwrap();
     assert!(files.foreign_formats.is_empty());
     let mut expected = fs::read(&files.parts[0]).unwrap();
     expected[Header::read(&files.parts[0]).unwrap().length.try_into().unwrap()..].fill(0);
@@ -90,10 +90,10 @@ fn a_forks_split_model_is_outlined_from_the_hub_and_then_downloaded() {
     let remote =
         hub::outline("org/repo", crate::hub::Wanted { quant: None, is_draft: false }, &online).unwrap();
     assert!(remote.is_outline());
-    for files in [remote, ModelFiles::of(home.pull("org/repo", &hub).unwrap()).unwrap()] {
+    for files in [remote, GgufFiles::of(home.pull("org/repo", &hub).unwrap()).unwrap()] {
         assert_eq!((files.active_bytes, files.foreign_formats.len()), (2 * 128, 1));
         let first = super::check(&files.write_outline(&home.path("out")).unwrap()).unwrap();
-        let outline = ModelFiles::of(first).unwrap();
+        let outline = GgufFiles::of(first).unwrap();
         assert_eq!((outline.parts.len(), outline.foreign_formats.len()), (2, 0));
     }
 }

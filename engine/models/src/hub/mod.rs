@@ -22,8 +22,8 @@ pub use projector::{projector, projector_bytes};
 
 use crate::environment::Environment;
 use crate::error::{FileContext, ModelError, Result};
-use crate::import::{self, Blueprint, Slot};
-use crate::{ModelFiles, gguf};
+use crate::import::{self, ImportPlan, Slot};
+use crate::{GgufFiles, gguf};
 
 pub fn resolve(repository: &str, wanted: Wanted, environment: &Environment) -> Result<PathBuf> {
     let request = Request::new(repository, wanted, environment)?;
@@ -34,14 +34,14 @@ pub fn resolve(repository: &str, wanted: Wanted, environment: &Environment) -> R
 }
 
 /// A checkpoint has no GGUF header to read, so it is downloaded and imported.
-pub fn outline(repository: &str, wanted: Wanted, environment: &Environment) -> Result<ModelFiles> {
+pub fn outline(repository: &str, wanted: Wanted, environment: &Environment) -> Result<GgufFiles> {
     let request = Request::new(repository, wanted, environment)?;
     let (client, listing) = match request.find()? {
-        Found::Cached(path, _) => return ModelFiles::of(path),
+        Found::Cached(path, _) => return GgufFiles::of(path),
         Found::OnHub(client, listing) => (client, listing),
     };
     let Choice::Gguf { first, rest } = choice::choose(repository, &listing, wanted)? else {
-        return ModelFiles::of(request.download(&client, &listing)?);
+        return GgufFiles::of(request.download(&client, &listing)?);
     };
     let folder = tempfile::Builder::new().prefix("numaserve-").tempdir().writing(&std::env::temp_dir())?;
     let path = |name: &str| folder.path().join(name.rsplit('/').next().unwrap_or(name));
@@ -50,8 +50,8 @@ pub fn outline(repository: &str, wanted: Wanted, environment: &Environment) -> R
         let fetch = || download::fetch_header(&client, &listing.commit, name, file, &path(name));
         retry::reconnecting(client.patience, fetch)?;
     }
-    let files = ModelFiles::of(gguf::check(&path(&first))?)?;
-    Ok(ModelFiles { outline_folder: Some(folder), ..files })
+    let files = GgufFiles::of(gguf::check(&path(&first))?)?;
+    Ok(GgufFiles { outline_folder: Some(folder), ..files })
 }
 
 enum Found {
@@ -168,8 +168,8 @@ impl<'a> Request<'a> {
         let listed = import::descriptions(&snapshot).filter(|name| listing.files.contains_key(*name));
         let presumed = if listing.whole { Vec::new() } else { import::usual_descriptions(&snapshot) };
         listed.chain(presumed).try_for_each(&mut need)?;
-        let blueprint = Blueprint::read(&snapshot, self.repository, &slot)?;
+        let plan = ImportPlan::read(&snapshot, self.repository, &slot)?;
         import::shard_names(&snapshot)?.iter().try_for_each(|shard| need(shard))?;
-        blueprint.import(&slot)
+        plan.import(&slot)
     }
 }

@@ -76,14 +76,14 @@ pub fn fingerprint(folder: &Path) -> Result<String> {
 }
 
 /// All of an import but the weights, with a tokenizer that has been proved.
-pub struct Blueprint {
+pub struct ImportPlan {
     folder: PathBuf,
     name: String,
     architecture: Architecture,
     metadata: Metadata,
 }
 
-impl Blueprint {
+impl ImportPlan {
     pub fn read(folder: &Path, name: &str, slot: &Slot) -> Result<Self> {
         let architecture = Architecture::read(folder)?;
         let mut metadata = architecture.metadata.clone();

@@ -10,10 +10,9 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-use crate::error::{FileContext, ModelError, Result};
+use crate::error::{FileContext, ModelError, Result, refuse_placeholder};
 use crate::gguf::Float;
 use crate::json;
-use crate::local::refuse_placeholder;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 const SINGLE: &str = "model.safetensors";

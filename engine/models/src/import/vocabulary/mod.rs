@@ -1,12 +1,12 @@
 //! Carries a checkpoint's tokenizer and chat template over to GGUF metadata.
 
 mod bpe;
-mod proof;
 mod roles;
 mod template;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod verify;
 mod wordpiece;
 
 use std::path::Path;
@@ -61,7 +61,7 @@ pub fn describe(folder: &Path, size: u32, mut metadata: Metadata, scratch: &Path
     };
     tokens.describe(&mut metadata)?;
     template::describe(folder, &settings, &mut metadata)?;
-    proof::Expectations::of(&tokenizer, &edges)?.first_variant_met(metadata, variants, scratch)
+    verify::Expectations::of(&tokenizer, &edges)?.first_variant_met(metadata, variants, scratch)
 }
 
 fn unusable(error: impl std::fmt::Display) -> ModelError {

@@ -2,12 +2,12 @@ use numaserve_llama::Model;
 use serde_json::json;
 
 use crate::gguf::{Metadata, Value};
-use crate::import::{Blueprint, Slot};
+use crate::import::{ImportPlan, Slot};
 use crate::testing::{Checkpoint, Home, assert_refused};
 
 fn metadata(checkpoint: &Checkpoint, home: &Home) -> Metadata {
     let slot = Slot::new(&home.environment(), "tiny", "", None).unwrap();
-    Blueprint::read(&checkpoint.save(home), "tiny", &slot).unwrap().metadata
+    ImportPlan::read(&checkpoint.save(home), "tiny", &slot).unwrap().metadata
 }
 
 fn imported(checkpoint: &Checkpoint) -> Model {

@@ -1,0 +1,53 @@
+//! Another project's `llama-server`, and how to start it on equal terms.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use numaserve_protocol::runtime::{Help, set_environment};
+
+use crate::server::process::Process;
+use crate::{BenchError, Host, Settings};
+
+/// ik_llama.cpp's repacking, which helps some models and hurts others.
+pub(crate) const REPACK: &str = "-rtr";
+
+pub struct Peer {
+    pub(crate) path: PathBuf,
+    pub(crate) help: Help,
+}
+
+impl Peer {
+    pub fn ask(host: &dyn Host, path: PathBuf) -> Result<Self, BenchError> {
+        // A bare name is looked up in PATH.
+        let path =
+            if path.components().count() > 1 { std::path::absolute(&path).unwrap_or(path) } else { path };
+        let mut command = Command::new(&path);
+        command.arg("--help");
+        let text = Process::start(host, command).and_then(|mut process| process.output());
+        match text.map_err(|error| error.to_string()).and_then(Help::new) {
+            Ok(help) => Ok(Self { path, help }),
+            Err(problem) => Err(BenchError::NotAPeer { path, problem }),
+        }
+    }
+
+    /// The extra flag of each setting that is worth a place in the race.
+    pub(crate) fn variants(&self) -> impl Iterator<Item = Option<&'static str>> {
+        std::iter::once(None).chain(self.help.lists(REPACK).then_some(Some(REPACK)))
+    }
+
+    pub(crate) fn command(&self, settings: &Settings, batch_tokens: usize, port: u16) -> Command {
+        let mut command = Command::new(&self.path);
+        command.arg("--model").arg(&settings.model);
+        command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
+        command.args(self.help.replica_flags(&settings.threads, settings.context()));
+        command.args(self.help.known(&[
+            &["--ubatch-size", &batch_tokens.to_string()],
+            &["--cache-type-k", "f16"],
+            &["--cache-type-v", "f16"],
+            &["--cache-ram", "0"],
+            &["--ctx-checkpoints", "0"],
+        ]));
+        set_environment(&mut command, &settings.threads);
+        command
+    }
+}

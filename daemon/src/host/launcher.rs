@@ -1,0 +1,120 @@
+//! Starts processes that are bound from birth and cannot outlive this one.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, mpsc};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use nix::unistd::{getpid, getppid};
+use tokio::sync::oneshot;
+
+use crate::host::{BindError, Binder};
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// A thread that starts one replica's processes. They inherit its CPUs and its memory policy, and the kernel
+/// kills them when it ends, so it is one that lasts.
+pub struct Launcher {
+    jobs: mpsc::Sender<Job>,
+    /// Why its processes will run with less than the whole binding, if they will.
+    pub unbound: Option<BindError>,
+}
+
+impl Launcher {
+    pub fn new(binder: &Arc<Binder>, cpus: &[usize], nodes: &[usize]) -> Self {
+        let ((jobs, next_job), (report, bound)) = (mpsc::channel::<Job>(), mpsc::channel());
+        let (binder, cpus, nodes) = (Arc::clone(binder), cpus.to_vec(), nodes.to_vec());
+        std::thread::spawn(move || {
+            drop(report.send(binder.bind_this_thread(&cpus, &nodes)));
+            next_job.into_iter().for_each(|job| job());
+        });
+        Self { jobs, unbound: bound.recv().expect("the thread reports first").err() }
+    }
+
+    pub async fn spawn(&self, mut command: tokio::process::Command) -> io::Result<tokio::process::Child> {
+        die_with_parent(command.as_std_mut());
+        let runtime = tokio::runtime::Handle::current();
+        let spawn = move || {
+            let _runtime = runtime.enter();
+            command.spawn()
+        };
+        self.submit(spawn).await.map_err(launcher_ended)?
+    }
+
+    fn submit<T: Send + 'static>(&self, spawn: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
+        let (reply, spawned) = oneshot::channel();
+        // A job that is not taken drops `reply`, which tells the caller.
+        drop(self.jobs.send(Box::new(move || drop(reply.send(spawn())))));
+        spawned
+    }
+}
+
+impl numaserve_bench::Host for Launcher {
+    fn numaserve(&self) -> Command {
+        own_command()
+    }
+
+    fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        die_with_parent(&mut command);
+        self.submit(move || command.spawn()).blocking_recv().map_err(launcher_ended)?
+    }
+}
+
+/// For a process that needs no binding, and that the calling thread waits for.
+pub struct ThisThread;
+
+impl numaserve_bench::Host for ThisThread {
+    fn numaserve(&self) -> Command {
+        own_command()
+    }
+
+    fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        die_with_parent(&mut command);
+        command.spawn()
+    }
+}
+
+fn launcher_ended(_: oneshot::error::RecvError) -> io::Error {
+    io::Error::other("its launcher has ended")
+}
+
+/// This binary, with no arguments yet.
+pub fn own_command() -> Command {
+    // Not the binary's path: an upgrade may have put another version there.
+    let mut command = Command::new("/proc/self/exe");
+    // On a failed assertion ggml would run a debugger, whose output could show a prompt.
+    command.arg0("numaserve").env("GGML_NO_BACKTRACE", "1");
+    crate::serve::systemd::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+    command
+}
+
+/// The descriptors must stay open until the process has started.
+pub fn pass_on<'a>(command: &mut Command, descriptors: impl Iterator<Item = BorrowedFd<'a>>) {
+    let numbers = Vec::from_iter(descriptors.map(|descriptor| descriptor.as_raw_fd()));
+    // SAFETY: between fork and exec the closure only makes system calls, which clear a flag of each descriptor.
+    unsafe {
+        command.pre_exec(move || {
+            numbers
+                .iter()
+                .try_for_each(|&number| Errno::result(libc::fcntl(number, libc::F_SETFD, 0)).map(drop))?;
+            Ok(())
+        })
+    };
+}
+
+fn die_with_parent(command: &mut Command) {
+    // In a group of its own, it is spared the terminal's Ctrl-C and can finish its request.
+    command.process_group(0);
+    let parent = getpid();
+    let ask_for_signal = move || {
+        set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() == parent { Ok(()) } else { Err(Errno::ESRCH.into()) }
+    };
+    // SAFETY: between fork and exec the closure makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(ask_for_signal) };
+}
