@@ -4,9 +4,9 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::marker::PhantomData;
 
 use crate::floats::Floats;
-use crate::formats::{Block, Bytes, Panel, Weights};
+use crate::formats::{Block, Panel, Weights};
 use crate::input::InputBlock;
-use crate::isa::{Isa, Kernel, unrolled};
+use crate::isa::{Bytes, Isa, Kernel, unrolled};
 use crate::layout::TILE_ROWS;
 
 /// The vectors of rows that a kernel usually works on at once: two tiles in AVX-512, the halves of one in AVX2.

@@ -3,8 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::formats::Bytes;
-use crate::isa::{Isa, Kernels, with_isa};
+use crate::isa::{Bytes, Isa, Kernels, halves, with_isa};
 use crate::layout::Format;
 
 /// The inputs in an [`InputBlock`].
@@ -109,11 +108,6 @@ fn quantize_in_avx2<I: Isa>(values: &[[f32; INPUT_BLOCK]], blocks: &mut [InputBl
             *block = InputBlock { words, scale, last_two_sums, starts: I::starts(sums) };
         }
     }
-}
-
-/// A word from its low and its high 16 bits.
-pub(crate) fn halves([low, high]: [i16; 2]) -> i32 {
-    (i32::from(low) & 0xffff) | (i32::from(high) << 16)
 }
 
 /// The values as bytes; and for each half of them, the sums of its words' first two bytes and of their last two.

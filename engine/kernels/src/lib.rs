@@ -6,7 +6,6 @@
 
 mod accumulate;
 mod attention;
-mod bit_order;
 pub mod ceilings;
 mod convolution;
 mod delta_net;

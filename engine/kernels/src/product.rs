@@ -9,15 +9,13 @@ use crate::input::{INPUT_BLOCK, InputBlock};
 use crate::isa::{Isa, Kernels, with_constant, with_isa};
 use crate::layout::{Format, Shape, TILE_ROWS};
 use crate::routing::{Route, Routing};
-use crate::scratch::Scratch;
+use crate::scratch::{PANEL_BYTES, Scratch};
 use crate::streaming::Streaming;
 
 /// Up to this many inputs, unpacking in registers costs less than writing a panel.
 const MOST_DIRECT_INPUTS: usize = 4;
 /// The groups in a run of [`Product::in_two_passes`], which the second pass finds in the first-level cache.
 const RUN_GROUPS: usize = 8;
-/// Four blocks of Q6_K, which unpacks to the most. It stays in the first-level cache.
-pub(crate) const PANEL_BYTES: usize = 4 * Unpacked::<formats::Q6K>::BLOCK_BYTES;
 /// The inputs that meet one panel after another should stay in the second-level cache.
 const INPUT_CACHE_BYTES: usize = 320 << 10;
 

@@ -1,9 +1,8 @@
 //! The formats whose blocks have 256 weights, with integer scales under one factor.
 
-use super::{Block, Bytes, FIFTH_BITS, LOW_NIBBLES, Weights, non_linear};
-use crate::bit_order::Order;
-use crate::isa::Isa;
-use crate::layout::Format;
+use super::{Block, FIFTH_BITS, LOW_NIBBLES, Weights, non_linear};
+use crate::isa::{Bytes, Isa};
+use crate::layout::{Format, Order};
 
 /// Four of the 6-bit scales (`which` = 0) or minimums (1) of Q4_K and Q5_K: those that include `group`'s.
 #[inline(always)]

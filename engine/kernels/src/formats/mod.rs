@@ -12,33 +12,8 @@ pub(crate) use panels::{Panel, SignsApart, Unpacked};
 pub(crate) use small_blocks::{Iq4Nl, Mxfp4, Q40, Q50, Q80};
 
 use crate::input::INPUT_BLOCK;
-use crate::isa::Isa;
+use crate::isa::{Bytes, Isa};
 use crate::layout::{Format, HALF, TILE_ROWS, WORD};
-
-/// What a format's weight bytes hold.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Bytes {
-    Below16,
-    Below32,
-    /// Five bits that stand 16 above the weight.
-    Above16,
-    /// Six bits that stand 32 above the weight, with a scale for each half of a group.
-    Above32,
-    /// A byte up to 241 that stands 128 above the weight. In AVX2 its inputs are [`crate::Rounding::by_pairs`].
-    Above128,
-    /// Any signed byte, after [`Isa::prepare_signed`].
-    Signed,
-    /// The magnitude of a signed byte, whose sign is in [`Weights::signs`].
-    Magnitudes,
-}
-
-impl Bytes {
-    /// Whether a few of their products overflow 16 bits.
-    #[inline(always)]
-    pub(crate) fn are_wide(self) -> bool {
-        matches!(self, Self::Above128 | Self::Signed | Self::Magnitudes)
-    }
-}
 
 /// A vector's worth of rows in one packed block.
 #[derive(Clone, Copy)]

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::{Block, Bytes, Q80, Weights};
-use crate::isa::{Isa, unrolled};
+use super::{Block, Q80, Weights};
+use crate::isa::{Bytes, Isa, unrolled};
 use crate::layout::{Format, WORD};
 
 pub(crate) trait Panel: Weights {

@@ -1,7 +1,7 @@
 //! The formats whose blocks have 32 weights.
 
-use super::{Block, Bytes, FIFTH_BITS, Weights, non_linear};
-use crate::isa::Isa;
+use super::{Block, FIFTH_BITS, Weights, non_linear};
+use crate::isa::{Bytes, Isa};
 use crate::layout::Format;
 
 pub(crate) struct Q40;

@@ -4,9 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Isa, Kernel, register_operations};
-use crate::formats::Bytes;
-use crate::input::halves;
+use super::{Bytes, Isa, Kernel, halves, register_operations};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());

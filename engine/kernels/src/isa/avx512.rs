@@ -5,8 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::Avx2;
-use super::{Isa, Kernel, register_operations};
-use crate::formats::Bytes;
+use super::{Bytes, Isa, Kernel, register_operations};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512Vnni(());

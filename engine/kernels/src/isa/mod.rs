@@ -3,7 +3,6 @@
 mod avx2;
 mod avx512;
 
-use crate::formats::Bytes;
 use avx2::Avx2;
 use avx512::Avx512Vnni;
 
@@ -66,6 +65,36 @@ impl Kernels {
             Chosen::Avx2(_) => "avx2",
         }
     }
+}
+
+/// What a format's weight bytes hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Bytes {
+    Below16,
+    Below32,
+    /// Five bits that stand 16 above the weight.
+    Above16,
+    /// Six bits that stand 32 above the weight, with a scale for each half of a group.
+    Above32,
+    /// A byte up to 241 that stands 128 above the weight. In AVX2 its inputs are [`crate::Rounding::by_pairs`].
+    Above128,
+    /// Any signed byte, after [`Isa::prepare_signed`].
+    Signed,
+    /// The magnitude of a signed byte, whose sign is in [`crate::formats::Weights::signs`].
+    Magnitudes,
+}
+
+impl Bytes {
+    /// Whether a few of their products overflow 16 bits.
+    #[inline(always)]
+    pub(crate) fn are_wide(self) -> bool {
+        matches!(self, Self::Above128 | Self::Signed | Self::Magnitudes)
+    }
+}
+
+/// A word from its low and its high 16 bits.
+pub(crate) fn halves([low, high]: [i16; 2]) -> i32 {
+    (i32::from(low) & 0xffff) | (i32::from(high) << 16)
 }
 
 /// A piece of work that is compiled once for each instruction set, by [`Isa::run`].

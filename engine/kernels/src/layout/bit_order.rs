@@ -3,7 +3,7 @@
 //! A file spreads a group's bits over its block. We store them in the order of use, so that a product's
 //! addresses only rise, which is what the CPU's prefetcher follows best.
 
-use crate::layout::Format;
+use super::Format;
 
 /// The same bits of each byte of a word, from bit `shift` on.
 #[derive(Clone, Copy)]

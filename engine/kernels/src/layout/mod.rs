@@ -3,9 +3,12 @@
 //! A tile is 16 rows. Each of its blocks holds the 16 rows' short fields, such as f16 factors, and then their other bytes
 //! transposed four at a time, so that one vector load gives the same four bytes of many rows.
 
+mod bit_order;
+
 use std::ops::Range;
 
-use crate::bit_order::{Order, reorder};
+pub(crate) use bit_order::Order;
+use bit_order::reorder;
 
 pub const TILE_ROWS: usize = 16;
 /// The bytes of one transposed word: four from each row of a tile.
