@@ -1,13 +1,17 @@
-//! Safe wrappers around llama.cpp, and the two seams through which our kernels enter it.
+//! Safe wrappers around llama.cpp, and the hooks through which our kernels enter it.
+//!
+//! Imports point one way: `context` uses `executor`, which uses `operators`, which use `graph`.
 
 mod chat;
 mod context;
+mod executor;
+mod graph;
 mod log;
 mod model;
 mod operators;
+mod progress;
 mod quantize;
-mod seams;
-mod wordpiece;
+mod settings;
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
@@ -17,12 +21,13 @@ use llama_cpp_sys_2 as sys;
 
 pub use chat::{ChatTemplate, ReplyParser, steps_rendered};
 pub use context::{
-    BATCH_TOKENS, CacheType, Context, ContextSettings, DecodeError, Encoder, Heads, MemoryUse, PartTimes,
-    Projector, Purpose, StateShape,
+    Context, DecodeError, Encoder, Heads, MemoryUse, PartTimes, Projector, Purpose, StateShape,
 };
+pub use graph::Work;
 pub use model::{Extent, Model, Token};
+pub use progress::steps_computed;
 pub use quantize::{Quantization, quantize, tensor_bytes};
-pub use seams::{Work, steps_computed};
+pub use settings::{BATCH_TOKENS, CacheType, ContextSettings};
 
 /// What llama.cpp said when it failed.
 #[derive(Debug, thiserror::Error)]

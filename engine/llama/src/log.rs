@@ -37,7 +37,7 @@ pub(crate) fn explained<T>(otherwise: &str, call: impl FnOnce() -> Option<T>) ->
         sys::llama_log_set(Some(keep_first_error), std::ptr::null_mut());
         sys::mtmd_helper_log_set(Some(keep_first_error), std::ptr::null_mut());
         sys::llama_backend_init();
-        crate::seams::install();
+        crate::executor::hooks::install();
     });
     FIRST_ERROR.set(None);
     call().ok_or_else(|| LlamaError(FIRST_ERROR.take().unwrap_or_else(|| otherwise.to_owned())))

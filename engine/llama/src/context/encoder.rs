@@ -4,9 +4,9 @@ use std::ffi::CString;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicBool;
 
-use super::{Context, ContextSettings, DecodeError, MemoryUse, SEQUENCE};
+use super::{Context, DecodeError, MemoryUse, SEQUENCE};
 use crate::log::TextSink;
-use crate::{LlamaError, Model, Token, sys};
+use crate::{ContextSettings, LlamaError, Model, Token, sys};
 
 unsafe extern "C" {
     fn numaserve_has_segments(model: *const sys::llama_model) -> bool;

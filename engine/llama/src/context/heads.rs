@@ -2,9 +2,9 @@
 
 use std::sync::atomic::AtomicBool;
 
-use super::{Context, ContextSettings, DecodeError, MemoryUse};
+use super::{Context, DecodeError, MemoryUse};
 use crate::log::TextSink;
-use crate::{LlamaError, Model, Token, c_int, sys};
+use crate::{ContextSettings, LlamaError, Model, Token, c_int, sys};
 
 unsafe extern "C" {
     fn numaserve_set_hidden_states(

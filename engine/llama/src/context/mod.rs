@@ -1,9 +1,10 @@
 //! One sequence's state in a model, and the calls that advance or rewind it.
+//!
+//! It may use `model`, `executor` and all that they use. Nothing else in the crate uses it.
 
 mod encoder;
 mod heads;
 mod projector;
-mod settings;
 mod state;
 mod timing;
 
@@ -11,13 +12,12 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
+use crate::executor::Executor;
 use crate::log::{TextSink, explained};
-use crate::seams::Executor;
-use crate::{LlamaError, Model, Token, c_int, count, sys};
+use crate::{ContextSettings, LlamaError, Model, Token, c_int, count, sys};
 pub use encoder::{Encoder, Purpose};
 pub use heads::Heads;
 pub use projector::Projector;
-pub use settings::{BATCH_TOKENS, CacheType, ContextSettings};
 use state::Layout;
 pub use state::StateShape;
 pub use timing::PartTimes;

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::{Context, DecodeError, SEQUENCE};
 use crate::log::TextSink;
-use crate::seams::count_step;
+use crate::progress::count_step;
 use crate::{LlamaError, Token, c_int, count, sys};
 
 unsafe extern "C" {

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use numaserve_kernels::Streaming;
 
 use super::{Context, DecodeError};
-use crate::seams::timing::{StepTime, even_out_threads, median};
-use crate::seams::{Recording, Timing};
+use crate::executor::timing::{StepTime, even_out_threads, median};
+use crate::executor::{Recording, Timing};
 use crate::{Work, c_int};
 
 /// No token of the trial begins if it would end later than this.

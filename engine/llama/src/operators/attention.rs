@@ -6,7 +6,7 @@ use numaserve_kernels::{Attention, AttentionShape, Chunking, FLOAT_GROUP};
 
 use super::team::Dealer;
 use super::{Action, Operator, Place, Task, Thread, Workspace};
-use crate::seams::tensor::Tensor;
+use crate::graph::Tensor;
 use crate::{count, sys};
 
 /// Tiles that are done together share the conversion of keys and values, and must fit the second-level cache.

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use numaserve_kernels::{FLOAT_GROUP, Operand};
 
 use super::{Operator, Task, Thread};
-use crate::seams::tensor::Tensor;
+use crate::graph::Tensor;
 use crate::sys;
 
 struct Combine {

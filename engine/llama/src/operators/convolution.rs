@@ -5,8 +5,7 @@ use numaserve_kernels::{Convolution, FLOAT_GROUP};
 
 use super::fusion::Fusion;
 use super::{Operator, Task, Thread};
-use crate::seams::graph::Graph;
-use crate::seams::tensor::Tensor;
+use crate::graph::{Graph, Tensor};
 use crate::{count, sys};
 
 const HISTORY: usize = Convolution::TAPS - 1;

@@ -9,8 +9,7 @@ use numaserve_kernels::{DeltaNet, FLOAT_GROUP, MOST_EXACT_TOKENS};
 use super::fusion::Fusion;
 use super::team::Dealer;
 use super::{Operator, Task, Thread};
-use crate::seams::graph::Graph;
-use crate::seams::tensor::Tensor;
+use crate::graph::{Graph, Tensor};
 use crate::{count, sys};
 
 /// Fewer of the state's rows would not repay reading each token's key and query.

@@ -4,7 +4,7 @@ use numaserve_kernels::{Element, FloatProduct};
 
 use super::product::ProductNode;
 use super::{Operator, Task, Thread};
-use crate::seams::tensor::Tensor;
+use crate::graph::Tensor;
 
 struct MultiplyFloats {
     product: ProductNode,

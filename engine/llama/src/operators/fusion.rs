@@ -1,9 +1,8 @@
 //! Several nodes done by one operator, which never stores what passes between them.
 
 use super::{Task, convolution, delta_net, gate, norm, weighted_sum};
-use crate::seams::graph::Graph;
-use crate::seams::schedule::{Access, overlap};
-use crate::seams::tensor::Tensor;
+use crate::graph::schedule::{Access, overlap};
+use crate::graph::{Graph, Tensor};
 use crate::sys;
 
 pub(crate) struct Fusion {

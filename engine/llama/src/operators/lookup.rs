@@ -3,8 +3,7 @@
 use std::cell::Cell;
 
 use super::{Operator, Task, Thread};
-use crate::seams::tensor::Tensor;
-use crate::seams::weights::Matrices;
+use crate::graph::{Matrices, Tensor};
 use crate::{count, sys};
 
 struct Lookup {

@@ -1,4 +1,6 @@
 //! The operators that we run in llama.cpp's place. Each checks some nodes, and then calls a kernel.
+//!
+//! They may use `graph` and the kernels. They know nothing of the executor, which runs them.
 
 mod attention;
 mod combine;
@@ -28,8 +30,7 @@ pub(crate) use task::{Action, Operator, Task};
 pub(crate) use team::{Portion, Team, Thread};
 pub(crate) use workspace::{Private, Workspace};
 
-use crate::seams::graph::Graph;
-use crate::seams::memory::PlanTensors;
+use crate::graph::{Graph, PlanTensors};
 use crate::sys;
 
 /// What to do for a graph whose memory is allocated, in an order that is right.

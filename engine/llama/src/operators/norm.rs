@@ -4,8 +4,7 @@ use numaserve_kernels::{FLOAT_GROUP, Norm};
 
 use super::fusion::Fusion;
 use super::{Operator, Task, Thread};
-use crate::seams::graph::Graph;
-use crate::seams::tensor::Tensor;
+use crate::graph::{Graph, Tensor};
 use crate::sys;
 
 struct Normalize {

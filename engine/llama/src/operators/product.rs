@@ -8,10 +8,8 @@ use super::quantize::{self, Input};
 use super::task::MOST_UNDIVIDED_VALUES;
 use super::team::Dealer;
 use super::{Operator, Place, Task, Team, Thread, Workspace};
-use crate::seams::graph::Graph;
-use crate::seams::schedule::overlap;
-use crate::seams::tensor::Tensor;
-use crate::seams::weights::Matrices;
+use crate::graph::schedule::overlap;
+use crate::graph::{Graph, Matrices, Tensor};
 use crate::{count, sys};
 
 /// Up to this many tokens a product is bound by memory, which is read fastest in one long run for each thread.

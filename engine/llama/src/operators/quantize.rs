@@ -3,7 +3,7 @@
 use numaserve_kernels::{Format, Gate, INPUT_BLOCK, InputBlock, Kernels, runs_within};
 
 use super::{Operator, Place, Task, Thread, Workspace};
-use crate::seams::tensor::Tensor;
+use crate::graph::Tensor;
 use crate::sys;
 
 #[derive(Clone, Copy)]

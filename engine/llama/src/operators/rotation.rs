@@ -3,8 +3,7 @@
 use numaserve_kernels::{FLOAT_GROUP, Pairing, Rotation, runs_within};
 
 use super::{Operator, Task, Thread};
-use crate::seams::memory::PlanTensors;
-use crate::seams::tensor::Tensor;
+use crate::graph::{PlanTensors, Tensor};
 use crate::{count, sys};
 
 /// The parameter that says where in a row the values that turn begin.

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::{Operator, Thread};
-use crate::seams::tensor::Tensor;
+use crate::graph::Tensor;
 use crate::{c_int, sys};
 
 const MOST_SOURCES: usize = 3;

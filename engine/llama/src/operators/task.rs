@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{Thread, stock};
-use crate::seams::schedule::{Access, Mode};
-use crate::seams::tensor::Tensor;
+use crate::graph::Tensor;
+use crate::graph::schedule::{Access, Mode};
 use crate::sys;
 
 /// One thread gets through this many values in about the time that twenty threads take to meet and to share them.

@@ -96,7 +96,7 @@ impl Team<'_> {
                 return;
             }
             if self.index == 0 {
-                crate::seams::count_step();
+                crate::progress::count_step();
             }
             // The barrier after the step then sees the cancel too, so nothing computes on what was skipped.
             if !self.cancel.load(Ordering::Relaxed) {

@@ -3,8 +3,7 @@
 use numaserve_kernels::{MOST_CHOSEN, top_k};
 
 use super::{Operator, Task, Thread};
-use crate::seams::graph::Graph;
-use crate::seams::tensor::Tensor;
+use crate::graph::{Graph, Tensor};
 use crate::sys;
 
 struct Choose {

@@ -1,24 +1,34 @@
 //! Runs each graph that llama.cpp computes: on our threads, with our operators, until cancelled.
+//!
+//! It may use `graph`, `operators` and `settings`. It knows nothing of models or contexts.
+
+mod balance;
+mod barrier;
+pub(crate) mod hooks;
+mod plan;
+mod pool;
+mod step;
+mod streaming;
+pub(crate) mod timing;
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use numaserve_kernels::{Kernels, Streaming};
 
-use super::balance::Balance;
-use super::graph::{Graph, all_nodes};
-use super::measure::Work;
-use super::memory::Arena;
-use super::plan::{PlainCopies, Plan, Setting};
-use super::pool::Pool;
-use super::step::Run;
-use super::streaming::Trial;
-use super::timing::StepTime;
+use self::balance::Balance;
+use self::plan::{PlainCopies, Plan, Setting};
+use self::pool::Pool;
+use self::step::Run;
+use self::streaming::Trial;
+use self::timing::StepTime;
+use crate::graph::{Arena, Graph, Work, all_nodes};
 use crate::operators::{Workspace, fusions};
+use crate::progress::count_step;
 use crate::{ContextSettings, LlamaError, c_int, sys};
 
 unsafe extern "C" {
@@ -34,17 +44,6 @@ unsafe extern "C" {
 thread_local! {
     /// llama.cpp computes on its caller's thread, so this reaches every graph of a call.
     static LENT: Cell<Option<NonNull<Executor>>> = const { Cell::new(None) };
-}
-
-static STEPS: AtomicU64 = AtomicU64::new(0);
-
-/// Rises for as long as this process's computing advances.
-pub fn steps_computed() -> u64 {
-    STEPS.load(Ordering::Relaxed)
-}
-
-pub(crate) fn count_step() {
-    STEPS.fetch_add(1, Ordering::Relaxed);
 }
 
 /// What contexts that take turns share, since a pool's idle threads spin.
@@ -239,14 +238,10 @@ unsafe extern "C" fn is_cancelled(flag: *mut c_void) -> bool {
 }
 
 /// Keeps a tensor's memory from reuse until a node has been computed.
-pub(super) type KeepUntil = unsafe extern "C" fn(*mut c_void, *mut sys::ggml_tensor, *mut sys::ggml_tensor);
+type KeepUntil = unsafe extern "C" fn(*mut c_void, *mut sys::ggml_tensor, *mut sys::ggml_tensor);
 
 /// Runs before a graph's memory is allocated.
-pub(super) unsafe extern "C" fn optimize(
-    graph: *mut sys::ggml_cgraph,
-    keep_until: KeepUntil,
-    data: *mut c_void,
-) {
+unsafe extern "C" fn optimize(graph: *mut sys::ggml_cgraph, keep_until: KeepUntil, data: *mut c_void) {
     // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of. ggml passes a live
     // graph, and a function that takes its own data and that graph's tensors.
     unsafe {
@@ -258,10 +253,7 @@ pub(super) unsafe extern "C" fn optimize(
     }
 }
 
-pub(super) unsafe extern "C" fn compute(
-    backend: sys::ggml_backend_t,
-    graph: *mut sys::ggml_cgraph,
-) -> sys::ggml_status {
+unsafe extern "C" fn compute(backend: sys::ggml_backend_t, graph: *mut sys::ggml_cgraph) -> sys::ggml_status {
     // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of.
     unsafe { LENT.get().expect("graphs are computed inside `lend`").as_mut().compute(backend, graph) }
 }

@@ -1,26 +1,8 @@
 //! The two places where we enter llama.cpp: it hands us weights to repack, and graphs to run.
 
-mod balance;
-mod barrier;
-mod executor;
-pub(crate) mod graph;
-mod measure;
-pub(crate) mod memory;
-mod plan;
-mod pool;
-pub(crate) mod schedule;
-mod step;
-mod streaming;
-pub(crate) mod tensor;
-pub(crate) mod timing;
-pub(crate) mod weights;
-
 use std::ffi::c_void;
 
-pub use executor::steps_computed;
-pub(crate) use executor::{Executor, Recording, Timing, count_step};
-pub use measure::Work;
-
+use crate::graph::weights;
 use crate::sys;
 
 #[repr(C)]
@@ -30,7 +12,7 @@ struct Hooks {
     packed_size: unsafe extern "C" fn(*const sys::ggml_tensor) -> usize,
     pack: unsafe extern "C" fn(*const sys::ggml_tensor, *const u8, usize, usize),
     unpack: unsafe extern "C" fn(*const sys::ggml_tensor, *mut u8, usize, usize),
-    optimize: unsafe extern "C" fn(*mut sys::ggml_cgraph, executor::KeepUntil, *mut c_void),
+    optimize: unsafe extern "C" fn(*mut sys::ggml_cgraph, super::KeepUntil, *mut c_void),
     compute: unsafe extern "C" fn(sys::ggml_backend_t, *mut sys::ggml_cgraph) -> sys::ggml_status,
 }
 
@@ -47,8 +29,8 @@ pub(crate) unsafe fn install() {
         packed_size: weights::packed_size,
         pack: weights::pack,
         unpack: weights::unpack,
-        optimize: executor::optimize,
-        compute: executor::compute,
+        optimize: super::optimize,
+        compute: super::compute,
     };
     // SAFETY: the caller rules out a race on ggml's tables, and `Hooks` mirrors the shim's struct.
     unsafe { numaserve_install(hooks) }

@@ -1,4 +1,8 @@
 //! A loaded model and its vocabulary.
+//!
+//! It may use `graph`, to claim weights, and `log`. It knows nothing of contexts.
+
+mod wordpiece;
 
 use std::ffi::{CStr, c_void};
 use std::path::Path;
@@ -8,9 +12,9 @@ use std::sync::OnceLock;
 use nix::libc;
 use numaserve_kernels::Kernels;
 
+use self::wordpiece::WordPiece;
+use crate::graph::weights::{claiming, largest_claimed};
 use crate::log::{TextSink, explained};
-use crate::seams::weights::{claiming, largest_claimed};
-use crate::wordpiece::WordPiece;
 use crate::{LlamaError, c_int, c_path, count, sys};
 
 unsafe extern "C" {

@@ -87,7 +87,7 @@ unsafe fn claimed(tensor: *const sys::ggml_tensor) -> Matrices {
 }
 
 /// The loader asks this with a trial operator to place a weight, and the scheduler with each real one.
-pub(super) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
+pub(crate) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
     // SAFETY: ggml passes a live operator.
     let op = unsafe { Tensor::new(op) };
     let Some(claim) = CLAIMING.get() else {
@@ -101,14 +101,14 @@ pub(super) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
     claim && wanted && weights.is_packed() && Matrices::of(weights).is_some()
 }
 
-pub(super) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> usize {
+pub(crate) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> usize {
     // SAFETY: ggml passes a live tensor that is bound for our buffer.
     let bytes = unsafe { claimed(tensor) }.packed_bytes();
     LARGEST_CLAIMED.set(LARGEST_CLAIMED.get().max(bytes));
     bytes
 }
 
-pub(super) unsafe extern "C" fn pack(
+pub(crate) unsafe extern "C" fn pack(
     tensor: *const sys::ggml_tensor,
     data: *const u8,
     offset: usize,
@@ -128,7 +128,7 @@ pub(super) unsafe extern "C" fn pack(
     }
 }
 
-pub(super) unsafe extern "C" fn unpack(
+pub(crate) unsafe extern "C" fn unpack(
     tensor: *const sys::ggml_tensor,
     data: *mut u8,
     offset: usize,
@@ -142,7 +142,7 @@ pub(super) unsafe extern "C" fn unpack(
 }
 
 /// Called for every buffer of ggml's before its pages are touched: weights, KV cache and activations.
-pub(super) unsafe extern "C" fn keep_in_memory(base: *mut c_void, size: usize) {
+pub(crate) unsafe extern "C" fn keep_in_memory(base: *mut c_void, size: usize) {
     let skipped = base.align_offset(HUGE_PAGE);
     if let Some(start) = NonNull::new(base.wrapping_byte_add(skipped)).filter(|_| size >= skipped + HUGE_PAGE)
     {

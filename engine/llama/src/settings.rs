@@ -47,7 +47,7 @@ pub enum CacheType {
 }
 
 impl CacheType {
-    pub(super) fn code(self) -> sys::ggml_type {
+    pub(crate) fn code(self) -> sys::ggml_type {
         match self {
             Self::F16 => sys::GGML_TYPE_F16,
             Self::Q8_0 => sys::GGML_TYPE_Q8_0,

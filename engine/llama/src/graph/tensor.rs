@@ -14,14 +14,14 @@ unsafe extern "C" {
 }
 
 /// Our own flag, on a plan's tensor of which each thread has a copy. Its `data` is the first thread's.
-pub(super) const PER_THREAD: i32 = 1 << 30;
+pub(crate) const PER_THREAD: i32 = 1 << 30;
 
 thread_local! {
     static OWN_COPIES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Says how far this thread's copies of tensors lie after the first thread's.
-pub(super) fn use_own_copies_at(offset: usize) {
+pub(crate) fn use_own_copies_at(offset: usize) {
     OWN_COPIES.set(offset);
 }
 

@@ -6,12 +6,10 @@ use std::ops::Range;
 
 use numaserve_kernels::Streaming;
 
-use super::memory::{Arena, PlanTensors};
-use super::schedule::{self, Mode};
 use super::step::{Run, Step, Stretch};
-use super::tensor::Tensor;
 use super::timing::StepTime;
-use super::weights::Matrices;
+use crate::graph::schedule::{self, Mode};
+use crate::graph::{Arena, Matrices, PlanTensors, Tensor};
 use crate::operators::{self, Action, Operator, Stock, Task, Workspace};
 use crate::sys;
 

@@ -42,7 +42,7 @@ pub(crate) enum Mode {
 }
 
 /// Gives each step's tasks, by index. Those that run everywhere come first, in order, and the others may read their results.
-pub(super) fn steps(tasks: &[(Mode, Access)]) -> Vec<Vec<usize>> {
+pub(crate) fn steps(tasks: &[(Mode, Access)]) -> Vec<Vec<usize>> {
     let mut steps: Vec<Vec<usize>> = Vec::new();
     for (index, (mode, access)) in tasks.iter().enumerate() {
         let mut earliest = None;

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use numaserve_kernels::{CACHE_LINE, Streaming, prefetch};
 
 use super::barrier::Barrier;
-use super::count_step;
-use super::tensor::use_own_copies_at;
 use super::timing::StepTime;
 use crate::count;
+use crate::graph::use_own_copies_at;
 use crate::operators::{Operator, Portion, Private, Team, Thread, Workspace};
+use crate::progress::count_step;
 
 /// What the threads of one computation share.
 pub(super) struct Run<'a> {

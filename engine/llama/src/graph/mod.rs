@@ -1,10 +1,23 @@
-//! The nodes of a graph that do work, and who reads each.
+//! ggml's graphs as we read them: tensors, packed weights, a plan's memory and the order of its tasks.
+//!
+//! It may use the kernels and the shim. It knows nothing of operators, the executor or contexts.
+
+mod memory;
+pub(crate) mod schedule;
+mod tensor;
+pub(crate) mod weights;
+mod work;
 
 use std::collections::{HashMap, HashSet};
 
-use super::tensor::Tensor;
+pub(crate) use memory::{Arena, PlanTensors};
+pub(crate) use tensor::{Tensor, use_own_copies_at};
+pub(crate) use weights::Matrices;
+pub use work::Work;
+
 use crate::{count, sys};
 
+/// The nodes of a graph that do work, and who reads each.
 pub(crate) struct Graph {
     pub nodes: Vec<Tensor>,
     /// By root: the indexes of the nodes that read it, or a view of it.
@@ -15,7 +28,7 @@ pub(crate) struct Graph {
 }
 
 impl Graph {
-    pub(super) fn new(all: &[Tensor]) -> Self {
+    pub(crate) fn new(all: &[Tensor]) -> Self {
         let nodes: Vec<_> = all.iter().copied().filter(|node| node.does_work()).collect();
         let mut readers = HashMap::<_, Vec<_>>::new();
         for (index, node) in nodes.iter().enumerate() {
@@ -56,7 +69,7 @@ impl Graph {
 
 /// # Safety
 /// The graph's tensors must be live whenever the result is used.
-pub(super) unsafe fn all_nodes(graph: *mut sys::ggml_cgraph) -> Vec<Tensor> {
+pub(crate) unsafe fn all_nodes(graph: *mut sys::ggml_cgraph) -> Vec<Tensor> {
     // SAFETY: a graph owns that many nodes, and the caller vouches for their life.
     unsafe {
         let nodes =

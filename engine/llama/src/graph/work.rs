@@ -1,6 +1,6 @@
 //! The work that a graph cannot avoid.
 
-use super::graph::Graph;
+use super::Graph;
 use crate::sys;
 
 /// The least that any engine must do for one batch.
@@ -17,7 +17,7 @@ pub struct Work {
 impl Work {
     /// # Safety
     /// The graph's inputs must be set.
-    pub(super) unsafe fn of(graph: &Graph) -> Self {
+    pub(crate) unsafe fn of(graph: &Graph) -> Self {
         let mut work = Self::default();
         for node in &graph.nodes {
             let first = node.optional_source(0);

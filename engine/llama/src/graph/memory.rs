@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ptr::NonNull;
 
-use super::graph::Graph;
+use super::Graph;
 use super::tensor::{PER_THREAD, Tensor};
 use crate::sys;
 
@@ -21,7 +21,7 @@ struct Line([u8; 128]);
 
 /// The memory that an executor's plans use in turn: what the threads share, and then a part for each.
 #[derive(Default)]
-pub(super) struct Arena(Vec<Line>);
+pub(crate) struct Arena(Vec<Line>);
 
 #[derive(Default)]
 pub(crate) struct PlanTensors {
@@ -34,7 +34,7 @@ pub(crate) struct PlanTensors {
 
 impl PlanTensors {
     /// The graph in our copies. Weights and inputs stay llama.cpp's own.
-    pub(super) fn copy(&mut self, nodes: &[Tensor]) -> Graph {
+    pub(crate) fn copy(&mut self, nodes: &[Tensor]) -> Graph {
         let mut copies: HashMap<_, _> =
             nodes.iter().map(|node| (node.as_ptr(), self.add(*node.raw()))).collect();
         // A bare view of a node is no node itself, but must follow its root.
@@ -79,12 +79,12 @@ impl PlanTensors {
         self.add(sys::ggml_tensor { data, ..raw })
     }
 
-    pub(super) fn set_source(&mut self, node: Tensor, index: usize, source: Tensor) {
+    pub(crate) fn set_source(&mut self, node: Tensor, index: usize, source: Tensor) {
         // SAFETY: a plan's nodes are all our copies, and `&mut self` shows that none is running.
         unsafe { (*node.as_ptr()).src[index] = source.as_ptr() };
     }
 
-    pub(super) fn is_unplaced(&self, root: Tensor) -> bool {
+    pub(crate) fn is_unplaced(&self, root: Tensor) -> bool {
         self.unplaced.contains(&root)
     }
 
@@ -98,7 +98,7 @@ impl PlanTensors {
 
     /// Gives memory to the roots that each step uses, and to each of `threads` its own for those in `per_thread`.
     /// Gives the distance from one thread's to the next.
-    pub(super) fn place(
+    pub(crate) fn place(
         &mut self,
         steps: &[Vec<Tensor>],
         per_thread: &HashSet<Tensor>,
@@ -184,7 +184,7 @@ fn lay_out<T: Copy + Eq + std::hash::Hash>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::seams::schedule::overlap;
+    use crate::graph::schedule::overlap;
 
     #[test]
     fn memory_is_reused_but_never_while_it_is_live() {

@@ -8,7 +8,7 @@ use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::{AddedToken, AddedVocabulary, Model as _, OffsetReferential, OffsetType, PreTokenizer};
 
-use crate::{Model, Token};
+use super::{Model, Token};
 
 /// A GGUF marks the pieces that start a word, where the original marks those that go on with one.
 const WORD_START: char = '▁';
