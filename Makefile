@@ -49,7 +49,7 @@ test-programs:
 
 # Apart from `test-all`, because it needs micromamba.
 test-runtime: $(VENV)/installed $(TEMPLATES) $(STOCK)
-	$(VENV)/bin/pytest tests/check_runtimes.py
+	$(VENV)/bin/pytest tests/extra/check_runtimes.py
 
 $(STOCK):
 	micromamba create --quiet --yes --prefix $(abspath target/stock) --channel conda-forge 'llama.cpp=9222=cpu*'

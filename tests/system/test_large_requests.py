@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import gguf
 import pytest
-from chatting import TEMPLATES, WEATHER, user
 
+from chatting import TEMPLATES, WEATHER, user
 from daemon import SMALL, TINY, Daemon, cap_memory, cpu_ticks, peak_bytes, pulled, steady_load, wait_for_more
 
 MIB = 1 << 20

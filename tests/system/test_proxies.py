@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
-from chatting import user
 from served import fetch, free_port, haproxy, running
 
+from chatting import user
 from daemon import ROOT, SMALL, TINY, Daemon, steady_load, wait_for_more, wait_until
 
 

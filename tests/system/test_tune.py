@@ -10,8 +10,8 @@ import subprocess
 import sys
 
 import pytest
-from chatting import TEMPLATES, WEATHER, user
 
+from chatting import TEMPLATES, WEATHER, user
 from daemon import BAD_INPUT, BINARY, ROOT, SMALL, TINY, assert_refused, reported, run
 
 

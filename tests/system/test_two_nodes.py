@@ -4,9 +4,9 @@ import re
 
 import pytest
 from guest import run_in_guest
-from hollow_model import write_hollow_model
 
 from daemon import BAD_INPUT, BINARY, SMALL, STAND_INS, TINY, Daemon, pulled
+from hollow_model import write_hollow_model
 
 NODE_BYTES = 600 << 20
 WIDER_THAN_A_NODE = STAND_INS / "qwen3-next-80b-a3b.gguf"

@@ -7,7 +7,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from hollow_model import write_hollow_model
 
 from daemon import (
     BAD_INPUT,
@@ -17,6 +16,7 @@ from daemon import (
     reported,
     run,
 )
+from hollow_model import write_hollow_model
 
 XEON = {**os.environ, "HWLOC_SYNTHETIC": "pack:2 [numa(memory=192GiB)] core:20 pu:2(indexes=2*40:1*2)"}
 MIB = 1 << 20

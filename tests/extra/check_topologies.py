@@ -1,15 +1,15 @@
 """Plans for hwloc's descriptions of real machines, which are not in this repository:
 
-TOPOLOGIES=FOLDER pytest tests/check_topologies.py
+TOPOLOGIES=FOLDER pytest tests/extra/check_topologies.py
 """
 
 import os
 from pathlib import Path
 
 import pytest
-from hollow_model import write_hollow_model
 
 from daemon import BAD_INPUT, SMALL, assert_refused, reported, run
+from hollow_model import write_hollow_model
 
 FOLDER = Path(os.environ["TOPOLOGIES"])
 

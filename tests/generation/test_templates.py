@@ -4,8 +4,8 @@ import json
 
 import jsonschema
 import pytest
-from chatting import TEMPLATES, formatted, named, record, streamed, tool, user
 
+from chatting import TEMPLATES, formatted, named, record, streamed, tool, user
 from daemon import BAD_INPUT, SMALL, TINY, Daemon, assert_refused, run
 
 SCHEMA = record(unit={"enum": ["C", "F"]}, days={"type": "integer", "minimum": 1, "maximum": 7})

@@ -1,9 +1,9 @@
 """Speculation and quantized caches through the API, on a real model."""
 
 import pytest
-from chatting import WEATHER, formatted, named, record, user
 from speculation import COPY, same_until_a_tie
 
+from chatting import WEATHER, formatted, named, record, user
 from daemon import BAD_INPUT, GRANITE, SMALL, TINY, TINY_MODELS, Daemon, assert_refused, reported, run
 
 

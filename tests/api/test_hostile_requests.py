@@ -5,8 +5,8 @@ import resource
 from pathlib import Path
 
 import pytest
-from chatting import TEMPLATES, formatted, record, tool, user
 
+from chatting import TEMPLATES, formatted, record, tool, user
 from daemon import SMALL, Daemon, cpu_ticks, peak_bytes
 
 DEEP = "[" * 200_000 + "]" * 200_000

@@ -3,8 +3,8 @@
 import math
 
 import pytest
-from chatting import streamed, user
 
+from chatting import streamed, user
 from daemon import STAND_INS, Daemon, wait_until
 
 STORY = user("Tell me a story.")

@@ -3,9 +3,9 @@
 import os
 
 import pytest
-from pictures import png, showing
 
 from daemon import Daemon
+from pictures import png, showing
 
 
 @pytest.fixture(scope="module")

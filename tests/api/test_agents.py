@@ -8,8 +8,8 @@ import subprocess
 import agents
 import openai
 import pydantic
-from chatting import WEATHER, formatted, named, record, streamed, tool, user
 
+from chatting import WEATHER, formatted, named, record, streamed, tool, user
 from daemon import ROOT
 
 TEMPERATURES = {"Paris": 17, "Tokyo": 29, "Oslo": 23}

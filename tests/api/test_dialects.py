@@ -10,9 +10,9 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from chatting import TEMPLATES, WEATHER, record, user
 from openai.types.responses import ResponseStreamEvent
 
+from chatting import TEMPLATES, WEATHER, record, user
 from daemon import SMALL, Daemon
 
 CONFIG = f"""

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import jsonschema
 import pydantic
 import pytest
+
 from chatting import WEATHER, formatted, named, record, refusal, streamed, tool, user
 
 LEAVES = [

@@ -6,8 +6,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from chatting import TEMPLATES, WEATHER, formatted, named, record, refusal, streamed, tool, user
 
+from chatting import TEMPLATES, WEATHER, formatted, named, record, refusal, streamed, tool, user
 from daemon import BAD_INPUT, ROOT, SMALL, Daemon, assert_refused, is_running, run, wait_until
 
 RUNTIME = os.environ.get("NUMASERVE_TEST_RUNTIME", ROOT / "target/stock/bin/llama-server")

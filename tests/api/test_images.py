@@ -5,11 +5,11 @@ import shutil
 import socket
 
 import pytest
-from chatting import refusal, user
-from pictures import data_url, png, saved, showing, turned
 from PIL import Image
 
+from chatting import refusal, user
 from daemon import BAD_INPUT, TINY, TINY_MODELS, Daemon, assert_refused, cap_memory, reported, run
+from pictures import data_url, png, saved, showing, turned
 
 PROJECTOR = TINY_MODELS / "heads/projector.gguf"
 RED, BLUE = png((255, 0, 0)), png((0, 0, 255))

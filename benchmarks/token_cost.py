@@ -16,6 +16,8 @@ from pathlib import Path
 import numpy as np
 import served
 from gguf import GGMLQuantizationType as Q
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/tools"))
 from random_gguf import attention, block, finish, start, weights
 
 VOCABULARY, WIDTH, TOKENS, ROUNDS = 250_000, 32, 400, 5

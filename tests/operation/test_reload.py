@@ -7,8 +7,8 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from chatting import user
 
+from chatting import user
 from daemon import (
     BAD_INPUT,
     SMALL,

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 import pytest
-from chatting import refusal
 
+from chatting import refusal
 from daemon import ROOT, TINY, Daemon, cap_memory, wait_until
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
