@@ -1,4 +1,4 @@
-//! Compiles the shim against the very sources that `llama-cpp-sys-2` built.
+//! Compiles the shim against the very sources that `llama-cpp-sys-2` built, and generates its Rust declarations.
 
 use std::path::Path;
 
@@ -19,6 +19,7 @@ fn main() {
     );
 
     let sources = Path::new(setting("CMAKE_HOME_DIRECTORY"));
+    declare_shim(sources);
     let mut build = cc::Build::new();
     for folder in
         ["include", "src", "common", "vendor", "ggml/include", "ggml/src", "ggml/src/ggml-cpu", "tools/mtmd"]
@@ -34,4 +35,23 @@ fn main() {
         .files(["shim/backend.cpp", "shim/calls.cpp", "shim/images.cpp", "shim/pairs.cpp"])
         .compile("numaserve_shim");
     println!("cargo::rerun-if-changed=shim");
+}
+
+/// llama.cpp's own types are left out, since `llama-cpp-sys-2` has declared them.
+fn declare_shim(sources: &Path) {
+    let target = std::env::var("OUT_DIR").expect("cargo names a folder for the output");
+    bindgen::builder()
+        .header("shim/shim.h")
+        .clang_args(["-xc++", "-std=c++17"])
+        .clang_args(["include", "ggml/include"].map(|folder| format!("-I{}", sources.join(folder).display())))
+        .allowlist_file("shim/shim.h")
+        .blocklist_type("mtmd_context")
+        .allowlist_recursively(false)
+        .derive_default(true)
+        .no_default("text_sink")
+        .formatter(bindgen::Formatter::Prettyplease)
+        .generate()
+        .expect("the shim's header can be parsed")
+        .write_to_file(Path::new(&target).join("shim.rs"))
+        .expect("the declarations can be written");
 }

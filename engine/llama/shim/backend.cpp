@@ -1,6 +1,7 @@
 // Connects ggml's private interfaces to functions in Rust, which make every decision.
 
 #include "binary-ops.h"
+#include "caught.h"
 #include "ggml-backend-impl.h"
 #include "ggml-cpu-impl.h"
 #include "ggml-cpu.h"
@@ -11,16 +12,7 @@
 
 #include <atomic>
 #include <pthread.h>
-
-struct hooks {
-    void (*allocated)(void * base, size_t size);
-    bool (*supports)(const ggml_tensor * op);
-    size_t (*packed_size)(const ggml_tensor * weights);
-    void (*pack)(ggml_tensor * weights, const void * data, size_t offset, size_t size);
-    void (*unpack)(const ggml_tensor * weights, void * data, size_t offset, size_t size);
-    void (*optimize)(ggml_cgraph * graph, void (*keep_until)(void *, ggml_tensor *, ggml_tensor *), void * data);
-    ggml_status (*compute)(ggml_backend_t backend, ggml_cgraph * graph);
-};
+#include <utility>
 
 static hooks rust;
 static decltype(ggml_backend_buffer_type_i::alloc_buffer) stock_allocate;
@@ -30,6 +22,8 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
     ggml_backend_buffer_t buffer = stock_allocate(type, size);
     if (buffer) {
         rust.allocated(ggml_backend_buffer_get_base(buffer), size);
+    } else {
+        ran_out_of_memory = true;
     }
     return buffer;
 }
@@ -131,6 +125,10 @@ void numaserve_compute_share(ggml_tensor * node, int thread, int threads, void *
 
 void numaserve_install(hooks given) noexcept {
     rust = given;
+    std::set_new_handler([] {
+        ran_out_of_memory = true;
+        throw std::bad_alloc();
+    });
 
     ggml_backend_t stock = ggml_backend_cpu_init();
     ggml_backend_dev_t device = stock->device;
@@ -152,12 +150,16 @@ void numaserve_install(hooks given) noexcept {
     types.insert(types.begin(), &packed_type);
 }
 
+bool numaserve_take_out_of_memory() noexcept {
+    return std::exchange(ran_out_of_memory, false);
+}
+
 bool numaserve_is_packed(const ggml_tensor * tensor) noexcept {
     return tensor->buffer && tensor->buffer->buft == &packed_type;
 }
 
-uint32_t numaserve_barriers_passed(const pool_head * pool) noexcept {
-    return pool->barriers_passed;
+uint32_t numaserve_barriers_passed(const ggml_threadpool * pool) noexcept {
+    return reinterpret_cast<const pool_head *>(pool)->barriers_passed;
 }
 
 uint64_t numaserve_graph_id(const ggml_cgraph * graph) noexcept {

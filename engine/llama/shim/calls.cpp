@@ -17,8 +17,8 @@
 
 // Copies nothing: tells Rust which parts of which tensors a saved state would hold.
 struct state_lister : llama_io_write_i {
-    void (*found)(void * target, ggml_tensor * tensor, size_t offset, size_t size);
-    void * target;
+    state_visitor found;
+    void *        target;
 
     void write(const void *, size_t) override {}
     void write_tensor(ggml_tensor * tensor, size_t offset, size_t size) override {
@@ -92,7 +92,7 @@ const char * numaserve_memory_class(const llama_memory_i * memory) noexcept {
 }
 
 bool numaserve_list_state(const llama_memory_i * memory, llama_state_seq_flags flags,
-                          decltype(state_lister::found) found, void * target, text_sink sink) noexcept {
+                          state_visitor found, void * target, text_sink sink) noexcept {
     return caught(sink, [&] {
         state_lister lister;
         lister.found  = found;
@@ -112,31 +112,30 @@ bool numaserve_claim_cells(llama_context * context, llama_batch batch, bool * cl
     });
 }
 
-bool numaserve_memory_use(const llama_context * context, llama_memory_breakdown_data * total,
-                          text_sink sink) noexcept {
+bool numaserve_memory_use(const llama_context * context, memory_use * total, text_sink sink) noexcept {
     return caught(sink, [&] {
         for (const auto & [type, part] : llama_get_memory_breakdown(context)) {
-            *total = { total->model + part.model, total->context + part.context, total->compute + part.compute };
+            *total = { total->weights + part.model, total->state + part.context, total->compute + part.compute };
         }
     });
 }
 
-common_chat_templates * numaserve_templates_new(const llama_model * model, const char * source, size_t length,
-                                                text_sink sink) noexcept {
+bool numaserve_templates_new(const llama_model * model, const char * source, size_t length,
+                             common_chat_templates ** made, text_sink sink) noexcept {
     // Its log lines can quote a prompt.
     common_log_set_verbosity_thold(-1);
-    common_chat_templates_ptr templates;
-    caught(sink, [&] {
+    return caught(sink, [&] {
         const std::string given(source, length);
         if (const char * chosen = length ? given.c_str() : llama_model_chat_template(model, nullptr)) {
             // Parsed apart first, because the call below loses the reason when it fails.
             jinja::parse_from_tokens(jinja::lexer().tokenize(chosen));
         }
-        templates = common_chat_templates_init(model, given);
+        auto templates = common_chat_templates_init(model, given);
         take_over_rendering(*templates);
-        sink(common_chat_templates_source(templates.get()) + common_chat_templates_source(templates.get(), "tool_use"));
+        const auto one = templates.get();
+        give(sink, common_chat_templates_source(one) + common_chat_templates_source(one, "tool_use"));
+        *made = templates.release();
     });
-    return templates.release();
 }
 
 void numaserve_templates_free(common_chat_templates * templates) noexcept {
@@ -170,7 +169,7 @@ bool numaserve_templates_apply(const common_chat_templates * templates, const ch
         const auto applied = common_chat_templates_apply(templates, inputs);
         // llama.cpp passes over a failure of its own tries.
         terms.check_time();
-        sink(common_json{
+        give(sink, common_json{
             { "prompt", applied.prompt },
             { "generation_prompt", applied.generation_prompt },
             { "parser", applied.parser },
@@ -181,11 +180,14 @@ bool numaserve_templates_apply(const common_chat_templates * templates, const ch
     });
 }
 
-common_chat_parser_params * numaserve_parser_new(int32_t mapper, const char * parser, size_t length,
-                                                 text_sink sink) noexcept {
-    auto params    = std::make_unique<common_chat_parser_params>();
-    params->format = static_cast<common_chat_format>(mapper);
-    return caught(sink, [&] { params->parser.load(std::string(parser, length)); }) ? params.release() : nullptr;
+bool numaserve_parser_new(int32_t mapper, const char * parser, size_t length, common_chat_parser_params ** made,
+                          text_sink sink) noexcept {
+    return caught(sink, [&] {
+        auto params    = std::make_unique<common_chat_parser_params>();
+        params->format = static_cast<common_chat_format>(mapper);
+        params->parser.load(std::string(parser, length));
+        *made = params.release();
+    });
 }
 
 void numaserve_parser_free(common_chat_parser_params * params) noexcept {
@@ -195,7 +197,7 @@ void numaserve_parser_free(common_chat_parser_params * params) noexcept {
 bool numaserve_parser_parse(const common_chat_parser_params * params, const char * text, size_t length,
                             bool is_partial, text_sink sink) noexcept {
     return caught(sink, [&] {
-        sink(common_chat_parse(std::string(text, length), is_partial, *params).to_json_oaicompat().dump_safe());
+        give(sink, common_chat_parse(std::string(text, length), is_partial, *params).to_json_oaicompat().dump_safe());
     });
 }
 }

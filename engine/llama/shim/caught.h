@@ -1,24 +1,26 @@
 #pragma once
 
-#include <exception>
-#include <string>
+#include "shim.h"
 
-// Hands the result, or the error's message, to Rust.
-struct text_sink {
-    void (*write)(void * target, const char * text, size_t length);
-    void * target;
+#include <new>
+#include <string_view>
 
-    void operator()(const std::string & text) const { write(target, text.data(), text.size()); }
-};
+// Set when an allocation fails on this thread. llama.cpp catches most such failures, and leaves only their text.
+inline thread_local bool ran_out_of_memory = false;
+
+static inline void give(const text_sink & sink, std::string_view text) {
+    sink.write(sink.target, text.data(), text.size());
+}
 
 template <typename Work> static bool caught(const text_sink & sink, Work work) noexcept {
     try {
         work();
         return true;
     } catch (const std::exception & error) {
-        sink(error.what());
+        ran_out_of_memory |= dynamic_cast<const std::bad_alloc *>(&error) != nullptr;
+        give(sink, error.what());
     } catch (...) {
-        sink("unknown error");
+        give(sink, "unknown error");
     }
     return false;
 }

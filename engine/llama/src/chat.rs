@@ -1,51 +1,18 @@
 //! A model's chat template, and llama.cpp's parser of its replies. Both speak JSON, as the shim lays it out.
 
-use std::ffi::c_void;
-use std::ptr::NonNull;
 use std::time::Duration;
 
-use crate::log::TextSink;
-use crate::{LlamaError, Model, sys};
-
-unsafe extern "C" {
-    fn numaserve_templates_new(
-        model: *const sys::llama_model,
-        source: *const u8,
-        length: usize,
-        sink: TextSink,
-    ) -> *mut c_void;
-    fn numaserve_templates_free(templates: *mut c_void);
-    fn numaserve_templates_apply(
-        templates: *const c_void,
-        text: *const u8,
-        length: usize,
-        most_milliseconds: u32,
-        sink: TextSink,
-    ) -> bool;
-    safe fn numaserve_rendering_steps() -> u64;
-    fn numaserve_parser_new(mapper: i32, parser: *const u8, length: usize, sink: TextSink) -> *mut c_void;
-    fn numaserve_parser_free(parser: *mut c_void);
-    fn numaserve_parser_parse(
-        parser: *const c_void,
-        text: *const u8,
-        length: usize,
-        is_partial: bool,
-        sink: TextSink,
-    ) -> bool;
-}
-
-fn text_from(call: impl FnOnce(TextSink) -> bool) -> Result<String, LlamaError> {
-    let mut text = String::new();
-    if call(TextSink::new(&mut text)) { Ok(text) } else { Err(LlamaError(text)) }
-}
+use crate::error::caught;
+use crate::{LlamaError, Model, shim};
 
 /// Rises for as long as any template of this process is being rendered.
 pub fn steps_rendered() -> u64 {
-    numaserve_rendering_steps()
+    // SAFETY: it only reads an atomic counter.
+    unsafe { shim::numaserve_rendering_steps() }
 }
 
 pub struct ChatTemplate {
-    raw: NonNull<c_void>,
+    raw: *mut shim::common_chat_templates,
     source: String,
 }
 
@@ -57,15 +24,18 @@ unsafe impl Sync for ChatTemplate {}
 impl ChatTemplate {
     /// Without a `source`, the template in the model's file, or ChatML if it has none.
     pub fn of(model: &Model, source: Option<&str>) -> Result<Self, LlamaError> {
-        let (source, mut text) = (source.unwrap_or_default(), String::new());
+        let (source, mut raw) = (source.unwrap_or_default(), std::ptr::null_mut());
         // SAFETY: the model is live, `source` is valid for its length, and the templates copy from both.
-        let raw = unsafe {
-            numaserve_templates_new(model.as_ptr(), source.as_ptr(), source.len(), TextSink::new(&mut text))
-        };
-        match NonNull::new(raw) {
-            Some(raw) => Ok(Self { raw, source: text }),
-            None => Err(LlamaError(text)),
-        }
+        let source = caught(|sink| unsafe {
+            shim::numaserve_templates_new(
+                model.as_ptr(),
+                source.as_ptr().cast(),
+                source.len(),
+                &mut raw,
+                sink,
+            )
+        })?;
+        Ok(Self { raw, source })
     }
 
     pub fn source(&self) -> &str {
@@ -76,8 +46,8 @@ impl ChatTemplate {
     pub fn apply(&self, inputs: &str, limit: Duration) -> Result<String, LlamaError> {
         let limit = limit.as_millis().try_into().unwrap_or(u32::MAX);
         // SAFETY: the templates are live, and `inputs` is valid for its length.
-        text_from(|sink| unsafe {
-            numaserve_templates_apply(self.raw.as_ptr(), inputs.as_ptr(), inputs.len(), limit, sink)
+        caught(|sink| unsafe {
+            shim::numaserve_templates_apply(self.raw, inputs.as_ptr().cast(), inputs.len(), limit, sink)
         })
     }
 }
@@ -85,11 +55,11 @@ impl ChatTemplate {
 impl Drop for ChatTemplate {
     fn drop(&mut self) {
         // SAFETY: the shim made the templates, and they are not used again.
-        unsafe { numaserve_templates_free(self.raw.as_ptr()) }
+        unsafe { shim::numaserve_templates_free(self.raw) }
     }
 }
 
-pub struct ReplyParser(NonNull<c_void>);
+pub struct ReplyParser(*mut shim::common_chat_parser_params);
 
 // SAFETY: the parser owns its data and is tied to no thread.
 unsafe impl Send for ReplyParser {}
@@ -99,18 +69,19 @@ unsafe impl Sync for ReplyParser {}
 impl ReplyParser {
     /// `mapper` says how a parse tree becomes a message, and comes from [`ChatTemplate::apply`].
     pub fn new(mapper: i32, parser: &str) -> Result<Self, LlamaError> {
-        let mut error = String::new();
+        let mut raw = std::ptr::null_mut();
         // SAFETY: `parser` is valid for its length, and is copied.
-        let raw =
-            unsafe { numaserve_parser_new(mapper, parser.as_ptr(), parser.len(), TextSink::new(&mut error)) };
-        NonNull::new(raw).map(Self).ok_or(LlamaError(error))
+        caught(|sink| unsafe {
+            shim::numaserve_parser_new(mapper, parser.as_ptr().cast(), parser.len(), &mut raw, sink)
+        })?;
+        Ok(Self(raw))
     }
 
     /// Gives an OpenAI message. With `is_partial`, a text that goes wrong gives what came before that.
     pub fn parse(&self, text: &str, is_partial: bool) -> Result<String, LlamaError> {
         // SAFETY: the parser is live, and `text` is valid for its length.
-        text_from(|sink| unsafe {
-            numaserve_parser_parse(self.0.as_ptr(), text.as_ptr(), text.len(), is_partial, sink)
+        caught(|sink| unsafe {
+            shim::numaserve_parser_parse(self.0, text.as_ptr().cast(), text.len(), is_partial, sink)
         })
     }
 }
@@ -118,6 +89,6 @@ impl ReplyParser {
 impl Drop for ReplyParser {
     fn drop(&mut self) {
         // SAFETY: the shim made the parser, and it is not used again.
-        unsafe { numaserve_parser_free(self.0.as_ptr()) }
+        unsafe { shim::numaserve_parser_free(self.0) }
     }
 }

@@ -4,6 +4,7 @@
 
 mod chat;
 mod context;
+mod error;
 mod executor;
 mod graph;
 mod log;
@@ -12,31 +13,19 @@ mod operators;
 mod progress;
 mod quantize;
 mod settings;
-
-use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+mod shim;
 
 use llama_cpp_sys_2 as sys;
 
 pub use chat::{ChatTemplate, ReplyParser, steps_rendered};
-pub use context::{
-    Context, DecodeError, Encoder, Heads, MemoryUse, PartTimes, Projector, Purpose, StateShape,
-};
+pub use context::{Context, DecodeError, Encoder, Heads, PartTimes, Projector, Purpose, StateShape};
+pub use error::LlamaError;
 pub use graph::Work;
 pub use model::{Extent, Model, Token};
 pub use progress::steps_computed;
 pub use quantize::{Quantization, quantize, tensor_bytes};
 pub use settings::{BATCH_TOKENS, CacheType, ContextSettings};
-
-/// What llama.cpp said when it failed.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct LlamaError(String);
-
-fn c_path(path: &Path) -> Result<CString, LlamaError> {
-    CString::new(path.as_os_str().as_bytes()).map_err(|_| LlamaError("the path holds a NUL byte".into()))
-}
+pub use shim::memory_use as MemoryUse;
 
 /// Converts a count or index for llama.cpp. Every one is bounded by the context or a request's size.
 fn c_int(value: usize) -> i32 {

@@ -1,10 +1,10 @@
-//! Keeps llama.cpp quiet, and turns its error lines and exceptions into our errors.
+//! Keeps llama.cpp quiet, and turns its error lines into our errors.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_void};
-use std::marker::PhantomData;
 use std::sync::Once;
 
+use crate::error::watching_memory;
 use crate::{LlamaError, sys};
 
 thread_local! {
@@ -40,26 +40,5 @@ pub(crate) fn explained<T>(otherwise: &str, call: impl FnOnce() -> Option<T>) ->
         crate::executor::hooks::install();
     });
     FIRST_ERROR.set(None);
-    call().ok_or_else(|| LlamaError(FIRST_ERROR.take().unwrap_or_else(|| otherwise.to_owned())))
-}
-
-/// Takes a string from the shim: a result, or an exception's message.
-#[repr(C)]
-pub(crate) struct TextSink<'a> {
-    write: unsafe extern "C" fn(*mut c_void, *const c_char, usize),
-    target: *mut c_void,
-    borrow: PhantomData<&'a mut String>,
-}
-
-impl<'a> TextSink<'a> {
-    pub(crate) fn new(target: &'a mut String) -> Self {
-        unsafe extern "C" fn write(target: *mut c_void, text: *const c_char, length: usize) {
-            // SAFETY: the shim passes the sink's own target, and the data and size of a live `std::string`.
-            unsafe {
-                let text = std::slice::from_raw_parts(text.cast(), length);
-                *target.cast::<String>() = String::from_utf8_lossy(text).into_owned();
-            }
-        }
-        Self { write, target: std::ptr::from_mut(target).cast(), borrow: PhantomData }
-    }
+    watching_memory(|| call().ok_or_else(|| FIRST_ERROR.take().unwrap_or_else(|| otherwise.to_owned())))
 }

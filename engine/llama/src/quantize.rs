@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use crate::error::c_path;
 use crate::log::explained;
-use crate::{LlamaError, c_path, sys};
+use crate::{LlamaError, sys};
 
 /// A mix of tensor formats, by the name that GGUF files carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

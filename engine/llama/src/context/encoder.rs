@@ -4,21 +4,9 @@ use std::ffi::CString;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicBool;
 
-use super::{Context, DecodeError, MemoryUse, SEQUENCE};
-use crate::log::TextSink;
-use crate::{ContextSettings, LlamaError, Model, Token, sys};
-
-unsafe extern "C" {
-    fn numaserve_has_segments(model: *const sys::llama_model) -> bool;
-    fn numaserve_embed_pair(
-        model: *const sys::llama_model,
-        tokens: *const Token,
-        count: usize,
-        in_first: usize,
-        rows: *mut f32,
-        error: TextSink,
-    ) -> bool;
-}
+use super::{Context, DecodeError, SEQUENCE};
+use crate::error::caught;
+use crate::{ContextSettings, LlamaError, MemoryUse, Model, Token, shim, sys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
@@ -42,7 +30,7 @@ impl Model {
     /// Whether it tells the two texts of a pair apart by an embedding, as BERT does.
     pub fn has_segments(&self) -> bool {
         // SAFETY: the model is live.
-        unsafe { numaserve_has_segments(self.as_ptr()) }
+        unsafe { shim::numaserve_has_segments(self.as_ptr()) }
     }
 }
 
@@ -91,20 +79,13 @@ impl<'model> Encoder<'model> {
         assert!(model.has_weights() && tokens.iter().all(|&token| model.has_token(token)));
         // SAFETY: the model is live.
         let width = crate::count(unsafe { sys::llama_model_n_embd(model.as_ptr()) });
-        let (mut rows, mut thrown) = (vec![0.0; tokens.len() * width], String::new());
-        let sink = TextSink::new(&mut thrown);
+        let mut rows = vec![0.0; tokens.len() * width];
+        let (model, target) = (model.as_ptr(), rows.as_mut_ptr());
         // SAFETY: the model has both tables and these tokens, and there is a row for each.
-        let made = unsafe {
-            numaserve_embed_pair(
-                model.as_ptr(),
-                tokens.as_ptr(),
-                tokens.len(),
-                in_first,
-                rows.as_mut_ptr(),
-                sink,
-            )
-        };
-        if made { Ok(rows) } else { Err(LlamaError(thrown)) }
+        caught(|sink| unsafe {
+            shim::numaserve_embed_pair(model, tokens.as_ptr(), tokens.len(), in_first, target, sink)
+        })?;
+        Ok(rows)
     }
 
     pub fn memory_use(&self) -> Result<MemoryUse, LlamaError> {

@@ -2,20 +2,9 @@
 
 use std::sync::atomic::AtomicBool;
 
-use super::{Context, DecodeError, MemoryUse};
-use crate::log::TextSink;
-use crate::{ContextSettings, LlamaError, Model, Token, c_int, sys};
-
-unsafe extern "C" {
-    fn numaserve_set_hidden_states(
-        context: *mut sys::llama_context,
-        given: bool,
-        of_outputs_alone: bool,
-        error: TextSink,
-    ) -> bool;
-    fn numaserve_hidden_states(context: *mut sys::llama_context) -> *const f32;
-    fn numaserve_borrows_memory(context: *mut sys::llama_context) -> bool;
-}
+use super::{Context, DecodeError};
+use crate::error::caught;
+use crate::{ContextSettings, LlamaError, MemoryUse, Model, Token, c_int, shim, sys};
 
 /// Which of a batch's tokens leave a hidden state.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,21 +27,19 @@ impl Hidden {
 impl Context<'_> {
     /// Short of [`Hidden::All`], the last layer's feed-forward is skipped for tokens whose logits nobody reads.
     pub(super) fn set_hidden_states(&mut self, hidden: Hidden) -> Result<(), LlamaError> {
-        let (raw, mut thrown) = (self.raw.as_ptr(), String::new());
+        let raw = self.raw.as_ptr();
         let (given, of_outputs_alone) = (hidden != Hidden::None, hidden != Hidden::All);
         // SAFETY: the context is live.
-        let set = || unsafe {
-            numaserve_set_hidden_states(raw, given, of_outputs_alone, TextSink::new(&mut thrown))
-        };
+        let set = |sink| unsafe { shim::numaserve_set_hidden_states(raw, given, of_outputs_alone, sink) };
         self.hidden = (hidden, 0);
-        if self.executor.lend(&AtomicBool::new(false), set) { Ok(()) } else { Err(LlamaError(thrown)) }
+        self.executor.lend(&AtomicBool::new(false), || caught(set)).map(drop)
     }
 
     /// Once it has [`Heads`], a row for each token of the last batch.
     pub fn hidden_states(&self) -> &[f32] {
         let length = self.hidden.1 * self.model.output_width();
         // SAFETY: the context is live.
-        let start = unsafe { numaserve_hidden_states(self.raw.as_ptr()) };
+        let start = unsafe { shim::numaserve_hidden_states(self.raw.as_ptr()) };
         if length == 0 || start.is_null() {
             return &[];
         }
@@ -75,7 +62,7 @@ impl<'model> Heads<'model> {
         settings: &ContextSettings,
     ) -> Result<Self, LlamaError> {
         if model.output_width() != target.model.output_width() {
-            return Err(LlamaError("they were made for a model of another width".into()));
+            return Err(LlamaError::new("they were made for a model of another width"));
         }
         let (ctx_other, ctx_type) = (target.raw.as_ptr(), sys::LLAMA_CONTEXT_TYPE_MTP);
         let adjust = |params| sys::llama_context_params { ctx_other, ctx_type, ..params };
@@ -84,7 +71,7 @@ impl<'model> Heads<'model> {
         target.set_hidden_states(Hidden::All)?;
         context.set_hidden_states(Hidden::Outputs)?;
         // SAFETY: the context is live.
-        let borrow_memory = unsafe { numaserve_borrows_memory(context.raw.as_ptr()) };
+        let borrow_memory = unsafe { shim::numaserve_borrows_memory(context.raw.as_ptr()) };
         Ok(Self { context, borrow_memory })
     }
 

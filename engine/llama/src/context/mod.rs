@@ -12,38 +12,16 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
+use crate::error::caught;
 use crate::executor::Executor;
-use crate::log::{TextSink, explained};
-use crate::{ContextSettings, LlamaError, Model, Token, c_int, count, sys};
+use crate::log::explained;
+use crate::{ContextSettings, LlamaError, MemoryUse, Model, Token, c_int, count, shim, sys};
 pub use encoder::{Encoder, Purpose};
 pub use heads::Heads;
 pub use projector::Projector;
 use state::Layout;
 pub use state::StateShape;
 pub use timing::PartTimes;
-
-unsafe extern "C" {
-    fn numaserve_decode(
-        context: *mut sys::llama_context,
-        batch: sys::llama_batch,
-        status: &mut i32,
-        error: TextSink,
-    ) -> bool;
-    fn numaserve_memory_use(
-        context: *const sys::llama_context,
-        total: &mut MemoryUse,
-        error: TextSink,
-    ) -> bool;
-}
-
-/// The bytes of llama.cpp's buffers. It mirrors `llama_memory_breakdown_data`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct MemoryUse {
-    pub weights: u64,
-    pub state: u64,
-    pub compute: u64,
-}
 
 const SEQUENCE: sys::llama_seq_id = 0;
 
@@ -100,7 +78,7 @@ impl<'model> Context<'model> {
         adjust: impl FnOnce(sys::llama_context_params) -> sys::llama_context_params,
     ) -> Result<Self, LlamaError> {
         let size = |value: usize| {
-            u32::try_from(value).map_err(|_| LlamaError(format!("{value} tokens are too many")))
+            u32::try_from(value).map_err(|_| LlamaError::new(format!("{value} tokens are too many")))
         };
         let batch_tokens = settings.batch_tokens;
         let (n_ctx, n_batch) = (size(settings.tokens.max(batch_tokens))?, size(batch_tokens)?);
@@ -185,13 +163,11 @@ impl<'model> Context<'model> {
         let decode = || unsafe {
             let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
             let batch = adjust(sys::llama_batch { logits: wanted.as_mut_ptr(), ..batch });
-            let (mut status, mut thrown) = (0, String::new());
-            if !numaserve_decode(raw, batch, &mut status, TextSink::new(&mut thrown)) {
-                return Some(Err(LlamaError(thrown).into()));
-            }
-            match status {
-                0 => Some(Ok(())),
-                2 => Some(Err(DecodeError::Cancelled)),
+            let mut status = 0;
+            match (caught(|sink| shim::numaserve_decode(raw, batch, &mut status, sink)), status) {
+                (Err(error), _) => Some(Err(error.into())),
+                (_, 0) => Some(Ok(())),
+                (_, 2) => Some(Err(DecodeError::Cancelled)),
                 _ => None,
             }
         };
@@ -231,11 +207,10 @@ impl<'model> Context<'model> {
 
     /// What it takes, or would take if its model was only [outlined](crate::Extent::Outline).
     pub fn memory_use(&self) -> Result<MemoryUse, LlamaError> {
-        let (mut total, mut thrown) = (MemoryUse::default(), String::new());
+        let mut total = MemoryUse::default();
         // SAFETY: the context is live.
-        let known =
-            unsafe { numaserve_memory_use(self.raw.as_ptr(), &mut total, TextSink::new(&mut thrown)) };
-        if known { Ok(total) } else { Err(LlamaError(thrown)) }
+        caught(|sink| unsafe { shim::numaserve_memory_use(self.raw.as_ptr(), &mut total, sink) })?;
+        Ok(total)
     }
 
     fn memory(&self) -> sys::llama_memory_t {

@@ -1,40 +1,14 @@
 //! Images, through llama.cpp's `mtmd`. It is only ever given pixels, never a client's file.
 
-use std::ffi::c_char;
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Context, DecodeError};
-use crate::log::{TextSink, explained};
-use crate::{LlamaError, Model, c_path, sys};
-
-unsafe extern "C" {
-    fn numaserve_projector_new(
-        path: *const c_char,
-        model: *const sys::llama_model,
-        batch: usize,
-        scale_to_tokens: &mut usize,
-    ) -> *mut sys::mtmd_context;
-    fn numaserve_projector_bytes(path: *const c_char, batch: usize) -> u64;
-    fn numaserve_image_tokens(
-        projector: *const sys::mtmd_context,
-        width: u32,
-        height: u32,
-        batch: usize,
-        count: &mut usize,
-        error: TextSink,
-    ) -> bool;
-    fn numaserve_decode_image(
-        projector: *mut sys::mtmd_context,
-        context: *mut sys::llama_context,
-        width: u32,
-        height: u32,
-        pixels: *const u8,
-        error: TextSink,
-    ) -> bool;
-}
+use crate::error::{c_path, caught};
+use crate::log::explained;
+use crate::{LlamaError, Model, shim, sys};
 
 pub struct Projector {
     raw: NonNull<sys::mtmd_context>,
@@ -56,21 +30,21 @@ impl Projector {
         let mut scale_to_tokens = usize::MAX;
         // SAFETY: the path is terminated, and the projector keeps the model that it points at.
         let mut new = || unsafe {
-            numaserve_projector_new(path.as_ptr(), model.as_ptr(), batch_tokens, &mut scale_to_tokens)
+            shim::numaserve_projector_new(path.as_ptr(), model.as_ptr(), batch_tokens, &mut scale_to_tokens)
         };
         let load = || NonNull::new(new());
         let raw = explained("llama.cpp could not load it", load)?;
         let projector = Self { raw, model, batch_tokens, scale_to_tokens, encoding: Mutex::default() };
         // SAFETY: the projector is live.
         let sees = unsafe { sys::mtmd_support_vision(raw.as_ptr()) };
-        if sees { Ok(projector) } else { Err(LlamaError("it is not made for images".into())) }
+        if sees { Ok(projector) } else { Err(LlamaError::new("it is not made for images")) }
     }
 
     /// Of its weights and its buffers, from the header alone. An image that would need more is scaled down.
     pub fn bytes(path: &Path, batch_tokens: usize) -> Result<u64, LlamaError> {
         let path = c_path(path)?;
         // SAFETY: the path is terminated.
-        let bytes = || unsafe { numaserve_projector_bytes(path.as_ptr(), batch_tokens) };
+        let bytes = || unsafe { shim::numaserve_projector_bytes(path.as_ptr(), batch_tokens) };
         let size = || Some(bytes()).filter(|&bytes| bytes > 0);
         explained("llama.cpp cannot read it as a projector", size)
     }
@@ -85,13 +59,10 @@ impl Projector {
 
     /// How much of a context an image takes.
     pub fn tokens(&self, [width, height]: [u32; 2]) -> Result<usize, LlamaError> {
-        let (mut count, mut thrown) = (0, String::new());
-        let sink = TextSink::new(&mut thrown);
+        let (raw, batch, mut count) = (self.raw.as_ptr(), self.batch_tokens, 0);
         // SAFETY: the projector is live.
-        let known = unsafe {
-            numaserve_image_tokens(self.raw.as_ptr(), width, height, self.batch_tokens, &mut count, sink)
-        };
-        if known { Ok(count) } else { Err(LlamaError(thrown)) }
+        caught(|sink| unsafe { shim::numaserve_image_tokens(raw, width, height, batch, &mut count, sink) })?;
+        Ok(count)
     }
 }
 
@@ -114,23 +85,15 @@ impl Context<'_> {
         assert!(std::ptr::eq(&*projector.model, self.model) && self.batch_tokens >= projector.batch_tokens);
         assert_eq!(pixels.len(), 3 * width as usize * height as usize);
         let _alone = projector.encoding.lock().unwrap_or_else(PoisonError::into_inner);
-        let (raw, mut thrown) = (self.raw.as_ptr(), String::new());
+        let (projector, raw, pixels) = (projector.raw.as_ptr(), self.raw.as_ptr(), pixels.as_ptr());
         (self.executor.tokens, self.outputs, self.hidden.1) = (self.batch_tokens, 0, 0);
         // SAFETY: both are live and made for one model, and there are as many pixels as the sides say.
-        let decode = || unsafe {
-            numaserve_decode_image(
-                projector.raw.as_ptr(),
-                raw,
-                width,
-                height,
-                pixels.as_ptr(),
-                TextSink::new(&mut thrown),
-            )
-        };
-        match self.executor.lend(cancel, decode) {
-            true => Ok(()),
-            false if cancel.load(Ordering::Relaxed) => Err(DecodeError::Cancelled),
-            false => Err(LlamaError(thrown).into()),
+        let decode =
+            |sink| unsafe { shim::numaserve_decode_image(projector, raw, width, height, pixels, sink) };
+        match self.executor.lend(cancel, || caught(decode)) {
+            Ok(_) => Ok(()),
+            Err(_) if cancel.load(Ordering::Relaxed) => Err(DecodeError::Cancelled),
+            Err(error) => Err(error.into()),
         }
     }
 }

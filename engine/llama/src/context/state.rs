@@ -3,31 +3,14 @@
 //! A state has up to two parts. *Rows* are the keys and values of layers that keep one for every token: they
 //! never change, so prompts with one prefix can share them. A *checkpoint* is all the rest at one length.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
 use super::{Context, DecodeError, SEQUENCE};
-use crate::log::TextSink;
+use crate::error::caught;
 use crate::progress::count_step;
-use crate::{LlamaError, Token, c_int, count, sys};
-
-unsafe extern "C" {
-    fn numaserve_memory_class(memory: sys::llama_memory_t) -> *const c_char;
-    fn numaserve_list_state(
-        memory: sys::llama_memory_t,
-        flags: Flags,
-        found: unsafe extern "C" fn(*mut c_void, &sys::ggml_tensor, usize, usize),
-        target: *mut c_void,
-        error: TextSink,
-    ) -> bool;
-    fn numaserve_claim_cells(
-        context: *mut sys::llama_context,
-        batch: sys::llama_batch,
-        claimed: &mut bool,
-        error: TextSink,
-    ) -> bool;
-}
+use crate::{LlamaError, Token, c_int, count, shim, sys};
 
 /// The `LLAMA_STATE_SEQ_FLAGS_*` macros, which the bindings leave out.
 type Flags = sys::llama_state_seq_flags;
@@ -48,6 +31,9 @@ struct RowTensor {
     row_bytes: usize,
     rows: usize,
 }
+
+/// The bytes of each tensor that a saved state would hold.
+type Parts = Vec<(RowTensor, Range<usize>)>;
 
 pub(super) struct Layout {
     tensors: Vec<RowTensor>,
@@ -74,7 +60,7 @@ impl Context<'_> {
             return Ok(None);
         }
         // SAFETY: the memory is live, and a class's name is a static string.
-        let class = unsafe { CStr::from_ptr(numaserve_memory_class(self.memory())) }.to_string_lossy();
+        let class = unsafe { CStr::from_ptr(shim::numaserve_memory_class(self.memory())) }.to_string_lossy();
         // Other classes keep things that they derive from their rows.
         let checkpoint = match class.trim_start_matches(char::is_numeric) {
             "llama_kv_cache" if self.model.sliding_window().is_none() => None,
@@ -89,30 +75,25 @@ impl Context<'_> {
         Ok(tensors.filter(|tensors| !tensors.is_empty()).map(|tensors| Layout { tensors, checkpoint }))
     }
 
-    fn parts_of_state(&self, flags: Flags) -> Result<Vec<(RowTensor, Range<usize>)>, LlamaError> {
+    fn parts_of_state(&self, flags: Flags) -> Result<Parts, LlamaError> {
         unsafe extern "C" fn found(
             parts: *mut c_void,
-            tensor: &sys::ggml_tensor,
-            start: usize,
+            raw: *const sys::ggml_tensor,
+            at: usize,
             bytes: usize,
         ) {
-            let tensor =
-                RowTensor { data: tensor.data.cast(), row_bytes: tensor.nb[1], rows: count(tensor.ne[1]) };
-            // SAFETY: the shim passes back the pointer below, during the call that it was given to.
-            unsafe { (*parts.cast::<Vec<(RowTensor, Range<usize>)>>()).push((tensor, start..start + bytes)) }
+            // SAFETY: the shim passes a live tensor, and the pointer below during the call that it was given to.
+            let (raw, parts) = unsafe { (&*raw, &mut *parts.cast::<Parts>()) };
+            let tensor = RowTensor { data: raw.data.cast(), row_bytes: raw.nb[1], rows: count(raw.ne[1]) };
+            parts.push((tensor, at..at + bytes));
         }
-        let (mut parts, mut thrown) = (Vec::new(), String::new());
+        let mut parts = Parts::new();
+        let target = (&raw mut parts).cast();
         // SAFETY: the memory is live, and `found` takes its target for the type that `parts` has.
-        let listed = unsafe {
-            numaserve_list_state(
-                self.memory(),
-                flags,
-                found,
-                (&raw mut parts).cast(),
-                TextSink::new(&mut thrown),
-            )
-        };
-        if listed { Ok(parts) } else { Err(LlamaError(thrown)) }
+        caught(|sink| unsafe {
+            shim::numaserve_list_state(self.memory(), flags, Some(found), target, sink)
+        })?;
+        Ok(parts)
     }
 
     pub fn state_shape(&self) -> StateShape {
@@ -188,12 +169,12 @@ impl Context<'_> {
     }
 
     fn claim_cells(&mut self, tokens: &[Token]) -> bool {
-        let (mut tokens, mut claimed, mut thrown) = (tokens.to_vec(), false, String::new());
+        let (mut tokens, mut claimed) = (tokens.to_vec(), false);
         // SAFETY: the context is live and has a memory, since it has rows; `tokens` outlives the call.
-        unsafe {
+        let claim = |sink| unsafe {
             let batch = sys::llama_batch_get_one(tokens.as_mut_ptr(), c_int(tokens.len()));
-            numaserve_claim_cells(self.raw.as_ptr(), batch, &mut claimed, TextSink::new(&mut thrown))
-                && claimed
-        }
+            shim::numaserve_claim_cells(self.raw.as_ptr(), batch, &mut claimed, sink)
+        };
+        caught(claim).is_ok() && claimed
     }
 }

@@ -29,17 +29,7 @@ use self::timing::StepTime;
 use crate::graph::{Arena, Graph, Work, all_nodes};
 use crate::operators::{Workspace, fusions};
 use crate::progress::count_step;
-use crate::{ContextSettings, LlamaError, c_int, sys};
-
-unsafe extern "C" {
-    fn numaserve_graph_id(graph: *const sys::ggml_cgraph) -> u64;
-    fn numaserve_compute_nodes(
-        backend: sys::ggml_backend_t,
-        graph: *const sys::ggml_cgraph,
-        nodes: *const *mut sys::ggml_tensor,
-        count: i32,
-    ) -> sys::ggml_status;
-}
+use crate::{ContextSettings, LlamaError, c_int, shim, sys};
 
 thread_local! {
     /// llama.cpp computes on its caller's thread, so this reaches every graph of a call.
@@ -175,7 +165,7 @@ impl Executor {
         graph: *mut sys::ggml_cgraph,
     ) -> sys::ggml_status {
         // SAFETY: the graph is live, and `lend` borrows the flag for longer than it runs.
-        let (id, cancel) = unsafe { (numaserve_graph_id(graph), &*self.cancel) };
+        let (id, cancel) = unsafe { (shim::numaserve_graph_id(graph), &*self.cancel) };
         // SAFETY: a graph's tensors stay put while it keeps its id, and a plan is used only until then.
         let nodes = || unsafe { all_nodes(graph) };
         let pool = self.threads.pool(self.tokens);
@@ -184,7 +174,7 @@ impl Executor {
             sys::ggml_backend_cpu_set_threadpool(backend, pool.as_ptr());
             sys::ggml_backend_cpu_set_n_threads(backend, c_int(pool.threads));
             sys::ggml_backend_cpu_set_abort_callback(backend, Some(is_cancelled), cancel.as_ptr().cast());
-            numaserve_compute_nodes(backend, graph, nodes.as_ptr(), c_int(nodes.len()))
+            shim::numaserve_compute_nodes(backend, graph, nodes.as_ptr().cast_mut(), c_int(nodes.len()))
         };
         let timing = self.recording.as_ref().map(|(timing, _)| *timing);
         if let Some((Timing::Operators, recording)) = &mut self.recording {
@@ -237,11 +227,9 @@ unsafe extern "C" fn is_cancelled(flag: *mut c_void) -> bool {
     unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed)
 }
 
-/// Keeps a tensor's memory from reuse until a node has been computed.
-type KeepUntil = unsafe extern "C" fn(*mut c_void, *mut sys::ggml_tensor, *mut sys::ggml_tensor);
-
 /// Runs before a graph's memory is allocated.
-unsafe extern "C" fn optimize(graph: *mut sys::ggml_cgraph, keep_until: KeepUntil, data: *mut c_void) {
+unsafe extern "C" fn optimize(graph: *mut sys::ggml_cgraph, keep_until: shim::keep_until, data: *mut c_void) {
+    let keep_until = keep_until.expect("the scheduler can keep tensors");
     // SAFETY: `lend` gave up its `&mut` for the length of the call that this is part of. ggml passes a live
     // graph, and a function that takes its own data and that graph's tensors.
     unsafe {

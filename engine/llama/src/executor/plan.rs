@@ -1,7 +1,6 @@
 //! The private list of nodes that runs in place of a graph's own.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::c_void;
 use std::ops::Range;
 
 use numaserve_kernels::Streaming;
@@ -11,11 +10,7 @@ use super::timing::StepTime;
 use crate::graph::schedule::{self, Mode};
 use crate::graph::{Arena, Matrices, PlanTensors, Tensor};
 use crate::operators::{self, Action, Operator, Stock, Task, Workspace};
-use crate::sys;
-
-unsafe extern "C" {
-    fn numaserve_make_custom(node: *mut sys::ggml_tensor, run: sys::ggml_custom_op_t, data: *mut c_void);
-}
+use crate::{shim, sys};
 
 /// Weights in their file's layout, for the rare operator of llama.cpp's that reads one that we repacked.
 #[derive(Default)]
@@ -125,7 +120,7 @@ impl Plan {
             stretch.run.set(std::ptr::from_ref(run).cast());
             let data = std::ptr::from_ref(stretch).cast_mut().cast();
             // SAFETY: the node is ours, and it is used only within this call, while the stretch and `run` live.
-            unsafe { numaserve_make_custom(dress, Some(Stretch::compute), data) };
+            unsafe { shim::numaserve_make_custom(dress, Some(Stretch::compute), data) };
             nodes.extend(alone.iter().map(|node| node.as_ptr()).chain([std::ptr::from_mut(dress)]));
         }
         compute(&nodes)

@@ -5,11 +5,7 @@ use std::ptr::NonNull;
 
 use super::balance::Balance;
 use super::barrier::Barrier;
-use crate::{LlamaError, c_int, sys};
-
-unsafe extern "C" {
-    fn numaserve_barriers_passed(pool: *const sys::ggml_threadpool) -> u32;
-}
+use crate::{LlamaError, c_int, shim, sys};
 
 /// Between graphs, threads spin for this many times 131,072 pauses: a few milliseconds, which is long enough
 /// for the next token to be sampled.
@@ -32,14 +28,15 @@ impl Pool {
         (params.strict_cpu, params.paused, params.poll) = (are_pinned, true, POLLING);
         let limit = params.cpumask.len();
         for &cpu in cpus.iter().filter(|_| are_pinned) {
-            let too_high =
-                || LlamaError(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"));
+            let too_high = || {
+                LlamaError::new(format!("llama.cpp cannot pin a thread to CPU {cpu}: its limit is {limit}"))
+            };
             *params.cpumask.get_mut(cpu).ok_or_else(too_high)? = true;
         }
         // SAFETY: the pool copies its parameters.
         let raw = unsafe { sys::ggml_threadpool_new(&mut params) };
         let raw =
-            NonNull::new(raw).ok_or_else(|| LlamaError("llama.cpp could not start its threads".into()))?;
+            NonNull::new(raw).ok_or_else(|| LlamaError::new("llama.cpp could not start its threads"))?;
         let threads = cpus.len();
         Ok(Self { raw, threads, barrier: Barrier::default(), balance: Balance::even(threads).into() })
     }
@@ -47,7 +44,7 @@ impl Pool {
     /// Ours and ggml's.
     pub(super) fn barriers(&self) -> u32 {
         // SAFETY: the pool is live.
-        unsafe { numaserve_barriers_passed(self.as_ptr()) }.wrapping_add(self.barrier.meetings())
+        unsafe { shim::numaserve_barriers_passed(self.as_ptr()) }.wrapping_add(self.barrier.meetings())
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::ggml_threadpool {

@@ -7,11 +7,7 @@ use std::ptr::NonNull;
 
 use numaserve_kernels::{Element, FLOAT_GROUP, Heads, Rows};
 
-use crate::{count, sys};
-
-unsafe extern "C" {
-    fn numaserve_is_packed(tensor: *const sys::ggml_tensor) -> bool;
-}
+use crate::{count, shim, sys};
 
 /// Our own flag, on a plan's tensor of which each thread has a copy. Its `data` is the first thread's.
 pub(crate) const PER_THREAD: i32 = 1 << 30;
@@ -178,7 +174,7 @@ impl Tensor {
     /// Whether this is, or views, a weight in our layout.
     pub(crate) fn is_packed(self) -> bool {
         // SAFETY: the root is live.
-        unsafe { numaserve_is_packed(self.root().as_ptr()) }
+        unsafe { shim::numaserve_is_packed(self.root().as_ptr()) }
     }
 
     /// False for views, empty results and branches that this batch does not take.

@@ -110,7 +110,7 @@ pub(crate) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> 
 
 pub(crate) unsafe extern "C" fn pack(
     tensor: *const sys::ggml_tensor,
-    data: *const u8,
+    data: *const c_void,
     offset: usize,
     size: usize,
 ) {
@@ -120,7 +120,7 @@ pub(crate) unsafe extern "C" fn pack(
     // SAFETY: ggml vouches for `size` bytes of data. The tensor has its packed size, and no reader yet.
     let (plain, packed) = unsafe {
         let packed = std::slice::from_raw_parts_mut(matrices.tensor.data(), matrices.packed_bytes());
-        (std::slice::from_raw_parts(data, size), packed)
+        (std::slice::from_raw_parts(data.cast::<u8>(), size), packed)
     };
     let shape = matrices.shape;
     for (plain, packed) in plain.chunks(size / matrices.count).zip(packed.chunks_mut(shape.packed_bytes())) {
@@ -130,12 +130,13 @@ pub(crate) unsafe extern "C" fn pack(
 
 pub(crate) unsafe extern "C" fn unpack(
     tensor: *const sys::ggml_tensor,
-    data: *mut u8,
+    data: *mut c_void,
     offset: usize,
     size: usize,
 ) {
     // SAFETY: ggml passes a live tensor of our buffer, and room for `size` bytes.
-    let (matrices, plain) = unsafe { (claimed(tensor), std::slice::from_raw_parts_mut(data, size)) };
+    let (matrices, plain) =
+        unsafe { (claimed(tensor), std::slice::from_raw_parts_mut(data.cast::<u8>(), size)) };
     let row = matrices.shape.row_bytes();
     assert!(offset.is_multiple_of(row) && size.is_multiple_of(row), "weights are read in whole rows");
     matrices.unpack_rows(offset / row, plain);

@@ -13,23 +13,10 @@ use nix::libc;
 use numaserve_kernels::Kernels;
 
 use self::wordpiece::WordPiece;
+use crate::error::{c_path, caught};
 use crate::graph::weights::{claiming, largest_claimed};
-use crate::log::{TextSink, explained};
-use crate::{LlamaError, c_int, c_path, count, sys};
-
-unsafe extern "C" {
-    fn numaserve_widen_graphs(model: *mut sys::llama_model);
-    fn numaserve_tokenize(
-        vocabulary: *const sys::llama_vocab,
-        text: *const u8,
-        length: i32,
-        tokens: *mut Token,
-        count: &mut i32,
-        add_start: bool,
-        parse_control: bool,
-        error: TextSink,
-    ) -> bool;
-}
+use crate::log::explained;
+use crate::{LlamaError, c_int, count, shim, sys};
 
 pub type Token = sys::llama_token;
 
@@ -48,7 +35,7 @@ pub struct Model {
     kernels: Option<Kernels>,
     extent: Extent,
     /// Made when first needed.
-    wordpiece: OnceLock<Result<WordPiece, String>>,
+    wordpiece: OnceLock<Result<WordPiece, LlamaError>>,
 }
 
 // SAFETY: llama.cpp does not change a model after loading it, and documents tokenizing as thread-safe.
@@ -110,7 +97,7 @@ impl Model {
         let raw = claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load))?;
         // SAFETY: the model is live and not yet shared, and owns the vocabulary for as long as it lives.
         let vocabulary = unsafe {
-            numaserve_widen_graphs(raw.as_ptr());
+            shim::numaserve_widen_graphs(raw.as_ptr());
             sys::llama_model_get_vocab(raw.as_ptr())
         };
         Ok(Self { raw, kernels, extent, vocabulary, wordpiece: OnceLock::new() })
@@ -231,10 +218,9 @@ impl Model {
         if unsafe { sys::llama_vocab_type(self.vocabulary) } != sys::LLAMA_VOCAB_TYPE_WPM {
             return self.tokenize_in_llama_cpp(text, add_start, parse_control);
         }
-        let wordpiece = self.wordpiece.get_or_init(|| WordPiece::of(self).map_err(|error| error.to_string()));
-        let tokens =
-            wordpiece.as_ref().map_err(|error| LlamaError(error.clone()))?.tokenize(text, parse_control);
-        let tokens = tokens.map_err(|error| LlamaError(error.to_string()))?;
+        let wordpiece = self.wordpiece.get_or_init(|| WordPiece::of(self).map_err(LlamaError::new));
+        let wordpiece = wordpiece.as_ref().map_err(LlamaError::clone)?;
+        let tokens = wordpiece.tokenize(text, parse_control).map_err(LlamaError::new)?;
         let edges = self.tokenize_in_llama_cpp("", add_start, false)?;
         let (start, end) = edges.split_at(edges.len() / 2);
         Ok([start, &tokens, end].concat())
@@ -246,15 +232,15 @@ impl Model {
         add_start: bool,
         parse_control: bool,
     ) -> Result<Vec<Token>, LlamaError> {
-        let mut error = None;
+        let (vocabulary, start, bytes) = (self.vocabulary, text.as_ptr().cast(), c_int(text.len()));
+        let mut outcome = Ok(String::new());
         let tokens = filled(text.len() / 2 + 8, |tokens: &mut [Token]| {
-            let (mut length, mut message) = (c_int(tokens.len()), String::new());
-            let (bytes, tokens, sink) = (c_int(text.len()), tokens.as_mut_ptr(), TextSink::new(&mut message));
+            let (mut length, tokens) = (c_int(tokens.len()), tokens.as_mut_ptr());
             // SAFETY: `text` and the buffer are valid for the lengths passed with them.
-            if !unsafe {
-                numaserve_tokenize(
-                    self.vocabulary,
-                    text.as_ptr(),
+            outcome = caught(|sink| unsafe {
+                shim::numaserve_tokenize(
+                    vocabulary,
+                    start,
                     bytes,
                     tokens,
                     &mut length,
@@ -262,12 +248,10 @@ impl Model {
                     parse_control,
                     sink,
                 )
-            } {
-                error = Some(LlamaError(message));
-            }
+            });
             length
         });
-        error.map_or(Ok(tokens), Err)
+        outcome.map(|_| tokens)
     }
 
     /// As the GGUF spells it.

@@ -1,24 +1,10 @@
 //! llama.cpp's own operators that need no barrier, called from within our steps.
 
-use std::ffi::c_void;
-
 use super::{Operator, Thread};
 use crate::graph::Tensor;
-use crate::{c_int, sys};
+use crate::{c_int, shim, sys};
 
 const MOST_SOURCES: usize = 3;
-
-unsafe extern "C" {
-    fn numaserve_needs_no_barrier(node: *const sys::ggml_tensor) -> bool;
-    fn numaserve_work_bytes(node: *mut sys::ggml_tensor, threads: i32) -> usize;
-    fn numaserve_compute_share(
-        node: *mut sys::ggml_tensor,
-        thread: i32,
-        threads: i32,
-        work: *mut c_void,
-        work_bytes: usize,
-    );
-}
 
 pub(crate) struct Stock(pub Tensor);
 
@@ -26,7 +12,7 @@ pub(super) fn fits(node: Tensor) -> bool {
     // From any other type, ggml asks for a work buffer that is large enough for its first thread alone.
     let has_room = node.op() != sys::GGML_OP_SET_ROWS || node.source(0).kind() == sys::GGML_TYPE_F32;
     // SAFETY: the node is live.
-    let needs_no_barrier = unsafe { numaserve_needs_no_barrier(node.as_ptr()) };
+    let needs_no_barrier = unsafe { shim::numaserve_needs_no_barrier(node.as_ptr()) };
     needs_no_barrier && has_room && node.raw().src[MOST_SOURCES..].iter().all(|source| source.is_null())
 }
 
@@ -48,9 +34,9 @@ impl Operator for Stock {
         let (thread, threads) = (c_int(team.index), c_int(team.count));
         // SAFETY: the node `fits`, so it needs no pool. The work buffer is as large as ggml asks, and is ours alone.
         unsafe {
-            let bytes = numaserve_work_bytes(&mut node, threads);
+            let bytes = shim::numaserve_work_bytes(&mut node, threads);
             private.stock_work.reserve(bytes.div_ceil(size_of::<u64>()));
-            numaserve_compute_share(
+            shim::numaserve_compute_share(
                 &mut node,
                 thread,
                 threads,
