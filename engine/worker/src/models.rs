@@ -38,16 +38,15 @@ impl<'spec> Models<'spec> {
         }
         let open_draft = |path| Model::open(path, kernels, extent, wants_heads, &mut |_| {});
         let draft = spec.draft_model.as_deref().map(open_draft).transpose();
-        let draft = draft.map_err(|error| StartError::Draft(format!("its `draft_model` failed: {error}")))?;
+        let draft = draft.map_err(|error| StartError::DraftFailed("its `draft_model` failed", error))?;
         if wants_heads && !draft.as_ref().unwrap_or(&main).has_prediction_heads() {
             return Err(StartError::Draft(
-                "it has no prediction heads; use a GGUF that keeps them, or give their file as `draft_model`"
-                    .into(),
+                "it has no prediction heads; use a GGUF that keeps them, or give their file as `draft_model`",
             ));
         }
         if draft.as_ref().is_some_and(|draft| !has_same_tokens(&main, draft)) {
             return Err(StartError::Draft(
-                "its `draft_model` has other tokens; choose a smaller model of the same family".into(),
+                "its `draft_model` has other tokens; choose a smaller model of the same family",
             ));
         }
         Ok(Self { spec, main: main.into(), draft })
@@ -91,8 +90,7 @@ impl<'spec> Models<'spec> {
                 Some(Drafting::SmallModel(guesser, context.beside(guesser, &one_output).map_err(failed)?))
             }
             Some(Speculation::Mtp) => {
-                let unusable =
-                    |error| StartError::Draft(format!("its prediction heads cannot be used: {error}"));
+                let unusable = |error| StartError::DraftFailed("its prediction heads cannot be used", error);
                 Some(Drafting::Heads(Heads::new(&mut context, guesser, &one_output).map_err(unusable)?))
             }
         };

@@ -23,11 +23,28 @@ pub enum StartError {
     #[error("it gives embeddings or ranks, {0}")]
     Encoder(&'static str),
     #[error("speculation cannot start, because {0}")]
-    Draft(String),
+    Draft(&'static str),
+    #[error("speculation cannot start, because {0}: {1}")]
+    DraftFailed(&'static str, LlamaError),
     #[error("{0}")]
     Runtime(String),
     #[error("cannot set up the prompt cache: {0}")]
     Cache(std::io::Error),
+}
+
+impl StartError {
+    /// Whether another try would fail in the same way.
+    pub(crate) fn is_permanent(&self) -> bool {
+        match self {
+            Self::Socket(_) | Self::Cache(_) => false,
+            Self::Load(error)
+            | Self::Context(_, error)
+            | Self::FirstToken(DecodeError::Failed(error))
+            | Self::Projector(error)
+            | Self::DraftFailed(_, error) => !error.is_out_of_memory(),
+            _ => true,
+        }
+    }
 }
 
 pub(crate) fn context_settings(tokens: usize, threads: &Threads) -> ContextSettings {

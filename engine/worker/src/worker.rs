@@ -30,11 +30,7 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
     let served =
         spec.engine.runtime.as_ref().map_or_else(|| serve(spec), |runtime| external::serve(spec, runtime));
     if let Err(error) = served {
-        let reason = error.to_string();
-        // llama.cpp's errors are only text.
-        let permanent =
-            !matches!(error, StartError::Socket(_) | StartError::Cache(_)) && !reason.contains("alloc");
-        report(&Err(StartFailure { reason, permanent }));
+        report(&Err(StartFailure { reason: error.to_string(), permanent: error.is_permanent() }));
     }
     ExitCode::FAILURE
 }
