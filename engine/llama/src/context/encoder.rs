@@ -1,6 +1,5 @@
 //! Models that give one vector for a whole text: embeddings, and a reranker's score.
 
-use std::ffi::CString;
 use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicBool;
 
@@ -18,9 +17,7 @@ pub enum Purpose {
 impl Model {
     /// By the pooling that its file names.
     pub fn purpose(&self) -> Purpose {
-        let architecture: String = self.metadata(c"general.architecture").unwrap_or_default();
-        let key = CString::new(format!("{architecture}.pooling_type")).unwrap_or_default();
-        match self.metadata(&key) {
+        match self.architecture_metadata("pooling_type") {
             None | Some(sys::LLAMA_POOLING_TYPE_NONE) => Purpose::Generate,
             Some(sys::LLAMA_POOLING_TYPE_RANK) => Purpose::Rerank,
             Some(_) => Purpose::Embed,

@@ -4,7 +4,7 @@
 
 mod wordpiece;
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -149,9 +149,13 @@ impl Model {
     }
 
     pub fn has_experts(&self) -> bool {
+        self.architecture_metadata::<usize>("expert_count").is_some_and(|experts| experts > 1)
+    }
+
+    /// The [metadata](Self::metadata) that is filed under the model's architecture, such as `llama.expert_count`.
+    pub fn architecture_metadata<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
         let architecture: String = self.metadata(c"general.architecture").unwrap_or_default();
-        let key = std::ffi::CString::new(format!("{architecture}.expert_count")).unwrap_or_default();
-        self.metadata::<usize>(&key).is_some_and(|experts| experts > 1)
+        self.metadata(&CString::new(format!("{architecture}.{key}")).ok()?)
     }
 
     /// A number or a short word from the GGUF's metadata.

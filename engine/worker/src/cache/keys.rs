@@ -1,7 +1,6 @@
 //! The names of saved states. Each is a hash of the model, the scope and every token before it, so no prompt
 //! can name what another model computed or another scope sent.
 
-use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -61,11 +60,9 @@ impl Identity {
     }
 
     pub(crate) fn with_settings(self, model: &Model, context: usize, cache: KvCache) -> Self {
-        let architecture: String = model.metadata(c"general.architecture").unwrap_or_default();
-        let name = CString::new(format!("{architecture}.rope.scaling.original_context_length"));
+        let first_context = model.architecture_metadata("rope.scaling.original_context_length");
         // Some models rotate their keys differently in a context longer than their first one.
-        let is_stretched =
-            name.ok().and_then(|name| model.metadata(&name)).is_some_and(|first| context > first);
+        let is_stretched = first_context.is_some_and(|first| context > first);
         let kernels = model.kernels().map_or("off", |kernels| kernels.name());
         // Prompts on disk are named by this, and those of an f16 cache by the first two alone.
         let cache = if cache == KvCache::F16 { "" } else { cache.name() };
