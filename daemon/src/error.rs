@@ -6,14 +6,11 @@ use std::process::ExitCode;
 
 use numaserve_bench::BenchError;
 use numaserve_models::ModelError;
+use serde::{Deserialize, Serialize};
 
 use crate::config::ConfigError;
-use crate::host::{BindError, TopologyError};
+use crate::host::{BAD_INPUT, BindError, TopologyError};
 use crate::plan::PlanError;
-use crate::serve::control::NotReloaded;
-
-/// `EX_CONFIG`: starting again with the same input would fail again, so a service manager need not.
-pub const BAD_INPUT: u8 = 78;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -45,6 +42,14 @@ pub enum Error {
     NotReloaded(#[from] NotReloaded),
     #[error("cannot {0}: {1}")]
     Host(&'static str, std::io::Error),
+}
+
+/// A failed reload, as the control socket reports it.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{reason}")]
+pub struct NotReloaded {
+    pub reason: String,
+    pub is_bad_input: bool,
 }
 
 impl Error {

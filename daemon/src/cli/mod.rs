@@ -1,22 +1,30 @@
-//! The command line.
+//! The command line: a file for each command, which prints its result. It may use every other folder.
 
-pub mod bench;
-pub mod doctor;
-pub mod logging;
-pub mod manual;
-pub mod status;
+mod bench;
+mod doctor;
+mod logging;
+mod manual;
+mod plan;
+mod pull;
+mod reload;
+mod serve;
+mod status;
 
-use std::num::NonZeroUsize;
+use std::io::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
 use numaserve_protocol::WorkerSpec;
 use numaserve_protocol::measure::Measurement;
 
-use crate::cli::bench::{BenchArguments, TuneArguments};
-use crate::config::{Kernels, LogFormat, Unbind};
-
-pub const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
+use crate::config::{DaemonArguments, LogFormat, MODEL_HELP, ServeArguments};
+use crate::error::Error;
+use bench::{BenchArguments, TuneArguments};
+use doctor::DoctorArguments;
+use plan::PlanArguments;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -61,86 +69,38 @@ pub enum Command {
     },
 }
 
-#[derive(Args, Clone, Default)]
-pub struct Sources {
-    #[arg(env = "NUMASERVE_MODEL", help = MODEL_HELP)]
-    pub model: Option<String>,
-    /// A TOML file of settings; flags and variables override it
-    #[arg(long, env = "NUMASERVE_CONFIG", value_name = "FILE")]
-    pub config: Option<PathBuf>,
+impl Command {
+    pub fn run(self) -> Result<ExitCode, Error> {
+        match self {
+            Self::Serve(arguments) => serve::serve(arguments)?,
+            Self::Plan(arguments) => print(&plan::plan(arguments)?)?,
+            Self::Status(arguments) => print(&status::status(&arguments)?)?,
+            Self::Reload(arguments) => print(&reload::reload(&arguments)?)?,
+            Self::Doctor(arguments) => print(&doctor::doctor(arguments)?)?,
+            Self::Pull { model } => print(&pull::pull(&model)?)?,
+            Self::Bench(arguments) => {
+                print(&logging::start(LogFormat::Text).and_then(|()| bench::bench(arguments))?)?
+            }
+            Self::Tune(arguments) => {
+                print(&logging::start(LogFormat::Text).and_then(|()| bench::tune(arguments))?)?
+            }
+            Self::Manual { folder } => {
+                manual::write(&folder).map_err(|error| Error::Host("write the manual", error))?
+            }
+            Self::Measure { measurement } => return Ok(numaserve_worker::run_measurement(&measurement)),
+            Self::Worker { spec } => {
+                // Started as /proc/self/exe, it would be "exe" in `top`.
+                let _ = prctl::set_name(c"numaserve-work");
+                // The launcher asked for this too, but running a binary that has file capabilities clears it.
+                let _ = prctl::set_pdeathsig(Signal::SIGKILL);
+                return Ok(numaserve_worker::run_worker(&spec));
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
 }
 
-/// Each holds for every model.
-#[derive(Args, Clone, Default)]
-pub struct ModelFlags {
-    /// How many replicas to run; more than the NUMA nodes divides their cores [default: one for each node]
-    #[arg(long, env = "NUMASERVE_REPLICAS", value_name = "N")]
-    pub replicas: Option<NonZeroUsize>,
-    /// The most tokens of prompt and answer together [default: chosen by the memory that there is]
-    #[arg(long, env = "NUMASERVE_CONTEXT", value_name = "N")]
-    pub context: Option<NonZeroUsize>,
-    /// Each replica's memory for the states of past prompts [default: chosen by the memory that there is]
-    #[arg(long, env = "NUMASERVE_PROMPT_CACHE_MIB", value_name = "N")]
-    pub prompt_cache_mib: Option<u32>,
-    /// Whose arithmetic to use [default: auto]
-    #[arg(long, env = "NUMASERVE_KERNELS", ignore_case = true)]
-    pub kernels: Option<Kernels>,
-    /// A llama-server binary to run in place of the built-in engine
-    #[arg(long, env = "NUMASERVE_RUNTIME", value_name = "PATH")]
-    pub runtime: Option<PathBuf>,
-}
-
-#[derive(Args, Clone, Default)]
-pub struct ServeArguments {
-    #[command(flatten)]
-    pub sources: Sources,
-    /// The host and port to listen on [default: 127.0.0.1:8080]
-    #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
-    pub listen: Option<String>,
-    /// How many requests may wait for a model's replicas; the rest get 429 [default: 64]
-    #[arg(long, env = "NUMASERVE_QUEUE", value_name = "N")]
-    pub queue: Option<usize>,
-    /// How to write the log [default: text]
-    #[arg(long, env = "NUMASERVE_LOG_FORMAT", value_name = "FORMAT", ignore_case = true)]
-    pub log_format: Option<LogFormat>,
-    #[arg(long, hide = true)]
-    pub unbind: Option<Unbind>,
-    #[command(flatten)]
-    pub flags: ModelFlags,
-}
-
-#[derive(Args)]
-pub struct PlanArguments {
-    #[command(flatten)]
-    pub sources: Sources,
-    #[command(flatten)]
-    pub flags: ModelFlags,
-    /// Plan for the machine that this file of hwloc's describes (`lstopo FILE.xml` writes one)
-    #[arg(long, value_name = "FILE.xml")]
-    pub topology: Option<PathBuf>,
-    /// Print the plan as JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct DaemonArguments {
-    /// The daemon's config file, for its address
-    #[arg(long, env = "NUMASERVE_CONFIG", value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// The host and port that the daemon listens on [default: 127.0.0.1:8080]
-    #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
-    pub listen: Option<String>,
-    /// Print the answer as JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct DoctorArguments {
-    #[command(flatten)]
-    pub sources: Sources,
-    /// Print the findings as JSON
-    #[arg(long)]
-    pub json: bool,
+fn print(report: &str) -> Result<(), Error> {
+    writeln!(std::io::stdout(), "{}", report.trim_end())
+        .map_err(|error| Error::Host("print the report", error))
 }

@@ -5,8 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 use ureq::Agent;
 
-use crate::cli::DaemonArguments;
-use crate::config::Config;
+use crate::config::{Config, DaemonArguments};
 use crate::display::{counted, percent, ranges, size, table};
 use crate::error::Error;
 use crate::serve::control;

@@ -7,8 +7,7 @@ use numaserve_protocol::{EngineSpec, KernelChoice, KvCache, Runtime, Speculation
 
 use super::file::ModelTable;
 use super::names::{KvCacheName, SpeculationName};
-use super::{ConfigError, Kernels};
-use crate::cli::ModelFlags;
+use super::{ConfigError, Kernels, ModelFlags};
 
 /// A batch must hold a draft, and the tokens that are computed again with it.
 const BATCH_TOKENS: RangeInclusive<usize> = 64..=8192;

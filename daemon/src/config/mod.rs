@@ -4,6 +4,7 @@ mod chat;
 mod credentials;
 mod engine;
 mod file;
+mod flags;
 mod indexes;
 mod keys;
 mod model;
@@ -18,10 +19,10 @@ use numaserve_models::ModelError;
 use numaserve_protocol::DiskSpec;
 use numaserve_router::{Key, Keys, Limits, Settings, Tls, TlsError};
 
-use crate::cli::{DaemonArguments, ServeArguments};
 pub use credentials::{Credentials, SECRETS_FOLDER};
 pub use engine::EngineConfig;
 use file::ConfigFile;
+pub use flags::{DaemonArguments, MODEL_HELP, ModelFlags, ServeArguments, Sources};
 pub use keys::secrets_in;
 pub use model::{ModelConfig, Overrides};
 pub use names::{Kernels, KvCacheName, LogFormat, Placement, Unbind};
@@ -160,6 +161,15 @@ impl Config {
             models,
             unnamed,
         })
+    }
+
+    /// For a command that serves nothing, and so may not be able to read the secrets.
+    pub fn without_secrets(sources: Sources, flags: ModelFlags) -> Result<Self, ConfigError> {
+        Self::resolve(ServeArguments { sources, flags, ..Default::default() }, Secrets::Skip)
+    }
+
+    pub fn require_model(self) -> Result<Self, ConfigError> {
+        if self.models.is_empty() { Err(ConfigError::NoModel) } else { Ok(self) }
     }
 
     /// Where the daemon with these arguments listens.

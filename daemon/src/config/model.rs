@@ -7,8 +7,7 @@ use numaserve_models::ModelSource;
 use numaserve_protocol::{ChatSpec, RequestDefaults};
 
 use super::file::ModelTable;
-use super::{ConfigError, EngineConfig};
-use crate::cli::ModelFlags;
+use super::{ConfigError, EngineConfig, ModelFlags};
 
 #[derive(Clone)]
 pub struct ModelConfig {

@@ -3,7 +3,6 @@ use std::num::NonZeroUsize;
 use numaserve_protocol::{KernelChoice, Speculation};
 
 use super::*;
-use crate::cli::{ModelFlags, Sources};
 
 const VERSION_1: &str = include_str!("../../tests/fixtures/config-v1.toml");
 

@@ -20,7 +20,7 @@ extern "C" fn check() {
         // SAFETY: the pointer and length are one string's. `_exit` skips the destructors of what was never built.
         unsafe {
             libc::write(libc::STDERR_FILENO, REFUSAL.as_ptr().cast(), REFUSAL.len());
-            libc::_exit(crate::error::BAD_INPUT.into());
+            libc::_exit(super::BAD_INPUT.into());
         }
     }
 }

@@ -13,7 +13,18 @@ use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
 use tokio::sync::oneshot;
 
-use crate::host::{BindError, Binder};
+use super::{BindError, Binder};
+
+/// systemd sets these for the daemon. A child process must not act on them.
+const SYSTEMD_VARIABLES: [&str; 7] = [
+    "NOTIFY_SOCKET",
+    "WATCHDOG_USEC",
+    "WATCHDOG_PID",
+    "LISTEN_FDS",
+    "LISTEN_PID",
+    "LISTEN_FDNAMES",
+    "CREDENTIALS_DIRECTORY",
+];
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -89,7 +100,7 @@ pub fn own_command() -> Command {
     let mut command = Command::new("/proc/self/exe");
     // On a failed assertion ggml would run a debugger, whose output could show a prompt.
     command.arg0("numaserve").env("GGML_NO_BACKTRACE", "1");
-    crate::serve::systemd::VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
+    SYSTEMD_VARIABLES.iter().for_each(|name| _ = command.env_remove(name));
     command
 }
 

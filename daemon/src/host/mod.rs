@@ -1,5 +1,6 @@
 //! What a plan may use of a machine, as plain data.
 
+mod bandwidth;
 mod cpu_check;
 pub mod launcher;
 mod limits;
@@ -7,7 +8,11 @@ mod topology;
 
 use std::collections::BTreeMap;
 
+pub use bandwidth::read_rate;
 pub use topology::{BindError, Binder, TopologyError};
+
+/// The exit status `EX_CONFIG`. It tells a service manager that a restart would fail in the same way.
+pub const BAD_INPUT: u8 = 78;
 
 /// Of any memory, one part in this many is left to the kernel and to page tables.
 const RESERVED_PART: u64 = 64;

@@ -20,10 +20,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::cli::DaemonArguments;
-use crate::config::{Config, Credentials, SECRETS_FOLDER};
-use crate::display::counted;
-use crate::error::Error;
+use crate::config::{Credentials, SECRETS_FOLDER};
+use crate::error::{Error, NotReloaded};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const WAIT_FOR_DESCRIPTOR: Duration = Duration::from_millis(50);
@@ -38,16 +36,8 @@ pub struct Reloaded {
     pub revoked_keys: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
-#[error("{reason}")]
-pub struct NotReloaded {
-    pub reason: String,
-    pub is_bad_input: bool,
-}
-
 pub type Answer = oneshot::Sender<Result<Reloaded, NotReloaded>>;
 
-/// To reload.
 pub struct ReloadRequest {
     pub credentials: Credentials,
     pub answer: Answer,
@@ -149,20 +139,11 @@ fn credentials_for(stream: &unix::UnixStream) -> io::Result<Credentials> {
     }
 }
 
-pub fn reload(arguments: &DaemonArguments) -> Result<String, Error> {
-    let address = Config::address(arguments)?;
-    let no_control = |error| Error::NoControl(address.clone(), error);
-    let stream = connect(&address).map_err(no_control)?;
+pub fn reload(address: &str) -> Result<Reloaded, Error> {
+    let no_control = |error| Error::NoControl(address.into(), error);
+    let stream = connect(address).map_err(no_control)?;
     let credentials =
         credentials_for(&stream).map_err(|error| Error::Host("read the service's secrets", error))?;
     let question = format!("reload{}\n", serde_json::json!(credentials));
-    let reloaded = ask::<Result<Reloaded, NotReloaded>>(stream, &question).map_err(no_control)??;
-    let replaced = format!("Reloaded; {} replaced", counted(reloaded.replaced_replicas, "replica"));
-    Ok(if arguments.json {
-        serde_json::json!(reloaded).to_string()
-    } else if reloaded.revoked_keys.is_empty() {
-        replaced
-    } else {
-        format!("{replaced}; revoked: {}", reloaded.revoked_keys.join(", "))
-    })
+    Ok(ask::<Result<Reloaded, NotReloaded>>(stream, &question).map_err(no_control)??)
 }

@@ -8,12 +8,12 @@ use numaserve_protocol::{CacheSpec, WorkerSpec};
 use numaserve_router::Seat;
 use procfs::process::Process;
 
+use super::model_files::ModelFiles;
+use super::sizing::demand;
 use crate::config::{Config, ModelConfig, Unbind};
 use crate::error::Error;
 use crate::host::Machine;
 use crate::plan::{Demand, Plan};
-use crate::serve::model_files::ModelFiles;
-use crate::serve::sizing::demand;
 use crate::supervisor::HeldFiles;
 
 #[derive(Clone)]

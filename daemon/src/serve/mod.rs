@@ -3,13 +3,13 @@
 pub mod control;
 mod deployment;
 mod keyring;
-pub mod model_files;
+mod model_files;
 mod ports;
 mod reload;
 mod replicas;
-pub mod signals;
-pub mod sizing;
-pub mod systemd;
+mod signals;
+mod sizing;
+mod systemd;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -23,26 +23,26 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::cli::ServeArguments;
-use crate::config::{Config, ConfigError, Credentials, Secrets};
+use crate::config::{Config, Credentials, ServeArguments};
 use crate::error::Error;
 use crate::host::Machine;
-use crate::serve::control::{Answer, ReloadRequest};
-use crate::serve::signals::StopSignals;
-use crate::serve::systemd::{Phase, ServiceManager, feed_watchdog};
 use crate::supervisor::Backoff;
+use control::{Answer, ReloadRequest};
 use deployment::Deployment;
 use keyring::Keyring;
+pub use model_files::ModelFiles;
 use ports::Ports;
 use reload::{Begun, LiveConfig};
 use replicas::Replicas;
+pub use signals::StopSignals;
+pub use sizing::{SizedModels, demand};
+use systemd::{Phase, ServiceManager, feed_watchdog};
 
 /// Once the workers are gone, how long requests get to tell their clients so.
 const WAIT_FOR_FINAL_REPLIES: Duration = Duration::from_secs(1);
 
-pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
-    let config = read_config(arguments.clone(), &Credentials::default())?;
-    crate::cli::logging::start(config.log_format)?;
+/// `config` is what `arguments` gave at the start. A reload resolves them again.
+pub fn serve(arguments: ServeArguments, config: Config) -> Result<(), Error> {
     check_cache_folder(&config);
     // Before there are threads: it changes the environment.
     let inherited = ports::inherited()?;
@@ -55,11 +55,6 @@ pub fn serve(arguments: ServeArguments) -> Result<(), Error> {
     // A download or an import may still be under way. What it leaves is never taken for a model.
     runtime.shutdown_background();
     result
-}
-
-fn read_config(arguments: ServeArguments, credentials: &Credentials) -> Result<Config, ConfigError> {
-    let config = Config::resolve(arguments, Secrets::Read(credentials))?;
-    if config.models.is_empty() { Err(ConfigError::NoModel) } else { Ok(config) }
 }
 
 fn check_cache_folder(config: &Config) {

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use listenfd::ListenFd;
 use tokio::net::{TcpListener, UnixListener, lookup_host};
 
+use super::control;
 use crate::config::Config;
 use crate::error::Error;
-use crate::serve::control;
 
 /// The socket that systemd holds for us, if it does.
 pub fn inherited() -> Result<Option<std::net::TcpListener>, Error> {

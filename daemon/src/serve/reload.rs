@@ -6,15 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use numaserve_router::App;
 use tokio::sync::{Mutex, watch};
 
+use super::control::Reloaded;
 use super::deployment::Deployment;
 use super::keyring::Keyring;
 use super::ports::PublicAddress;
 use super::replicas::Replicas;
-use super::{blocking, check_cache_folder, read_config};
-use crate::cli::ServeArguments;
-use crate::config::{Config, ConfigError, Credentials, secrets_in};
-use crate::error::Error;
-use crate::serve::control::{NotReloaded, Reloaded};
+use super::{blocking, check_cache_folder};
+use crate::config::{Config, ConfigError, Credentials, Secrets, ServeArguments, secrets_in};
+use crate::error::{Error, NotReloaded};
 use crate::supervisor::HeldFiles;
 
 pub struct LiveConfig {
@@ -147,7 +146,10 @@ impl LiveConfig {
         let mut access = self.access.lock().await;
         revoked_keys.extend(self.revoke_in(&mut access).await);
         let (arguments, credentials) = (self.arguments.clone(), access.credentials.clone());
-        let config = Arc::new(blocking(move || Ok(read_config(arguments, &credentials)?)).await?);
+        let config = Arc::new(
+            blocking(move || Ok(Config::resolve(arguments, Secrets::Read(&credentials))?.require_model()?))
+                .await?,
+        );
         refuse_what_needs_restart(&running.config, &config)?;
         access.keyring.offer(&config.keys);
         self.apply(&config, &access.keyring, replicas);

@@ -3,12 +3,12 @@
 use numaserve_models::GgufFiles;
 use numaserve_protocol::measure::{Footprint, Measurement};
 
+use super::model_files::ModelFiles;
 use crate::config::{Config, ModelConfig, Overrides};
 use crate::error::Error;
 use crate::host::Machine;
 use crate::host::launcher::ThisThread;
 use crate::plan::{Demand, Plan, PlanError};
-use crate::serve::model_files::ModelFiles;
 
 /// Both lists are in the config's order.
 pub struct SizedModels {

@@ -8,16 +8,6 @@ use numaserve_router::App;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-/// They are meant for this process, and no child may act on them.
-pub const VARIABLES: [&str; 7] = [
-    "NOTIFY_SOCKET",
-    "WATCHDOG_USEC",
-    "WATCHDOG_PID",
-    "LISTEN_FDS",
-    "LISTEN_PID",
-    "LISTEN_FDNAMES",
-    "CREDENTIALS_DIRECTORY",
-];
 const REPORT_EVERY: Duration = Duration::from_secs(2);
 /// Loading and draining have limits of their own, so systemd's is kept this far ahead.
 const EXTENSION: Duration = Duration::from_secs(60);

@@ -2,9 +2,8 @@
 
 use numaserve_protocol::EngineSpec;
 use numaserve_protocol::measure::{Ceilings, Costs, CriticalPaths, Inspection, Measurement, Subject};
-use serde::de::DeserializeOwned;
 
-use crate::server::process::Process;
+use crate::server::process::ask;
 use crate::server::workload::DECODED_TOKENS;
 use crate::{BenchError, Host, Settings};
 
@@ -49,27 +48,4 @@ pub(crate) fn ceilings(host: &dyn Host, settings: &Settings) -> Result<Ceilings,
 
 fn subject(Settings { model, kernels, threads, .. }: &Settings, batch_tokens: usize) -> Subject {
     Subject { model: model.clone(), kernels: *kernels, threads: threads.clone(), batch_tokens }
-}
-
-/// `task` completes the sentence "could not".
-pub fn ask<T: DeserializeOwned>(
-    host: &dyn Host,
-    task: &'static str,
-    measurement: &Measurement,
-) -> Result<T, BenchError> {
-    answer(host, measurement)
-        .unwrap_or_else(|error| Err(error.to_string()))
-        .map_err(|problem| BenchError::Measurement { task, problem })
-}
-
-/// The inner error is the engine's refusal, and the outer one its failure to answer.
-pub fn answer<T: DeserializeOwned>(
-    host: &dyn Host,
-    measurement: &Measurement,
-) -> std::io::Result<Result<T, String>> {
-    let mut command = host.numaserve();
-    command.arg("measure").arg(serde_json::to_string(measurement)?);
-    let mut process = Process::start(host, command)?;
-    let answer = process.output()?.lines().find_map(|line| serde_json::from_str(line).ok());
-    answer.ok_or_else(|| std::io::Error::other(process.ending().unwrap_or_default()))
 }

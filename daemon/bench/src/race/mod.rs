@@ -1,10 +1,11 @@
 //! `numaserve bench MODEL`: one replica's token rates, beside the hardware's limits and other servers.
 
-pub(crate) mod check;
-pub(crate) mod engine;
+mod check;
+mod engine;
 pub(crate) mod report;
-pub(crate) mod rounds;
-pub(crate) mod spread;
+mod rounds;
+mod servers;
+mod spread;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -40,7 +41,7 @@ impl Settings {
         *self.depths.iter().min().expect("there is a depth")
     }
 
-    pub(crate) fn context(&self) -> usize {
+    fn context(&self) -> usize {
         context_for(self.deepest())
     }
 }
@@ -55,11 +56,11 @@ pub fn run(host: &dyn Host, settings: &Settings) -> Result<Report, BenchError> {
         return Err(BenchError::TooDeep { depth: settings.deepest(), most });
     }
 
-    let mut servers = vec![Server::start_ours(host, settings)?];
+    let mut servers = vec![servers::start_ours(host, settings)?];
     let choices = servers[0].choices()?;
     for (number, peer) in (1..).zip(&settings.peers) {
         for variant in peer.variants() {
-            servers.push(Server::start_peer(host, settings, choices.batch_tokens, number, peer, variant)?);
+            servers.push(servers::start_peer(host, settings, choices.batch_tokens, number, peer, variant)?);
         }
     }
     let workload = Workload::new(&inspection.vocabulary);

@@ -8,19 +8,34 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
 use std::time::Duration;
 
-use numaserve_protocol::KernelChoice;
 use numaserve_protocol::runtime::COMPLETION_PATH;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use ureq::Agent;
 
-use crate::race::report::{Choices, ServerSummary};
 use crate::server::process::{Process, peak_memory_bytes};
 use crate::server::workload::Rates;
-use crate::{BenchError, Host, Peer, Settings};
+use crate::{BenchError, Host};
 
 /// Some servers accept a connection while they load, and say nothing.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What our server chose for itself. The peers get the same batch.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Choices {
+    pub batch_tokens: usize,
+    pub streaming: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ServerSummary {
+    pub name: String,
+    /// Which `--against` it is a setting of, from 1. `None` for ours.
+    pub peer: Option<usize>,
+    pub command: Vec<String>,
+    pub peak_memory_bytes: u64,
+}
 
 pub(crate) struct Server {
     summary: ServerSummary,
@@ -30,24 +45,6 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    pub(crate) fn start_ours(host: &dyn Host, settings: &Settings) -> Result<Self, BenchError> {
-        let kernels = match settings.kernels {
-            KernelChoice::Auto => "auto",
-            KernelChoice::Avx2 => "avx2",
-            KernelChoice::Off => "off",
-        };
-        eprintln!("loading numaserve");
-        Self::start(host, "numaserve".into(), None, |port| {
-            let mut command = host.numaserve();
-            command.args(["serve", "--replicas", "1", "--kernels", kernels]);
-            // The peers run without theirs too.
-            command.args(["--prompt-cache-mib", "0"]);
-            command.args(["--context", &settings.context().to_string()]);
-            command.args(["--listen", &format!("127.0.0.1:{port}"), "--"]).arg(&settings.model);
-            command
-        })
-    }
-
     pub(crate) fn start_config(host: &dyn Host, config: &str, flags: &[&str]) -> Result<Self, String> {
         let file = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?;
         std::fs::write(&file, config).map_err(|error| error.to_string())?;
@@ -85,24 +82,7 @@ impl Server {
             .map_err(|error| self.error(format!("in its status, {error}")))
     }
 
-    pub(crate) fn start_peer(
-        host: &dyn Host,
-        settings: &Settings,
-        batch_tokens: usize,
-        number: usize,
-        peer: &Peer,
-        variant: Option<&str>,
-    ) -> Result<Self, BenchError> {
-        let name = variant.map_or(format!("peer {number}"), |flag| format!("peer {number} {flag}"));
-        eprintln!("loading {name}");
-        Self::start(host, name, Some(number), |port| {
-            let mut command = peer.command(settings, batch_tokens, port);
-            command.args(variant);
-            command
-        })
-    }
-
-    fn start(
+    pub(crate) fn start(
         host: &dyn Host,
         name: String,
         peer: Option<usize>,

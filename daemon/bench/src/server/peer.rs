@@ -1,12 +1,12 @@
-//! Another project's `llama-server`, and how to start it on equal terms.
+//! Another project's `llama-server`.
 
 use std::path::PathBuf;
 use std::process::Command;
 
-use numaserve_protocol::runtime::{Help, set_environment};
+use numaserve_protocol::runtime::Help;
 
 use crate::server::process::Process;
-use crate::{BenchError, Host, Settings};
+use crate::{BenchError, Host};
 
 /// ik_llama.cpp's repacking, which helps some models and hurts others.
 pub(crate) const REPACK: &str = "-rtr";
@@ -33,21 +33,5 @@ impl Peer {
     /// The extra flag of each setting that is worth a place in the race.
     pub(crate) fn variants(&self) -> impl Iterator<Item = Option<&'static str>> {
         std::iter::once(None).chain(self.help.lists(REPACK).then_some(Some(REPACK)))
-    }
-
-    pub(crate) fn command(&self, settings: &Settings, batch_tokens: usize, port: u16) -> Command {
-        let mut command = Command::new(&self.path);
-        command.arg("--model").arg(&settings.model);
-        command.args(["--host", "127.0.0.1", "--port", &port.to_string()]);
-        command.args(self.help.replica_flags(&settings.threads, settings.context()));
-        command.args(self.help.known(&[
-            &["--ubatch-size", &batch_tokens.to_string()],
-            &["--cache-type-k", "f16"],
-            &["--cache-type-v", "f16"],
-            &["--cache-ram", "0"],
-            &["--ctx-checkpoints", "0"],
-        ]));
-        set_environment(&mut command, &settings.threads);
-        command
     }
 }

@@ -7,6 +7,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use numaserve_protocol::measure::Measurement;
+use serde::de::DeserializeOwned;
+
+use crate::BenchError;
 
 /// Variables that would change a server's settings behind the report's back.
 const SETTING_PREFIXES: [&str; 2] = ["LLAMA_", "NUMASERVE_"];
@@ -83,4 +87,27 @@ pub(crate) fn peak_memory_bytes(pid: u32) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
     Some(kibibytes.trim().parse::<u64>().ok()? * 1024)
+}
+
+/// `task` completes the sentence "could not".
+pub fn ask<T: DeserializeOwned>(
+    host: &dyn Host,
+    task: &'static str,
+    measurement: &Measurement,
+) -> Result<T, BenchError> {
+    answer(host, measurement)
+        .unwrap_or_else(|error| Err(error.to_string()))
+        .map_err(|problem| BenchError::Measurement { task, problem })
+}
+
+/// The inner error is the engine's refusal, and the outer one its failure to answer.
+pub fn answer<T: DeserializeOwned>(
+    host: &dyn Host,
+    measurement: &Measurement,
+) -> std::io::Result<Result<T, String>> {
+    let mut command = host.numaserve();
+    command.arg("measure").arg(serde_json::to_string(measurement)?);
+    let mut process = Process::start(host, command)?;
+    let answer = process.output()?.lines().find_map(|line| serde_json::from_str(line).ok());
+    answer.ok_or_else(|| std::io::Error::other(process.ending().unwrap_or_default()))
 }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use clap::{Args, Subcommand, ValueEnum};
 use numaserve_bench::{BUILT_IN, Setting};
 
-use crate::cli::MODEL_HELP;
-use crate::config::{Kernels, KvCacheName};
+use crate::config::{Kernels, KvCacheName, MODEL_HELP};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]

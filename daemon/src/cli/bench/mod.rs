@@ -13,7 +13,7 @@ use numaserve_bench::{Host, Results};
 
 use crate::error::Error;
 use crate::host::launcher::Launcher;
-use crate::serve::signals::StopSignals;
+use crate::serve::StopSignals;
 use arguments::Mode;
 pub use arguments::{BenchArguments, TuneArguments};
 

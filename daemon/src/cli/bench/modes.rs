@@ -14,14 +14,13 @@ use numaserve_protocol::KvCache;
 use super::BoundHost;
 use super::arguments::{Placement, ServingArguments, Subject, SweepArguments, TuneArguments};
 use super::output::{ConfigOutput, journaled};
-use crate::cli::{ServeArguments, Sources};
-use crate::config::{Config, ConfigError, Secrets};
+use crate::config::{Config, ConfigError, Secrets, ServeArguments, Sources};
 use crate::display::ranges;
 use crate::error::Error;
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
-use crate::serve::model_files::ModelFiles;
-use crate::serve::sizing::SizedModels;
+use crate::serve::ModelFiles;
+use crate::serve::SizedModels;
 
 pub(super) fn sweep(arguments: SweepArguments, scratch: PathBuf) -> Result<String, Error> {
     let machine = Machine::detect()?;

@@ -15,8 +15,8 @@ use crate::error::Error;
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
 use crate::plan::Plan;
-use crate::serve::model_files::ModelFiles;
-use crate::serve::sizing;
+use crate::serve::ModelFiles;
+use crate::serve::demand;
 
 pub(super) fn measure(arguments: RatesArguments, scratch: PathBuf) -> Result<Report, Error> {
     if arguments.profile && arguments.kernels == Kernels::Off {
@@ -41,7 +41,7 @@ pub(super) fn measure(arguments: RatesArguments, scratch: PathBuf) -> Result<Rep
         (ModelFiles::fetch(&source, &engine)?, Vec::from_iter(arguments.depth.into_iter().map(usize::from)));
     let overrides =
         Overrides { replicas: Some(NonZeroUsize::MIN), prompt_cache_bytes: Some(0), ..Overrides::default() };
-    let mut demand = sizing::demand(&source.name(), &files, overrides)?;
+    let mut demand = demand(&source.name(), &files, overrides)?;
     let context = context_for(depths.iter().copied().max().unwrap_or_default());
     let too_short = demand.footprints.partition_point(|footprint| footprint.context < context);
     demand.footprints.drain(..too_short.min(demand.footprints.len() - 1));

@@ -3,14 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use numaserve_protocol::measure::{Ceilings, Measurement, read_buffer_bytes};
 use serde::Serialize;
 
 use super::Finding;
-use crate::display::size;
-use crate::host::launcher::Launcher;
-use crate::host::{Binder, Machine, Node};
-use crate::serve::sizing::SizedModels;
+use crate::host::{Binder, Machine, Node, read_rate};
+use crate::serve::SizedModels;
 
 /// A node below this share of an equally large one's rate is likely short of memory channels.
 const LEAST_SHARE_OF_PEER: f64 = 0.75;
@@ -42,21 +39,6 @@ pub(super) fn measure(binder: &Arc<Binder>, machine: &Machine, models: &SizedMod
         }
     };
     machine.nodes.iter().filter(|node| !node.cores.is_empty()).map(rate).collect()
-}
-
-fn read_rate(binder: &Arc<Binder>, machine: &Machine, node: &Node, cpus: Vec<usize>) -> Result<f64, String> {
-    // Overfilling a node could get a serving replica killed.
-    let needed = read_buffer_bytes(cpus.len()) as u64;
-    if [node.memory, machine.memory_limit]
-        .iter()
-        .flatten()
-        .any(|memory| memory.available < needed + needed / 8)
-    {
-        return Err(format!("the test needs over {} free", size(needed)));
-    }
-    let launcher = Launcher::new(binder, &node.cpus(), &[node.id]);
-    let ceilings = numaserve_bench::ask(&launcher, "read", &Measurement::Ceilings { compute_cpus: cpus });
-    ceilings.map(|ceilings: Ceilings| ceilings.read_bytes).map_err(|error| error.to_string())
 }
 
 impl NodeRate {

@@ -6,18 +6,27 @@ mod settings;
 use std::path::Path;
 use std::sync::Arc;
 
+use clap::Args;
 use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cli::{DoctorArguments, ServeArguments};
-use crate::config::{Config, Secrets};
+use crate::config::{Config, ModelFlags, Sources};
 use crate::display::{counted, listed, size, table};
 use crate::error::Error;
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
 use crate::plan::{Plan, PlanError};
-use crate::serve::sizing::SizedModels;
+use crate::serve::SizedModels;
+
+#[derive(Args)]
+pub struct DoctorArguments {
+    #[command(flatten)]
+    pub sources: Sources,
+    /// Print the findings as JSON
+    #[arg(long)]
+    pub json: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -57,7 +66,7 @@ impl Finding {
 }
 
 pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<String, Error> {
-    let config = Config::resolve(ServeArguments { sources, ..Default::default() }, Secrets::Skip)?;
+    let config = Config::without_secrets(sources, ModelFlags::default())?;
     let (binder, models) = (Arc::new(Binder::new()?), SizedModels::outline(&config)?);
     let machine = Machine::detect()?;
     let plan = models.plan(&machine);

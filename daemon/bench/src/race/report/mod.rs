@@ -11,6 +11,7 @@ use crate::race::check::Check;
 use crate::race::rounds::Round;
 use crate::race::spread::Spread;
 use crate::server::workload::NEW_TOKENS;
+use crate::server::{Choices, ServerSummary};
 use figure::{Figure, Phase};
 
 const FORMAT_VERSION: u32 = 1;
@@ -34,22 +35,6 @@ pub struct Report {
     /// Ours comes first.
     servers: Vec<ServerSummary>,
     figures: Vec<Figure>,
-}
-
-/// What our server chose for itself. The peers get the same batch.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Choices {
-    pub batch_tokens: usize,
-    streaming: Option<String>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct ServerSummary {
-    pub name: String,
-    /// Which `--against` it is a setting of, from 1. `None` for ours.
-    pub peer: Option<usize>,
-    pub command: Vec<String>,
-    pub peak_memory_bytes: u64,
 }
 
 impl Report {
