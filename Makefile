@@ -57,12 +57,13 @@ $(STOCK):
 lint: lint-prerequisites $(VENV)/lint-installed $(NODE_MODULES)
 	env cargo fmt --check
 	env cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	$(VENV)/bin/python scripts/check_imports.py daemon/src daemon/bench/src router/src engine/*/src
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
 	tests/node/node_modules/.bin/eslint --config tests/node/eslint.config.js router/page tests/node
 	tests/node/node_modules/.bin/tsc --project router/page
-	shellcheck .ci/run scripts/* tests/system/*.sh deploy/debian/*.p*rm tests/tools/*-vm
+	shellcheck .ci/run $(filter-out %.py %__pycache__,$(wildcard scripts/*)) tests/system/*.sh deploy/debian/*.p*rm tests/tools/*-vm
 
 $(PREREQUISITES): %-prerequisites:
 	@scripts/install-prerequisites $*
