@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use numaserve_kernels::Streaming;
+use numaserve_kernels::{Kernels, Streaming};
 
 use super::step::{Run, Step, Stretch};
 use super::timing::StepTime;
@@ -14,7 +14,7 @@ use crate::{shim, sys};
 
 /// Weights in their file's layout, for the rare operator of llama.cpp's that reads one that we repacked.
 #[derive(Default)]
-pub(super) struct PlainCopies(HashMap<Tensor, Vec<u8>>);
+struct PlainCopies(HashMap<Tensor, Vec<u8>>);
 
 impl PlainCopies {
     /// Makes `node` read plain copies of any packed weights.
@@ -35,31 +35,57 @@ impl PlainCopies {
     }
 }
 
-/// What a plan is made with. It keeps pointers into the copies and the arena.
-pub(super) struct Setting<'a> {
-    pub workspace: &'a mut Workspace,
-    pub plain_copies: &'a mut PlainCopies,
-    pub arena: &'a mut Arena,
-    pub threads: usize,
-    /// For a profile.
-    pub has_step_per_operator: bool,
+/// Makes plans, and owns the memory that they point into.
+pub(super) struct Planner {
+    workspace: Workspace,
+    plain_copies: PlainCopies,
+    arena: Arena,
+    /// The last graph's id, whether its operators are apart, and its plan. Decoding reuses one for many tokens.
+    last: Option<((u64, bool), Plan)>,
+}
+
+impl Planner {
+    pub(super) fn new(kernels: Kernels) -> Self {
+        let (plain_copies, arena) = Default::default();
+        Self { workspace: Workspace::new(kernels), plain_copies, arena, last: None }
+    }
+
+    /// The plan for the graph with this `id`, and the workspace to run it with.
+    pub(super) fn plan(
+        &mut self,
+        id: u64,
+        nodes: impl FnOnce() -> Vec<Tensor>,
+        threads: usize,
+        has_step_per_operator: bool,
+    ) -> (&mut Plan, &mut Workspace) {
+        let key = (id, has_step_per_operator);
+        // An id of zero names no graph.
+        let kept = self.last.take().filter(|(planned, _)| *planned == key && id != 0);
+        let last = kept.unwrap_or_else(|| (key, Plan::new(&nodes(), self, threads, has_step_per_operator)));
+        (&mut self.last.insert(last).1, &mut self.workspace)
+    }
+
+    pub(super) fn last_steps(&self) -> usize {
+        self.last.iter().flat_map(|(_, plan)| &plan.stretches).map(|stretch| stretch.steps.len()).sum()
+    }
 }
 
 pub(super) struct Plan {
-    /// Each stretch, after the nodes that ggml runs itself before it.
-    stretches: Vec<(Vec<Tensor>, Stretch)>,
+    stretches: Vec<Stretch>,
     /// Any node that does work, to dress a stretch as: ggml skips one that is empty or unmarked.
     template: Option<Tensor>,
     _tensors: PlanTensors,
 }
 
 impl Plan {
-    pub(super) fn new(nodes: &[Tensor], setting: Setting) -> Self {
+    fn new(nodes: &[Tensor], planner: &mut Planner, threads: usize, has_step_per_operator: bool) -> Self {
+        let Planner { workspace, plain_copies, arena, .. } = planner;
+        workspace.reserve_threads(threads);
         let mut tensors = PlanTensors::default();
         let graph = tensors.copy(nodes);
-        let mut tasks = operators::tasks(&graph, setting.workspace, &mut tensors);
+        let mut tasks = operators::tasks(&graph, workspace, &mut tensors);
         let per_thread = settle_modes(&mut tasks, &tensors);
-        let steps = if setting.has_step_per_operator {
+        let steps = if has_step_per_operator {
             (0..tasks.len()).map(|task| vec![task]).collect()
         } else {
             schedule::steps(&tasks.iter().map(|task| (task.mode, task.access())).collect::<Vec<_>>())
@@ -68,10 +94,10 @@ impl Plan {
             step.iter().flat_map(|&task| tasks[task].tensors()).map(Tensor::root).collect()
         };
         let roots: Vec<_> = steps.iter().map(roots_of).collect();
-        let own_bytes = tensors.place(&roots, &per_thread, setting.arena, setting.threads);
+        let own_bytes = tensors.place(&roots, &per_thread, arena, threads);
 
         let mut tasks: Vec<_> = tasks.into_iter().map(Some).collect();
-        let mut stretches = vec![(Vec::new(), Stretch::new(own_bytes))];
+        let mut stretches = vec![Stretch::new(own_bytes)];
         for step in steps {
             let (mut everywhere, mut divided, mut first_reads) = (Vec::new(), Vec::new(), Vec::new());
             for task in step.into_iter().filter_map(|task| tasks[task].take()) {
@@ -79,35 +105,30 @@ impl Plan {
                 let operator: Box<dyn Operator> = match task.action {
                     Action::Own(operator) => operator,
                     Action::Stock(node) => {
-                        setting.plain_copies.give_to(node, &mut tensors);
+                        plain_copies.give_to(node, &mut tensors);
                         if task.mode == Mode::Alone {
-                            add_alone(&mut stretches, node, setting.has_step_per_operator);
+                            add_alone(&mut stretches, node, has_step_per_operator);
                             continue;
                         }
-                        Box::new(Stock(node))
+                        Box::new(Stock::new(node, if task.mode == Mode::Everywhere { 1 } else { threads }))
                     }
                 };
                 if task.mode == Mode::Everywhere { &mut everywhere } else { &mut divided }.push(operator);
             }
-            if let Some((_, stretch)) = stretches.last_mut().filter(|_| everywhere.len() + divided.len() > 0)
-            {
+            if let Some(stretch) = stretches.last_mut().filter(|_| everywhere.len() + divided.len() > 0) {
                 stretch.steps.push(Step::new(everywhere, divided, first_reads));
             }
         }
         Self { stretches, template: graph.nodes.first().copied(), _tensors: tensors }
     }
 
-    pub(super) fn steps(&self) -> usize {
-        self.stretches.iter().map(|(_, stretch)| stretch.steps.len()).sum()
-    }
-
     /// `choose` is given the bytes that each step streams.
     pub(super) fn choose_streaming(&mut self, mut choose: impl FnMut(usize) -> Streaming) {
-        self.stretches.iter_mut().for_each(|(_, stretch)| stretch.choose_streaming(&mut choose));
+        self.stretches.iter_mut().for_each(|stretch| stretch.choose_streaming(&mut choose));
     }
 
     pub(super) fn take_times(&mut self) -> impl Iterator<Item = StepTime> {
-        self.stretches.iter_mut().flat_map(|(_, stretch)| stretch.take_times())
+        self.stretches.iter_mut().flat_map(Stretch::take_times)
     }
 
     /// Calls `compute` with the nodes for ggml to run.
@@ -116,12 +137,12 @@ impl Plan {
         let (src, view_src) = Default::default();
         let mut dresses = vec![sys::ggml_tensor { src, view_src, ..*template.raw() }; self.stretches.len()];
         let mut nodes = Vec::new();
-        for ((alone, stretch), dress) in self.stretches.iter().zip(&mut dresses) {
+        for (stretch, dress) in self.stretches.iter().zip(&mut dresses) {
             stretch.run.set(std::ptr::from_ref(run).cast());
             let data = std::ptr::from_ref(stretch).cast_mut().cast();
             // SAFETY: the node is ours, and it is used only within this call, while the stretch and `run` live.
             unsafe { shim::numaserve_make_custom(dress, Some(Stretch::compute), data) };
-            nodes.extend(alone.iter().map(|node| node.as_ptr()).chain([std::ptr::from_mut(dress)]));
+            nodes.extend(stretch.alone.iter().map(|node| node.as_ptr()).chain([std::ptr::from_mut(dress)]));
         }
         compute(&nodes)
     }
@@ -153,12 +174,10 @@ fn first_reads_of(tensor: Tensor, mode: Mode) -> [Range<usize>; 2] {
     [start..start + std::mem::offset_of!(sys::ggml_tensor, name), weight.unwrap_or_default()]
 }
 
-fn add_alone(stretches: &mut Vec<(Vec<Tensor>, Stretch)>, node: Tensor, is_timed_apart: bool) {
-    let (alone, last) = stretches.last().expect("a plan has a stretch");
-    if !last.steps.is_empty() || (is_timed_apart && !alone.is_empty()) {
-        stretches.push((Vec::new(), Stretch::new(last.own_bytes)));
+fn add_alone(stretches: &mut Vec<Stretch>, node: Tensor, is_timed_apart: bool) {
+    let last = stretches.last().expect("a plan has a stretch");
+    if !last.steps.is_empty() || (is_timed_apart && !last.alone.is_empty()) {
+        stretches.push(Stretch::new(last.own_bytes));
     }
-    let (alone, stretch) = stretches.last_mut().expect("a plan has a stretch");
-    stretch.follows.get_or_insert_with(|| Stock(node).name());
-    alone.push(node);
+    stretches.last_mut().expect("a plan has a stretch").alone.push(node);
 }

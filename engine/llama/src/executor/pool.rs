@@ -1,10 +1,14 @@
 //! ggml's thread pool, with each thread pinned to one CPU.
 
 use std::cell::RefCell;
+use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::balance::Balance;
 use super::barrier::Barrier;
+use crate::operators::Workspace;
+use crate::progress::count_step;
 use crate::{LlamaError, c_int, shim, sys};
 
 /// Between graphs, threads spin for this many times 131,072 pauses: a few milliseconds, which is long enough
@@ -15,7 +19,7 @@ pub(super) struct Pool {
     raw: NonNull<sys::ggml_threadpool>,
     pub threads: usize,
     pub barrier: Barrier,
-    pub balance: RefCell<Balance>,
+    balance: RefCell<Balance>,
 }
 
 impl Pool {
@@ -39,6 +43,49 @@ impl Pool {
             NonNull::new(raw).ok_or_else(|| LlamaError::new("llama.cpp could not start its threads"))?;
         let threads = cpus.len();
         Ok(Self { raw, threads, barrier: Barrier::default(), balance: Balance::even(threads).into() })
+    }
+
+    /// Calls `run` with the bounds of the threads' shares, and learns their speeds from it.
+    /// More `parts` than threads get equal shares, and teach nothing.
+    pub(super) fn balanced(
+        &self,
+        workspace: &mut Workspace,
+        parts: usize,
+        run: impl FnOnce(&Workspace, &[usize]) -> sys::ggml_status,
+    ) -> sys::ggml_status {
+        let (mut learnt, imagined) =
+            (self.balance.borrow_mut(), (parts > self.threads).then(|| Balance::even(parts)));
+        let status = run(workspace, imagined.as_ref().unwrap_or(&learnt).bounds());
+        let times = workspace.take_streaming_times(self.threads);
+        if status == sys::GGML_STATUS_SUCCESS && imagined.is_none() {
+            learnt.learn(&times);
+        }
+        status
+    }
+
+    /// Has ggml run `nodes` on these threads, in place of the graph's own.
+    ///
+    /// # Safety
+    /// The backend must be the CPU's, and the graph and the nodes must be live.
+    pub(super) unsafe fn compute(
+        &self,
+        backend: sys::ggml_backend_t,
+        graph: *mut sys::ggml_cgraph,
+        nodes: &[*mut sys::ggml_tensor],
+        cancel: &AtomicBool,
+    ) -> sys::ggml_status {
+        unsafe extern "C" fn is_cancelled(flag: *mut c_void) -> bool {
+            count_step();
+            // SAFETY: ggml passes back the flag below, while the graph runs.
+            unsafe { &*flag.cast::<AtomicBool>() }.load(Ordering::Relaxed)
+        }
+        // SAFETY: the pool and the flag outlive the computation, and the caller vouches for the rest.
+        unsafe {
+            sys::ggml_backend_cpu_set_threadpool(backend, self.as_ptr());
+            sys::ggml_backend_cpu_set_n_threads(backend, c_int(self.threads));
+            sys::ggml_backend_cpu_set_abort_callback(backend, Some(is_cancelled), cancel.as_ptr().cast());
+            shim::numaserve_compute_nodes(backend, graph, nodes.as_ptr().cast_mut(), c_int(nodes.len()))
+        }
     }
 
     /// Ours and ggml's.

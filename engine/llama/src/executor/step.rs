@@ -12,8 +12,8 @@ use numaserve_kernels::{CACHE_LINE, Streaming, prefetch};
 use super::barrier::Barrier;
 use super::timing::StepTime;
 use crate::count;
-use crate::graph::use_own_copies_at;
-use crate::operators::{Operator, Portion, Private, Team, Thread, Workspace};
+use crate::graph::{Tensor, use_own_copies_at};
+use crate::operators::{Operator, Portion, Private, Stock, Team, Thread, Workspace};
 use crate::progress::count_step;
 
 /// What the threads of one computation share.
@@ -142,8 +142,8 @@ impl Step {
 /// Steps that follow each other, which ggml runs as one node.
 #[derive(Default)]
 pub(super) struct Stretch {
-    /// The first of the nodes before it that ggml runs itself, if there are any.
-    pub follows: Option<String>,
+    /// The nodes before it that ggml runs itself.
+    pub alone: Vec<Tensor>,
     pub steps: Vec<Step>,
     /// The distance from one thread's own copies of tensors to the next one's.
     pub own_bytes: usize,
@@ -162,7 +162,8 @@ impl Stretch {
     }
 
     pub(super) fn take_times(&mut self) -> impl Iterator<Item = StepTime> {
-        let before = self.follows.clone().map(|name| StepTime { name, ..lock(&self.time_before).clone() });
+        let name = self.alone.first().map(|&node| Stock::name_of(node));
+        let before = name.map(|name| StepTime { name, ..lock(&self.time_before).clone() });
         before.into_iter().chain(self.steps.iter_mut().map(Step::take_time))
     }
 
@@ -182,7 +183,7 @@ impl Stretch {
             (stretch, run, &mut *run.workspace.private(thread))
         };
         use_own_copies_at(thread * stretch.own_bytes);
-        if thread == 0 && stretch.follows.is_some() {
+        if thread == 0 && !stretch.alone.is_empty() {
             run.lap(&stretch.time_before);
         }
         for (index, step) in stretch.steps.iter().enumerate() {
