@@ -4,8 +4,7 @@ use std::ops::Range;
 
 use numaserve_kernels::{Attention, AttentionShape, Chunking, FLOAT_GROUP};
 
-use super::team::Dealer;
-use super::{Action, Operator, Place, Task, Thread, Workspace};
+use super::{Action, Dealer, Operator, Place, Task, Thread, Workspace};
 use crate::graph::Tensor;
 use crate::{count, sys};
 

@@ -1,16 +1,12 @@
-//! `GATED_DELTA_NET`. llama.cpp copies the state out of its cache (`GET_ROWS`) and the new one back (`CPY`);
-//! fused, we update it where it is.
+//! `GATED_DELTA_NET`. Fused with the copies of its state, it updates that in the cache.
 
 use std::cell::Cell;
 use std::ops::RangeInclusive;
 
 use numaserve_kernels::{DeltaNet, FLOAT_GROUP, MOST_EXACT_TOKENS};
 
-use super::fusion::Fusion;
-use super::team::Dealer;
-use super::{Operator, Task, Thread};
+use super::{CachedState, Dealer, Fusion, Operator, Task, Thread};
 use crate::graph::{Graph, Tensor};
-use crate::{count, sys};
 
 /// Fewer of the state's rows would not repay reading each token's key and query.
 const RUNS_OF_PARTS: RangeInclusive<usize> = 4..=8;
@@ -18,8 +14,8 @@ const RUNS_OF_PARTS: RangeInclusive<usize> = 4..=8;
 struct Recur {
     /// Its result is the outputs, and then the new state.
     node: Tensor,
-    /// The `GET_ROWS` and the `CPY`, when fused.
-    copies: Option<(Tensor, Tensor)>,
+    /// When fused.
+    cached: Option<CachedState>,
     dealer: Dealer,
 }
 
@@ -37,39 +33,30 @@ fn fits(node: Tensor) -> bool {
 }
 
 pub(super) fn task(node: Tensor) -> Option<Task> {
-    fits(node).then(|| Task::instead_of(node, Recur { node, copies: None, dealer: Dealer::default() }))
+    fits(node).then(|| Task::instead_of(node, Recur { node, cached: None, dealer: Dealer::default() }))
 }
 
 pub(super) fn fusion(graph: &Graph, node: Tensor) -> Option<Fusion> {
     let (state, output_bytes) = (node.source(5), node.source(2).elements() * size_of::<f32>());
-    let fetch = Some(state.root()).filter(|fetch| fits(node) && fetch.op() == sys::GGML_OP_GET_ROWS)?;
-    let (cache, row) = (fetch.source(0), fetch.source(1));
     let reads_new_state = |reader: &Tensor| {
         reader
             .sources()
             .any(|source| source.root() == node && source.raw().view_offs + source.bytes() > output_bytes)
     };
-    let readers = graph.private_readers(node)?;
+    let readers = graph.private_readers(node).filter(|_| fits(node))?;
     let [&save] = readers.iter().filter(|reader| reads_new_state(reader)).collect::<Vec<_>>()[..] else {
         return None;
     };
-    let fits = save.op() == sys::GGML_OP_CPY
-        && readers[0] == save
-        && graph.only_reader(fetch) == Some(node)
-        && (save.root(), save.source(0).raw().view_offs) == (cache.root(), output_bytes)
+    let cached @ CachedState { fetch, cache, row, .. } = CachedState::of(graph, state, node, save)?;
+    let fits = readers[0] == save
+        && save.source(0).raw().view_offs == output_bytes
         && [fetch, save, save.source(0)]
             .iter()
-            .all(|tensor| tensor.is_dense_floats() && tensor.elements() == state.elements())
-        && cache.is_dense_floats()
-        && save.raw().view_offs.is_multiple_of(state.bytes());
-    let reads = node.sources().take(5).chain([cache, row]);
+            .all(|tensor| tensor.is_dense_floats() && tensor.elements() == state.elements());
+    let operator = Recur { node, cached: Some(cached), dealer: Dealer::default() };
     fits.then(|| Fusion {
         members: vec![fetch, node, save],
-        task: Task::own(
-            Recur { node, copies: Some((fetch, save)), dealer: Dealer::default() },
-            reads,
-            [node, save],
-        ),
+        task: Task::own(operator, node.sources().take(5).chain([cache, row]), [node, save]),
         keep: vec![row],
         apart: (node, vec![row]),
     })
@@ -83,14 +70,13 @@ impl Operator for Recur {
     unsafe fn run(&self, Thread { kernels, team, .. }: Thread) {
         let [queries, keys, values, log_decays, betas, state] =
             std::array::from_fn(|index| self.node.source(index));
-        let (fetched, saved) = (
-            self.copies.map(|(fetch, _)| (fetch.source(0), fetch.source(1))),
-            self.copies.map(|(_, save)| save),
-        );
-        // SAFETY: all are floats but the row's index. Each thread has its own rows of the state, whose old and
-        // new places are the same row of the cache or wholly apart.
+        // SAFETY: all are floats, and each thread has its own rows of the state.
         let net = unsafe {
             let (outputs, own_next_state) = self.node.values::<Cell<f32>>().split_at(values.elements());
+            let (state, next_state) = self
+                .cached
+                .as_ref()
+                .map_or_else(|| (state.values(), own_next_state), |cached| cached.old_and_new());
             DeltaNet {
                 tokens: values.size()[2],
                 queries: queries.heads(2, 1),
@@ -98,10 +84,8 @@ impl Operator for Recur {
                 values: values.heads(2, 1),
                 log_decays: log_decays.values(),
                 betas: betas.values(),
-                state: fetched
-                    .as_ref()
-                    .map_or_else(|| state.values(), |(cache, row)| cache.row(count(row.row::<i32>(0)[0]))),
-                next_state: saved.as_ref().map_or(own_next_state, |save| save.values()),
+                state,
+                next_state,
                 outputs,
             }
         };

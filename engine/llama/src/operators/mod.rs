@@ -3,6 +3,7 @@
 //! They may use `graph` and the kernels. They know nothing of the executor, which runs them.
 
 mod attention;
+mod cached_state;
 mod combine;
 mod convolution;
 mod delta_net;
@@ -23,10 +24,13 @@ mod workspace;
 
 use std::collections::HashMap;
 
+use cached_state::CachedState;
+use fusion::Fusion;
 pub(crate) use fusion::fusions;
 pub(crate) use stock::Stock;
 use task::Place;
 pub(crate) use task::{Action, Operator, Task};
+use team::Dealer;
 pub(crate) use team::{Portion, Team, Thread};
 pub(crate) use workspace::{Private, Workspace};
 

@@ -2,8 +2,7 @@
 
 use numaserve_kernels::{FLOAT_GROUP, Norm};
 
-use super::fusion::Fusion;
-use super::{Operator, Task, Thread};
+use super::{Fusion, Operator, Task, Thread};
 use crate::graph::{Graph, Tensor};
 use crate::sys;
 

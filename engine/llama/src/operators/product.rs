@@ -6,8 +6,7 @@ use numaserve_kernels::{INPUT_BLOCK, InputBlock, Product, Rounding, Routing};
 
 use super::quantize::{self, Input};
 use super::task::MOST_UNDIVIDED_VALUES;
-use super::team::Dealer;
-use super::{Operator, Place, Task, Team, Thread, Workspace};
+use super::{Dealer, Operator, Place, Task, Team, Thread, Workspace};
 use crate::graph::schedule::overlap;
 use crate::graph::{Graph, Matrices, Tensor};
 use crate::{count, sys};
@@ -208,7 +207,8 @@ impl Operator for Multiply {
             private.are_quantized.resize(input.rows(), false);
         }
         let (weights, routing) = (self.matrices.packed(), &private.routing);
-        self.product.divide(team, routing.groups() * shape.tiles(), kernels.tiles_at_once(), |tiles| {
+        let product = Product { shape, weights, inputs: &[], routing, bias, streaming, outputs };
+        self.product.divide(team, product.tiles(), kernels.tiles_at_once(), |tiles| {
             let inputs = if let Some(own) = &self.own_input {
                 for row in routing.inputs(shape.tiles(), tiles.clone()) {
                     if !std::mem::replace(&mut private.are_quantized[row], true) {
@@ -222,8 +222,7 @@ impl Operator for Multiply {
                 // SAFETY: the task reads them, so nothing writes them now.
                 unsafe { team.workspace.inputs(0..blocks) }
             };
-            let product = Product { shape, weights, inputs, routing, bias, streaming, outputs };
-            kernels.multiply(&product, tiles, &mut private.scratch);
+            kernels.multiply(&Product { inputs, ..product }, tiles, &mut private.scratch);
         });
     }
 }
