@@ -51,7 +51,10 @@ impl Projector {
 
     /// The sides that an image must be scaled to before it is given.
     pub fn fitted(&self, mut sides: [u32; 2]) -> Result<[u32; 2], LlamaError> {
-        while sides != [1, 1] && self.tokens(sides)? > self.scale_to_tokens {
+        while self.scale_to_tokens < usize::MAX
+            && sides != [1, 1]
+            && self.tokens(sides)? > self.scale_to_tokens
+        {
             sides = sides.map(|side| (side * 15 / 16).max(1));
         }
         Ok(sides)
