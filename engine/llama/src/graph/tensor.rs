@@ -203,7 +203,8 @@ impl Tensor {
     /// # Safety
     /// The row must be a run of `T`. Unless that is a cell, nothing may write it while the slice lives.
     pub(crate) unsafe fn row<T>(&self, row: usize) -> &[T] {
-        debug_assert_eq!(self.strides()[0], size_of::<T>());
+        // The stride of a row of one value means nothing.
+        assert!(self.strides()[0] == size_of::<T>() || self.raw().ne[0] == 1);
         // SAFETY: `row_start` checks the index, and the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts(self.row_start(row).cast(), self.size()[0]) }
     }
