@@ -51,9 +51,9 @@ impl Context<'_> {
         timing: Timing,
         batches: impl FnOnce(&mut Self) -> Result<(), E>,
     ) -> Result<Recording, E> {
-        self.executor.start_recording(timing);
+        self.executor.recording = Some((timing, Recording::default()));
         let result = batches(self);
-        let recording = self.executor.finish_recording();
+        let recording = self.executor.recording.take().map(|(_, recording)| recording).unwrap_or_default();
         result.map(|()| recording)
     }
 

@@ -73,7 +73,7 @@ pub(crate) struct Executor {
     fewest_parts: usize,
     /// `None` leaves every operator to llama.cpp.
     planner: Option<Planner>,
-    recording: Option<(Timing, Recording)>,
+    pub recording: Option<(Timing, Recording)>,
 }
 
 impl Executor {
@@ -104,14 +104,6 @@ impl Executor {
 
     pub(crate) fn barriers(&self) -> u32 {
         self.threads.batch.barriers().wrapping_add(self.threads.decode.as_ref().map_or(0, Pool::barriers))
-    }
-
-    pub(crate) fn start_recording(&mut self, timing: Timing) {
-        self.recording = Some((timing, Recording::default()));
-    }
-
-    pub(crate) fn finish_recording(&mut self) -> Recording {
-        self.recording.take().map(|(_, recording)| recording).unwrap_or_default()
     }
 
     /// From now on, streams in the way that was fastest in a recording of [`Timing::Streaming`].

@@ -124,7 +124,8 @@ impl Plan {
 
     /// `choose` is given the bytes that each step streams.
     pub(super) fn choose_streaming(&mut self, mut choose: impl FnMut(usize) -> Streaming) {
-        self.stretches.iter_mut().for_each(|stretch| stretch.choose_streaming(&mut choose));
+        let steps = self.stretches.iter_mut().flat_map(|stretch| &mut stretch.steps);
+        steps.for_each(|step| step.streaming = choose(step.streamed_bytes()));
     }
 
     pub(super) fn take_times(&mut self) -> impl Iterator<Item = StepTime> {

@@ -48,7 +48,7 @@ pub(super) struct Step {
     divided: Vec<(Box<dyn Operator>, Range<usize>)>,
     /// Cache lines that it needs before it can stream. The last layer's weights have pushed them out.
     first_lines: Vec<usize>,
-    streaming: Streaming,
+    pub streaming: Streaming,
     time: Mutex<StepTime>,
 }
 
@@ -76,7 +76,7 @@ impl Step {
         Self { everywhere, divided, first_lines, streaming: Streaming::default(), time: Mutex::default() }
     }
 
-    fn streamed_bytes(&self) -> usize {
+    pub(super) fn streamed_bytes(&self) -> usize {
         self.divided.last().map_or(0, |(_, bytes)| bytes.end)
     }
 
@@ -155,10 +155,6 @@ pub(super) struct Stretch {
 impl Stretch {
     pub(super) fn new(own_bytes: usize) -> Self {
         Self { own_bytes, ..Self::default() }
-    }
-
-    pub(super) fn choose_streaming(&mut self, mut choose: impl FnMut(usize) -> Streaming) {
-        self.steps.iter_mut().for_each(|step| step.streaming = choose(step.streamed_bytes()));
     }
 
     pub(super) fn take_times(&mut self) -> impl Iterator<Item = StepTime> {
