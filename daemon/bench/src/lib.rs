@@ -1,10 +1,13 @@
-//! `numaserve bench` and `numaserve tune`. Servers are measured from outside, over HTTP.
+//! `numaserve bench` and `numaserve tune`: their arguments, their runs and their output. Servers are measured
+//! from outside, over HTTP. The daemon supplies whatever needs the host, the config or the plan.
 
 #![forbid(unsafe_code)]
 
+mod arguments;
 mod cases;
 mod digest;
 mod error;
+mod output;
 mod race;
 mod results;
 mod server;
@@ -13,18 +16,17 @@ mod sweep;
 mod trial;
 mod tune;
 
-pub use cases::Cases;
-pub use cases::client::Client;
+pub use arguments::{BenchArguments, Mode, RatesArguments, Subject, SweepArguments, TuneArguments};
 use digest::digest;
 pub use error::BenchError;
+pub use output::present;
 pub use race::report::Report;
 pub use race::{Settings, run};
 pub use results::Results;
-pub use results::journal::Journal;
 pub use server::peer::Peer;
 pub use server::process::{Host, answer, ask};
 pub use server::workload::context_for;
-pub use serving::{Serving, Target};
-pub use sweep::{BUILT_IN, Place, Sweep};
+pub use serving::serving;
+pub use sweep::sweep;
 pub use trial::setup::{Setting, Setup};
-pub use tune::{Options, Tuning};
+pub use tune::tune;

@@ -1,65 +1,73 @@
 //! `bench serving`: a workload from end to end, at several concurrencies.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
+use crate::arguments::{ServingArguments, Subject};
 use crate::cases::client::{Client, Pass, Sample};
+use crate::cases::{Case, read_cases};
+use crate::output::journaled;
 use crate::results::{Figure, Results, Row};
 use crate::trial::{Turn, serve_cases};
-use crate::{BenchError, Cases, Host, Journal, Setup};
+use crate::{BenchError, Host, Setting, Setup, digest};
 
-pub enum Target {
+enum Target {
     Config(Box<Setup>),
     Url(Client),
 }
 
-pub struct Serving {
-    pub target: Target,
-    pub cases: Cases,
-    /// The flags that chose the cases.
-    pub workload_arguments: Vec<String>,
-    pub concurrencies: Vec<usize>,
-    pub rounds: usize,
-}
-
-impl Serving {
-    pub fn run(&self, host: &dyn Host, journal: &mut Journal) -> Result<Results, BenchError> {
-        let (subject, label, arguments, stamps) = match &self.target {
-            Target::Config(setup) => (setup.for_trial(), setup.label(), setup.arguments(), setup.stamps()),
-            Target::Url(Client { url, model, .. }) => (
-                format!("{url} {model}"),
-                url.clone(),
-                vec![model.clone(), "--url".into(), url.clone()],
-                Vec::new(),
-            ),
-        };
-        let workload = self.cases.digest();
-        let id = |clients: usize| crate::digest(&(&subject, &workload, clients));
-        let mut turns = vec![Vec::new(); self.concurrencies.len()];
-        for round in 0..self.rounds {
-            for (&clients, turns) in self.concurrencies.iter().zip(&mut turns) {
-                eprintln!(
-                    "round {} of {}: {} cases, {clients} at a time",
-                    round + 1,
-                    self.rounds,
-                    self.cases.0.len()
-                );
-                turns.push(journal.remember(&(id(clients), &stamps, round), || self.turn(host, clients))?);
+/// `prepare` checks the subject's config with some settings changed, and fetches its models.
+pub fn serving<E: From<BenchError>>(
+    ServingArguments { subject, set, url, concurrency, rounds, limit, run }: ServingArguments,
+    host: &dyn Host,
+    cache: &Path,
+    prepare: impl FnOnce(&Subject, Vec<Setting>) -> Result<Setup, E>,
+) -> Result<String, E> {
+    let cases = read_cases(&subject.workload, limit.map(usize::from))?;
+    let target = match url {
+        None => Target::Config(prepare(&subject, set)?.into()),
+        Some(url) => {
+            let client = Client::new(&url, std::env::var("NUMASERVE_API_KEY").ok(), subject.model.clone());
+            Target::Url(client.map_err(|problem| BenchError::Server { name: url, problem })?)
+        }
+    };
+    let (identity, label, mut flags, stamps) = match &target {
+        Target::Config(setup) => (setup.for_trial(), setup.label(), setup.arguments(), setup.stamps()),
+        Target::Url(Client { url, model, .. }) => (
+            format!("{url} {model}"),
+            url.clone(),
+            vec![model.clone(), "--url".into(), url.clone()],
+            Vec::new(),
+        ),
+    };
+    flags.extend(subject.workload_flags());
+    flags.extend(limit.into_iter().flat_map(|limit| ["--limit".into(), limit.to_string()]));
+    let (workload, concurrency) = (digest(&cases), Vec::from_iter(concurrency.into_iter().map(usize::from)));
+    let id = |clients: usize| digest(&(&identity, &workload, clients));
+    Ok(journaled(&run, cache, |journal| {
+        let mut turns = vec![Vec::new(); concurrency.len()];
+        for round in 0..rounds.get() {
+            for (&clients, turns) in concurrency.iter().zip(&mut turns) {
+                eprintln!("round {} of {rounds}: {} cases, {clients} at a time", round + 1, cases.len());
+                let key = (id(clients), &stamps, round);
+                turns.push(journal.remember(&key, || target.turn(host, &cases, clients))?);
             }
         }
         let row = |(&clients, turns): (&usize, &Vec<Turn<Pass>>)| {
-            let counts =
-                ["--concurrency".into(), clients.to_string(), "--rounds".into(), self.rounds.to_string()];
-            let words = [&["serving".into()], &arguments[..], &self.workload_arguments, &counts].concat();
+            let counts = ["--concurrency".into(), clients.to_string(), "--rounds".into(), rounds.to_string()];
+            let words = [&["serving".into()], &flags[..], &counts].concat();
             row(id(clients), format!("{label}, concurrency {clients}"), words, turns)
         };
-        Ok(Results::new("serving", self.concurrencies.iter().zip(&turns).map(row).collect()))
-    }
+        Ok(Results::new("serving", concurrency.iter().zip(&turns).map(row).collect()))
+    })?)
+}
 
-    fn turn(&self, host: &dyn Host, clients: usize) -> Turn<Pass> {
-        match &self.target {
-            Target::Config(setup) => serve_cases(host, setup, &self.cases.0, Some(clients)),
-            Target::Url(client) => {
-                let pass = client.pass(&self.cases.0, clients);
+impl Target {
+    fn turn(&self, host: &dyn Host, cases: &[Case], clients: usize) -> Turn<Pass> {
+        match self {
+            Self::Config(setup) => serve_cases(host, setup, cases, Some(clients)),
+            Self::Url(client) => {
+                let pass = client.pass(cases, clients);
                 Turn { seconds: pass.seconds, runtime: "unknown".into(), result: pass.if_any_answered() }
             }
         }

@@ -1,45 +1,28 @@
 //! `bench sweep`: one replica's token rates under every combination of some settings.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use clap::ValueEnum;
 use numaserve_protocol::measure::{Measurement, Vocabulary};
 
+use crate::arguments::{BUILT_IN, Placement, SweepArguments};
+use crate::output::journaled;
 use crate::results::{Figure, Results, Row};
 use crate::server::workload::{Rates, Workload};
 use crate::trial::{Turn, take_turn};
-use crate::{BenchError, Host, Journal, Setting, Setup, ask, context_for};
+use crate::{BenchError, Host, Setting, Setup, ask, context_for};
 
 const WARM_UP_DEPTH: usize = 512;
-
-/// In place of a runtime's path.
-pub const BUILT_IN: &str = "builtin";
-
-/// A placement's name, with the settings and the flags of `serve` that bring it about.
-pub struct Place {
-    pub name: String,
-    pub settings: Vec<Setting>,
-    pub flags: &'static [&'static str],
-}
-
-pub struct Sweep {
-    /// As typed, and the file to read the vocabulary from.
-    pub models: Vec<(String, PathBuf)>,
-    pub runtimes: Vec<String>,
-    pub threads: Vec<usize>,
-    pub places: Vec<Place>,
-    pub depths: Vec<usize>,
-    pub kv_caches: Vec<String>,
-    pub batches: Vec<usize>,
-    pub rounds: usize,
-}
 
 #[derive(Clone)]
 struct Point<'a> {
     setup: Setup,
     /// Flags and their values.
     choices: Vec<(&'static str, String)>,
-    model: &'a (String, PathBuf),
+    /// As typed.
+    model: &'a str,
+    file: &'a Path,
     serve_flags: &'static [&'static str],
     depth: usize,
 }
@@ -59,62 +42,73 @@ fn across<'a, T>(
     points.iter().flat_map(|point| values.iter().map(|value| chosen(point.clone(), value))).collect()
 }
 
-impl Sweep {
-    fn points(&self) -> Result<Vec<Point<'_>>, BenchError> {
-        let mut points = Vec::new();
-        for model in &self.models {
-            let setup = Setup::read(None, Some(&model.0))?
-                .with([Setting::new("replicas", 1), Setting::new("prompt_cache_mib", 0)]);
-            points.push(Point { setup, choices: Vec::new(), model, serve_flags: &[], depth: 0 });
-        }
-        let set = |keys: &[&str], value: &dyn ToString| {
-            (value.to_string(), keys.iter().map(|key| Setting::new(key, value.to_string())).collect())
-        };
-        points = across(points, "runtime", &self.runtimes, |_, path| {
-            set(if path == BUILT_IN { &[] } else { &["runtime"] }, path)
-        });
-        points =
-            across(points, "threads", &self.threads, |_, count| set(&["threads", "prefill_threads"], count));
-        points = across(points, "placement", &self.places, |point, place| {
-            point.serve_flags = place.flags;
-            (place.name.clone(), place.settings.clone())
-        });
-        points = across(points, "depth", &self.depths, |point, &depth| {
-            point.depth = depth;
-            (depth.to_string(), vec![Setting::new("context", context_for(depth))])
-        });
-        points = across(points, "kv-cache", &self.kv_caches, |_, name| set(&["kv_cache"], name));
-        Ok(across(points, "batch", &self.batches, |_, tokens| set(&["batch_tokens"], tokens)))
+fn points<'a>(
+    sweep: &'a SweepArguments,
+    files: &'a [PathBuf],
+    nodes: &str,
+) -> Result<Vec<Point<'a>>, BenchError> {
+    let mut points = Vec::new();
+    for (model, file) in sweep.models.iter().zip(files) {
+        let setup = Setup::read(None, Some(model))?
+            .with([Setting::new("replicas", 1), Setting::new("prompt_cache_mib", 0)]);
+        points.push(Point { setup, choices: Vec::new(), model, file, serve_flags: &[], depth: 0 });
     }
+    let set = |keys: &[&str], value: &dyn ToString| {
+        (value.to_string(), keys.iter().map(|key| Setting::new(key, value.to_string())).collect())
+    };
+    points = across(points, "runtime", &sweep.runtime, |_, path| {
+        set(if path == BUILT_IN { &[] } else { &["runtime"] }, path)
+    });
+    points =
+        across(points, "threads", &sweep.threads, |_, count| set(&["threads", "prefill_threads"], count));
+    points = across(points, "placement", &sweep.placement, |point, placement| {
+        point.serve_flags = match placement {
+            Placement::Node | Placement::Interleaved => &[],
+            Placement::Across => &["--unbind", "memory"],
+            Placement::Unbound => &["--unbind", "all"],
+        };
+        let nodes = (!matches!(placement, Placement::Node)).then(|| Setting::new("nodes", nodes));
+        (placement.to_possible_value().expect("none is hidden").get_name().into(), Vec::from_iter(nodes))
+    });
+    points = across(points, "depth", &sweep.depth, |point, depth| {
+        point.depth = depth.get();
+        (depth.to_string(), vec![Setting::new("context", context_for(point.depth))])
+    });
+    points = across(points, "kv-cache", &sweep.kv_cache, |_, name| set(&["kv_cache"], &name.to_lowercase()));
+    Ok(across(points, "batch", &sweep.batch, |_, tokens| set(&["batch_tokens"], tokens)))
+}
 
-    /// Every point has a turn in each round, so that a host whose speed drifts treats them alike.
-    pub fn run(&self, host: &dyn Host, journal: &mut Journal) -> Result<Results, BenchError> {
-        let (points, mut vocabularies) = (self.points()?, BTreeMap::new());
+/// `files` has the GGUF of each model, and `nodes` lists the nodes that have cores. Every point has a turn in
+/// each round, so that a host whose speed drifts treats them alike.
+pub fn sweep(
+    arguments: &SweepArguments,
+    files: &[PathBuf],
+    nodes: &str,
+    host: &dyn Host,
+    cache: &Path,
+) -> Result<String, BenchError> {
+    let (points, rounds) = (points(arguments, files, nodes)?, arguments.rounds.get());
+    journaled(&arguments.run, cache, |journal| {
+        let mut vocabularies = BTreeMap::new();
         let mut turns: Vec<Vec<Turn<Rates>>> = vec![Vec::new(); points.len()];
-        for round in 0..self.rounds {
+        for round in 0..rounds {
             for (number, (point, turns)) in (1..).zip(points.iter().zip(&mut turns)) {
                 if turns.iter().any(|turn| turn.result.is_err()) {
                     continue;
                 }
-                eprintln!(
-                    "round {} of {}, row {number} of {}: {}",
-                    round + 1,
-                    self.rounds,
-                    points.len(),
-                    point.label()
-                );
-                let vocabulary = vocabularies.entry(&point.model.1).or_insert_with(|| {
-                    let question = Measurement::Vocabulary { model: point.model.1.clone() };
+                let (rows, label) = (points.len(), point.label());
+                eprintln!("round {} of {rounds}, row {number} of {rows}: {label}", round + 1);
+                let vocabulary = vocabularies.entry(point.file).or_insert_with(|| {
+                    let question = Measurement::Vocabulary { model: point.file.into() };
                     ask(host, "read the vocabulary", &question).map_err(|error| error.to_string())
                 });
-                turns.push(journal.remember(&(point.id(), point.setup.stamps(), round), || {
-                    point.measure(host, vocabulary)
-                })?);
+                let key = (point.id(), point.setup.stamps(), round);
+                turns.push(journal.remember(&key, || point.measure(host, vocabulary))?);
             }
         }
-        let rows = points.iter().zip(&turns).map(|(point, turns)| point.row(turns, self.rounds));
+        let rows = points.iter().zip(&turns).map(|(point, turns)| point.row(turns, rounds));
         Ok(Results::new("sweep", rows.collect()))
-    }
+    })
 }
 
 impl Point<'_> {
@@ -123,9 +117,7 @@ impl Point<'_> {
     }
 
     fn label(&self) -> String {
-        self.choices
-            .iter()
-            .fold(self.model.0.clone(), |label, (flag, value)| format!("{label} {flag}={value}"))
+        self.choices.iter().fold(self.model.into(), |label, (flag, value)| format!("{label} {flag}={value}"))
     }
 
     fn measure(&self, host: &dyn Host, vocabulary: &Result<Vocabulary, String>) -> Turn<Rates> {
@@ -139,7 +131,7 @@ impl Point<'_> {
 
     fn row(&self, turns: &[Turn<Rates>], rounds: usize) -> Row {
         let flags = self.choices.iter().cloned().chain([("rounds", rounds.to_string())]);
-        let words = ["sweep".into(), self.model.0.clone()]
+        let words = ["sweep".into(), self.model.into()]
             .into_iter()
             .chain(flags.flat_map(|(flag, value)| [format!("--{flag}"), value]));
         let rates = || turns.iter().filter_map(|turn| turn.result.as_ref().ok());

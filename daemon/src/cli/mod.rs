@@ -9,6 +9,8 @@ mod pull;
 mod reload;
 mod serve;
 mod status;
+mod trials;
+mod tune;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -17,12 +19,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
+use numaserve_bench::{BenchArguments, TuneArguments};
 use numaserve_protocol::WorkerSpec;
 use numaserve_protocol::measure::Measurement;
 
-use crate::config::{DaemonArguments, LogFormat, MODEL_HELP, ServeArguments};
+use crate::config::{DaemonArguments, MODEL_HELP, ServeArguments};
 use crate::error::Error;
-use bench::{BenchArguments, TuneArguments};
 use doctor::DoctorArguments;
 use plan::PlanArguments;
 
@@ -78,12 +80,8 @@ impl Command {
             Self::Reload(arguments) => print(&reload::reload(&arguments)?)?,
             Self::Doctor(arguments) => print(&doctor::doctor(arguments)?)?,
             Self::Pull { model } => print(&pull::pull(&model)?)?,
-            Self::Bench(arguments) => {
-                print(&logging::start(LogFormat::Text).and_then(|()| bench::bench(arguments))?)?
-            }
-            Self::Tune(arguments) => {
-                print(&logging::start(LogFormat::Text).and_then(|()| bench::tune(arguments))?)?
-            }
+            Self::Bench(arguments) => print(&bench::bench(arguments)?)?,
+            Self::Tune(arguments) => print(&tune::tune(arguments)?)?,
             Self::Manual { folder } => {
                 manual::write(&folder).map_err(|error| Error::Host("write the manual", error))?
             }
@@ -103,4 +101,22 @@ impl Command {
 fn print(report: &str) -> Result<(), Error> {
     writeln!(std::io::stdout(), "{}", report.trim_end())
         .map_err(|error| Error::Host("print the report", error))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn bench_describes_the_model_and_the_kernels_as_serve_does() {
+        let cli = Cli::command();
+        let [serve, bench] = ["serve", "bench"].map(|name| {
+            let command = cli.find_subcommand(name).unwrap();
+            let argument = |id: &str| command.get_arguments().find(|one| one.get_id() == id).unwrap();
+            (argument("model").get_help(), argument("kernels").get_possible_values())
+        });
+        assert_eq!(serve, bench);
+    }
 }

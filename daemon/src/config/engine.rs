@@ -6,7 +6,6 @@ use numaserve_models::ModelSource;
 use numaserve_protocol::{EngineSpec, KernelChoice, KvCache, Runtime, Speculation};
 
 use super::file::ModelTable;
-use super::names::{KvCacheName, SpeculationName};
 use super::{ConfigError, Kernels, ModelFlags};
 
 /// A batch must hold a draft, and the tokens that are computed again with it.
@@ -33,9 +32,9 @@ impl EngineConfig {
             projector: table.projector.clone().filter(|_| !is_auto && !is_word("none")),
             is_projector_a_guess: is_auto && runtime.is_none(),
             kernels: flags.kernels.or(table.kernels).unwrap_or(Kernels::Auto).into(),
-            kv_cache: table.kv_cache.map_or(KvCache::F16, KvCacheName::into),
+            kv_cache: table.kv_cache.unwrap_or(KvCache::F16),
             batch_tokens: table.batch_tokens,
-            speculation: table.speculation.map_or(implied, SpeculationName::into),
+            speculation: table.speculation.unwrap_or(implied),
             draft_tokens: table.draft_tokens,
             runtime: runtime.map(|program| Runtime {
                 program,

@@ -3,6 +3,7 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
+use numaserve_protocol::{KvCache, Speculation, TokenIds};
 use numaserve_router::Key;
 use serde::Deserialize;
 use toml::Spanned;
@@ -10,9 +11,8 @@ use toml::Spanned;
 use super::chat::EffortName;
 use super::indexes::Indexes;
 use super::keys::{self, KeyTable};
-use super::names::{KvCacheName, SpeculationName, TokenIdsName};
 use super::origin::Origin;
-use super::{ConfigError, Kernels, LogFormat, Placement, Secrets};
+use super::{ConfigError, Kernels, LogFormat, Placement, Secrets, names};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -27,12 +27,14 @@ pub struct ConfigFile {
     pub cors_origins: Vec<Spanned<Origin>>,
     pub max_connections: Option<NonZeroUsize>,
     pub client_timeout_seconds: Option<NonZeroU32>,
+    #[serde(deserialize_with = "names::log_format")]
     pub log_format: Option<LogFormat>,
     pub queue: Option<usize>,
     pub queue_mib: Option<NonZeroU32>,
     pub max_wait_seconds: Option<u32>,
     pub drain_notice_seconds: Option<u32>,
     pub drain_seconds: Option<u32>,
+    #[serde(deserialize_with = "names::placement")]
     pub placement: Option<Placement>,
     pub placement_check_seconds: Option<NonZeroU32>,
     pub stall_seconds: Option<NonZeroU32>,
@@ -60,10 +62,13 @@ pub struct ModelTable {
     pub replicas: Option<NonZeroUsize>,
     pub context: Option<NonZeroUsize>,
     pub prompt_cache_mib: Option<u32>,
+    #[serde(default, deserialize_with = "names::kernels")]
     pub kernels: Option<Kernels>,
-    pub kv_cache: Option<KvCacheName>,
+    #[serde(default, deserialize_with = "names::kv_cache")]
+    pub kv_cache: Option<KvCache>,
     pub batch_tokens: Option<usize>,
-    pub speculation: Option<SpeculationName>,
+    #[serde(default, deserialize_with = "names::speculation")]
+    pub speculation: Option<Option<Speculation>>,
     pub draft_model: Option<String>,
     pub draft_tokens: Option<usize>,
     pub projector: Option<PathBuf>,
@@ -71,7 +76,8 @@ pub struct ModelTable {
     #[serde(default)]
     pub runtime_arguments: Vec<String>,
     pub max_tokens: Option<NonZeroUsize>,
-    pub token_ids: Option<TokenIdsName>,
+    #[serde(default, deserialize_with = "names::token_ids")]
+    pub token_ids: Option<TokenIds>,
     pub chat_template_file: Option<PathBuf>,
     pub reasoning_effort: Option<EffortName>,
     pub reasoning_budget: Option<usize>,

@@ -25,7 +25,7 @@ use file::ConfigFile;
 pub use flags::{DaemonArguments, MODEL_HELP, ModelFlags, ServeArguments, Sources};
 pub use keys::secrets_in;
 pub use model::{ModelConfig, Overrides};
-pub use names::{Kernels, KvCacheName, LogFormat, Placement, Unbind};
+pub use names::{Kernels, LogFormat, Placement, Unbind};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {

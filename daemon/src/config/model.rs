@@ -76,7 +76,7 @@ impl ModelConfig {
             let usual = RequestDefaults::default();
             let defaults = RequestDefaults {
                 max_tokens: table.max_tokens.map_or(usual.max_tokens, usize::from),
-                token_ids: table.token_ids.map_or(usual.token_ids, Into::into),
+                token_ids: table.token_ids.unwrap_or(usual.token_ids),
             };
             let mut names = vec![table.name.unwrap_or_else(|| source.name())];
             names.extend(table.aliases);

@@ -2,27 +2,55 @@
 
 use clap::ValueEnum;
 use numaserve_protocol::{KernelChoice, KvCache, Speculation, TokenIds};
+use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
-fn named<T: ValueEnum>(what: &str, name: &str) -> Result<T, String> {
-    T::from_str(name, true).map_err(|_| {
-        let values = T::value_variants().iter().filter_map(T::to_possible_value);
-        let mut names = Vec::from_iter(values.map(|value| format!("{:?}", value.get_name())));
-        let last = names.pop().unwrap_or_default();
-        format!("unknown {what} {name:?}; use {} or {last}", names.join(", "))
-    })
+fn one_of<'de, D: Deserializer<'de>, T: Copy>(
+    input: D,
+    what: &str,
+    choices: &[(impl AsRef<str>, T)],
+) -> Result<Option<T>, D::Error> {
+    let given = String::deserialize(input)?;
+    if let Some((_, value)) = choices.iter().find(|(name, _)| name.as_ref().eq_ignore_ascii_case(&given)) {
+        return Ok(Some(*value));
+    }
+    let mut names = Vec::from_iter(choices.iter().map(|(name, _)| format!("{:?}", name.as_ref())));
+    let last = names.pop().unwrap_or_default();
+    Err(D::Error::custom(format!("unknown {what} {given:?}; use {} or {last}", names.join(", "))))
 }
 
-macro_rules! read_by_name {
-    ($($setting:ty: $what:literal),*) => {$(
-        impl<'de> Deserialize<'de> for $setting {
-            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                named($what, &String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
-            }
-        }
-    )*};
+/// The words of a setting that is a flag too.
+fn flag_values<T: ValueEnum + Copy>() -> Vec<(String, T)> {
+    let named = |value: &T| Some((value.to_possible_value()?.get_name().into(), *value));
+    T::value_variants().iter().filter_map(named).collect()
 }
-read_by_name!(Kernels: "kernels", Placement: "placement", LogFormat: "log format", KvCacheName: "KV cache", SpeculationName: "speculation", TokenIdsName: "token ids");
+
+pub fn kernels<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Kernels>, D::Error> {
+    one_of(input, "kernels", &flag_values())
+}
+
+pub fn log_format<'de, D: Deserializer<'de>>(input: D) -> Result<Option<LogFormat>, D::Error> {
+    one_of(input, "log format", &flag_values())
+}
+
+pub fn placement<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Placement>, D::Error> {
+    one_of(input, "placement", &[("warn", Placement::Warn), ("strict", Placement::Strict)])
+}
+
+pub fn kv_cache<'de, D: Deserializer<'de>>(input: D) -> Result<Option<KvCache>, D::Error> {
+    use KvCache::*;
+    one_of(input, "KV cache", &[F16, Q8_0, Q4_0, Turbo2, Turbo3, Turbo4].map(|kind| (kind.name(), kind)))
+}
+
+/// The inner `None` is "off".
+pub fn speculation<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Option<Speculation>>, D::Error> {
+    let [ngram, draft, mtp] = [Speculation::Ngram, Speculation::Draft, Speculation::Mtp].map(Some);
+    one_of(input, "speculation", &[("off", None), ("ngram", ngram), ("draft", draft), ("mtp", mtp)])
+}
+
+pub fn token_ids<'de, D: Deserializer<'de>>(input: D) -> Result<Option<TokenIds>, D::Error> {
+    one_of(input, "token ids", &[TokenIds::Cl100k, TokenIds::Model].map(|ids| (ids.name(), ids)))
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kernels {
@@ -45,7 +73,7 @@ impl From<Kernels> for KernelChoice {
 }
 
 /// What becomes of a replica that is not where it should be.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
     Warn,
     Strict,
@@ -57,65 +85,6 @@ pub enum LogFormat {
     Text,
     Json,
     Journald,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum KvCacheName {
-    F16,
-    #[value(name = "q8_0")]
-    Q8_0,
-    #[value(name = "q4_0")]
-    Q4_0,
-    Turbo2,
-    Turbo3,
-    Turbo4,
-}
-
-impl From<KvCacheName> for KvCache {
-    fn from(name: KvCacheName) -> Self {
-        match name {
-            KvCacheName::F16 => Self::F16,
-            KvCacheName::Q8_0 => Self::Q8_0,
-            KvCacheName::Q4_0 => Self::Q4_0,
-            KvCacheName::Turbo2 => Self::Turbo2,
-            KvCacheName::Turbo3 => Self::Turbo3,
-            KvCacheName::Turbo4 => Self::Turbo4,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum SpeculationName {
-    Off,
-    Ngram,
-    Draft,
-    Mtp,
-}
-
-impl From<SpeculationName> for Option<Speculation> {
-    fn from(name: SpeculationName) -> Self {
-        match name {
-            SpeculationName::Off => None,
-            SpeculationName::Ngram => Some(Speculation::Ngram),
-            SpeculationName::Draft => Some(Speculation::Draft),
-            SpeculationName::Mtp => Some(Speculation::Mtp),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum TokenIdsName {
-    Cl100k,
-    Model,
-}
-
-impl From<TokenIdsName> for TokenIds {
-    fn from(name: TokenIdsName) -> Self {
-        match name {
-            TokenIdsName::Cl100k => Self::Cl100k,
-            TokenIdsName::Model => Self::Model,
-        }
-    }
 }
 
 /// How much of its binding a replica goes without. Only a sweep asks for this, to measure what binding is worth.

@@ -15,7 +15,7 @@ use crate::cases::Case;
 const MOST_WAIT: Duration = Duration::from_secs(3600);
 const MOST_ANSWER_BYTES: u64 = 64 << 20;
 
-pub struct Client {
+pub(crate) struct Client {
     agent: Agent,
     /// What OpenAI's clients call the base URL.
     pub(crate) url: String,

@@ -81,27 +81,16 @@ impl Case {
     }
 }
 
-/// In an order in which any stretch has each category's share.
-pub struct Cases(pub(crate) Vec<Case>);
-
-impl Cases {
-    /// With no files, the built-in cases.
-    pub fn read(files: &[PathBuf], limit: Option<usize>) -> Result<Self, BenchError> {
-        let mut cases = if files.is_empty() { built_in() } else { Vec::new() };
-        for path in files {
-            cases.extend(read_file(path)?);
-        }
-        let mut cases = mingled(cases);
-        cases.truncate(limit.unwrap_or(usize::MAX));
-        Ok(Self(cases))
+/// With no files, gives the built-in cases. In their order, any stretch has each category's share.
+pub(crate) fn read_cases(files: &[PathBuf], limit: Option<usize>) -> Result<Vec<Case>, BenchError> {
+    let mut cases = if files.is_empty() { built_in() } else { Vec::new() };
+    for path in files {
+        cases.extend(read_file(path)?);
     }
-
-    pub(crate) fn digest(&self) -> String {
-        crate::digest(&self.0)
-    }
+    Ok(interleaved(cases).into_iter().take(limit.unwrap_or(usize::MAX)).collect())
 }
 
-fn mingled(mut cases: Vec<Case>) -> Vec<Case> {
+fn interleaved(mut cases: Vec<Case>) -> Vec<Case> {
     cases.sort_by(|a, b| a.category.cmp(&b.category));
     let categories = cases.chunk_by(|a, b| a.category == b.category);
     let places =

@@ -18,7 +18,7 @@ fn calls(calls: Value) -> Vec<(String, String)> {
 
 #[test]
 fn the_built_in_cases_expect_only_what_their_tools_take() {
-    let Cases(cases) = Cases::read(&[], None).unwrap();
+    let cases = read_cases(&[], None).unwrap();
     assert!(cases.len() >= 60);
     let first: Vec<_> = cases[..5].iter().map(|case| case.category.as_str()).collect();
     assert_eq!(first, ["choice", "no_call", "parallel", "several_turns", "single"]);

@@ -14,7 +14,7 @@ use crate::results::HostFacts;
 use crate::trial::Turn;
 use crate::trial::setup::stamp;
 
-pub struct Journal {
+pub(crate) struct Journal {
     path: PathBuf,
     file: File,
     known: HashMap<String, Value>,

@@ -17,7 +17,11 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn ask(host: &dyn Host, path: PathBuf) -> Result<Self, BenchError> {
+    pub fn ask_all(host: &dyn Host, paths: &[PathBuf]) -> Result<Vec<Self>, BenchError> {
+        paths.iter().map(|path| Self::ask(host, path.clone())).collect()
+    }
+
+    fn ask(host: &dyn Host, path: PathBuf) -> Result<Self, BenchError> {
         // A bare name is looked up in PATH.
         let path =
             if path.components().count() > 1 { std::path::absolute(&path).unwrap_or(path) } else { path };

@@ -1,5 +1,8 @@
 //! What is worth trying, the likeliest gains first: a short budget drops the last.
 
+use numaserve_protocol::Threads;
+
+use crate::arguments::TuneArguments;
 use crate::server::peer::REPACK;
 use crate::{Peer, Setting, Setup};
 
@@ -16,15 +19,11 @@ const SPEED_UPS: [&str; 8] = [
 ];
 
 /// What the user has at hand.
-pub struct Options {
+pub(super) struct Options<'a> {
+    pub arguments: &'a TuneArguments,
     pub baseline: Option<Peer>,
     pub runtimes: Vec<Peer>,
-    pub draft_models: Vec<String>,
-    /// Counts of decode threads other than the plan's.
-    pub threads: Vec<usize>,
-    pub prefill_threads: usize,
-    /// In place of all that would be tried otherwise.
-    pub given: Vec<Vec<Setting>>,
+    pub planned: Threads,
 }
 
 fn plain(setup: &Setup) -> Setup {
@@ -35,7 +34,7 @@ fn on(setup: &Setup, peer: &Peer) -> Setup {
     plain(setup).with([Setting::new("runtime", peer.path.display())])
 }
 
-impl Options {
+impl Options<'_> {
     /// Without a stock binary, llama.cpp's own arithmetic in our engine stands for it.
     pub(super) fn baseline(&self, setup: &Setup) -> Setup {
         let own_code = || plain(setup).with([Setting::new("kernels", "off")]);
@@ -45,8 +44,8 @@ impl Options {
     }
 
     pub(super) fn candidates(&self, setup: &Setup) -> Vec<Setup> {
-        if !self.given.is_empty() {
-            return self.given.iter().map(|settings| setup.with(settings.clone())).collect();
+        if !self.arguments.candidates.is_empty() {
+            return self.arguments.candidates.iter().map(|settings| setup.with(settings.clone())).collect();
         }
         let speculating = |setup: &Setup, kind, model: &str| {
             setup.with([Setting::new("speculation", kind), Setting::new("draft_model", model)])
@@ -56,10 +55,13 @@ impl Options {
         all.extend(setup.text_of("runtime").map(|_| plain(setup)));
         all.push(speculating(setup, "ngram", ""));
         all.extend(self.runtimes.iter().map(|peer| on(setup, peer)));
-        all.extend(self.draft_models.iter().map(|model| speculating(setup, "draft", model)));
+        all.extend(self.arguments.draft_model.iter().map(|model| speculating(setup, "draft", model)));
         all.push(speculating(setup, "mtp", ""));
-        let same_prefill = || [Setting::new("prefill_threads", self.prefill_threads)];
-        all.extend(self.threads.iter().map(|count| setting("threads", count).with(same_prefill())));
+        let (prefill, decode) = (self.planned.prefill.len(), self.planned.decode.len());
+        // A few cores never saturate the memory bus, so using fewer of them cannot win.
+        for count in [prefill, decode * 3 / 4].into_iter().filter(|&count| count != decode && count >= 6) {
+            all.push(setting("threads", &count).with([Setting::new("prefill_threads", prefill)]));
+        }
         all.extend(["q8_0", "q4_0"].map(|name| setting("kv_cache", &name)));
         for peer in &self.runtimes {
             let offered = [

@@ -5,39 +5,62 @@ mod entrant;
 mod search;
 mod verdict;
 
-use std::time::Duration;
+use std::path::Path;
 
-use crate::cases::Case;
+use numaserve_protocol::Threads;
+
+use crate::arguments::{Subject, TuneArguments};
+use crate::cases::{Case, read_cases};
+use crate::output::{ConfigOutput, journaled};
 use crate::results::{Figure, Results, Row};
 use crate::trial::Turn;
-use crate::{BenchError, Cases, Host, Journal, Setup, serving};
-pub use candidates::Options;
+use crate::{BenchError, Host, Peer, Setup, serving};
+use candidates::Options;
 use entrant::{Entrant, combined};
 use search::Search;
 use verdict::{FEWEST_ROUNDS, SpeedUp};
 
-pub struct Tuning {
-    pub setup: Setup,
-    pub options: Options,
-    pub cases: Cases,
-    /// The flags that chose the cases.
-    pub workload_arguments: Vec<String>,
-    pub budget: Duration,
-    /// Whether `serve` takes a whole config, with the keys that a trial leaves out.
-    pub check: fn(&Setup) -> Result<(), String>,
+/// Whether `serve` takes a whole config, with the keys that a trial leaves out.
+type Check = fn(&Setup) -> Result<(), String>;
+
+struct Tuning<'a> {
+    arguments: &'a TuneArguments,
+    cases: &'a [Case],
+    check: Check,
 }
 
-impl Tuning {
+/// `prepare` checks the subject's config, fetches its models, and plans the threads of its first replica.
+pub fn tune<E: From<BenchError>>(
+    arguments: &TuneArguments,
+    host: &dyn Host,
+    cache: &Path,
+    check: Check,
+    prepare: impl FnOnce(&Subject) -> Result<(Setup, Threads), E>,
+) -> Result<String, E> {
+    let output = ConfigOutput::reserve(arguments.output.clone(), arguments.force)?;
+    let cases = &read_cases(&arguments.subject.workload, None)?;
+    let baseline = Peer::ask_all(host, arguments.baseline.as_slice())?.pop();
+    let runtimes = Peer::ask_all(host, &arguments.runtime)?;
+    let (setup, planned) = prepare(&arguments.subject)?;
+    let options = Options { arguments, baseline, runtimes, planned };
+    Ok(journaled(&arguments.run, cache, |journal| {
+        let search = Search { host, journal, cases, seconds_left: arguments.budget.as_secs_f64() };
+        let (results, config) = Tuning { arguments, cases, check }.run(search, &options, &setup)?;
+        config.map_or(Ok(()), |config| output.write(&config))?;
+        Ok(results)
+    })?)
+}
+
+impl Tuning<'_> {
     /// Gives the winner's whole config too, if there is one.
-    pub fn run(
+    fn run(
         &self,
-        host: &dyn Host,
-        journal: &mut Journal,
+        mut search: Search,
+        options: &Options,
+        setup: &Setup,
     ) -> Result<(Results, Option<String>), BenchError> {
-        let mut search =
-            Search { host, journal, cases: &self.cases.0, seconds_left: self.budget.as_secs_f64() };
-        let mut entrants = vec![Entrant::new(self.options.baseline(&self.setup))];
-        entrants.extend(self.options.candidates(&self.setup).into_iter().map(|setup| self.enter(setup)));
+        let mut entrants = vec![Entrant::new(options.baseline(setup))];
+        entrants.extend(options.candidates(setup).into_iter().map(|setup| self.enter(setup)));
         let affordable = search.fit_budget(&entrants)?;
         search.race("singly", &mut entrants[..affordable])?;
 
@@ -72,7 +95,7 @@ impl Tuning {
     }
 
     fn conclusion(&self, candidates: &[Entrant], best: &Entrant, has_won: bool) -> String {
-        let all = self.cases.0.len();
+        let all = self.cases.len();
         let asked = best.passes().iter().map(|pass| pass.samples.len()).sum::<usize>().min(all);
         let finding = match has_won {
             true => format!("the winner is `{}`", best.setup.label()),
@@ -91,7 +114,8 @@ impl Tuning {
     fn row(&self, entrant: &Entrant, baseline: &Entrant, cases: &[Case], verdict: String) -> Row {
         let Entrant { setup, turns } = entrant;
         let limit = ["--limit".into(), cases.len().to_string()];
-        let words = [&["serving".into()], &setup.arguments()[..], &self.workload_arguments, &limit].concat();
+        let workload = self.arguments.subject.workload_flags();
+        let words = [&["serving".into()], &setup.arguments()[..], &workload, &limit].concat();
         let mut row = serving::row(crate::digest(&(setup.for_trial(), cases)), setup.label(), words, turns);
         if let Some(SpeedUp { mean, deviation, .. }) = SpeedUp::of(&entrant.passes(), &baseline.passes()) {
             row.figures.insert(0, Figure { deviation: Some(deviation), ..Figure::new("speed_up", mean) });

@@ -4,8 +4,9 @@ use super::entrant::Entrant;
 use super::verdict::ROUNDS;
 use crate::cases::Case;
 use crate::cases::client::Pass;
+use crate::results::journal::Journal;
 use crate::trial::{Turn, serve_cases};
-use crate::{BenchError, Host, Journal, Setup};
+use crate::{BenchError, Host, Setup};
 
 const PILOT_CASES: usize = 3;
 /// With fewer, a category has too few cases to show a loss, and so candidates are dropped instead.

@@ -3,19 +3,19 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use numaserve_bench::{BenchError, Journal, Results};
 use tempfile::NamedTempFile;
 
-use super::arguments::{Formats, RunFlags};
-use crate::error::Error;
+use crate::arguments::{Formats, RunFlags};
+use crate::results::journal::Journal;
+use crate::{BenchError, Results};
 
-pub(super) struct ConfigOutput {
+pub(crate) struct ConfigOutput {
     path: PathBuf,
     may_replace: bool,
 }
 
 impl ConfigOutput {
-    pub(super) fn reserve(path: PathBuf, may_replace: bool) -> Result<Self, BenchError> {
+    pub(crate) fn reserve(path: PathBuf, may_replace: bool) -> Result<Self, BenchError> {
         if path.symlink_metadata().is_ok() && !may_replace {
             return Err(BenchError::WouldReplace(path));
         }
@@ -24,7 +24,7 @@ impl ConfigOutput {
     }
 
     /// Whole or not at all, and for its owner alone: it may hold the user's keys.
-    pub(super) fn write(&self, text: &str) -> Result<(), BenchError> {
+    pub(crate) fn write(&self, text: &str) -> Result<(), BenchError> {
         let write = || -> io::Result<()> {
             let mut file = beside(&self.path)?;
             file.write_all(text.as_bytes())?;
@@ -45,15 +45,17 @@ fn check_folder_of(path: &Path) -> Result<(), BenchError> {
     beside(path).map(drop).map_err(|error| BenchError::File("write", path.into(), error.kind().into()))
 }
 
-pub(super) fn journaled(
+/// Runs with a journal in the folder `cache`, and gives the text to print.
+pub(crate) fn journaled(
     flags: &RunFlags,
-    run: impl FnOnce(&mut Journal) -> Result<Results, Error>,
-) -> Result<String, Error> {
+    cache: &Path,
+    run: impl FnOnce(&mut Journal) -> Result<Results, BenchError>,
+) -> Result<String, BenchError> {
     flags.formats.html.as_deref().map_or(Ok(()), check_folder_of)?;
     let command =
         what_is_measured(std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()));
-    let folder = numaserve_models::cache_folder()?.join("journals");
-    let mut journal = Journal::open(&folder, &(command, std::env::current_dir().ok()), flags.fresh)?;
+    let mut journal =
+        Journal::open(&cache.join("journals"), &(command, std::env::current_dir().ok()), flags.fresh)?;
     let shown = present(&run(&mut journal)?, &flags.formats)?;
     journal.finish();
     Ok(shown)
@@ -72,7 +74,7 @@ fn what_is_measured(mut words: impl Iterator<Item = String>) -> Vec<String> {
     kept
 }
 
-pub(super) fn present(results: &Results, formats: &Formats) -> Result<String, Error> {
+pub fn present(results: &Results, formats: &Formats) -> Result<String, BenchError> {
     if let Some(path) = &formats.html {
         std::fs::write(path, results.to_html())
             .map_err(|error| BenchError::File("write", path.clone(), error))?;

@@ -4,10 +4,16 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{EnumValueParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
-use numaserve_bench::{BUILT_IN, Setting};
+use numaserve_protocol::KernelChoice;
 
-use crate::config::{Kernels, KvCacheName, MODEL_HELP};
+use crate::Setting;
+
+/// In place of a runtime's path.
+pub(crate) const BUILT_IN: &str = "builtin";
+const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
+const KV_CACHES: [&str; 6] = ["f16", "q8_0", "q4_0", "turbo2", "turbo3", "turbo4"];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -49,11 +55,29 @@ pub struct RatesArguments {
     #[arg(long)]
     pub profile: bool,
     /// Whose arithmetic to use
-    #[arg(long, ignore_case = true, default_value = "auto")]
-    pub kernels: Kernels,
+    #[arg(long, ignore_case = true, default_value = "auto", value_parser = kernels())]
+    pub kernels: KernelChoice,
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kernels {
+    /// The fastest of our kernels that this CPU can run
+    Auto,
+    /// Our AVX2 kernels, even where AVX-512 is there
+    Avx2,
+    /// llama.cpp's own code, for comparison
+    Off,
+}
+
+fn kernels() -> impl TypedValueParser<Value = KernelChoice> {
+    EnumValueParser::new().map(|kernels| match kernels {
+        Kernels::Auto => KernelChoice::Auto,
+        Kernels::Avx2 => KernelChoice::Avx2,
+        Kernels::Off => KernelChoice::Off,
+    })
 }
 
 #[derive(Args)]
@@ -109,7 +133,8 @@ pub struct SweepArguments {
     pub depth: Vec<NonZeroUsize>,
     /// How keys and values are stored
     #[arg(long, value_name = "TYPE", value_delimiter = ',', ignore_case = true, default_value = "f16")]
-    pub kv_cache: Vec<KvCacheName>,
+    #[arg(value_parser = KV_CACHES)]
+    pub kv_cache: Vec<String>,
     /// The tokens of a prompt that are computed together
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "512")]
     pub batch: Vec<NonZeroUsize>,
@@ -130,6 +155,13 @@ pub struct Subject {
     /// JSON Lines of chat requests, or a file of the Berkeley leaderboard's; repeat it for each [default: built in]
     #[arg(long, value_name = "FILE")]
     pub workload: Vec<PathBuf>,
+}
+
+impl Subject {
+    /// The flags that choose the same cases again.
+    pub(crate) fn workload_flags(&self) -> Vec<String> {
+        self.workload.iter().flat_map(|path| ["--workload".into(), path.display().to_string()]).collect()
+    }
 }
 
 #[derive(Args)]
@@ -155,7 +187,7 @@ pub struct ServingArguments {
     pub run: RunFlags,
 }
 
-/// A report shows the URL.
+/// Refuses a URL that could hold a secret, because the report prints it.
 fn plain_url(url: &str) -> Result<String, &'static str> {
     match url.split_once("://") {
         Some(("http" | "https", rest)) if !rest.contains(['@', '?']) => Ok(url.into()),
@@ -192,5 +224,5 @@ pub struct TuneArguments {
     pub run: RunFlags,
 }
 
-/// Under its own name, or clap would take the inner list for values of the flag.
+/// Without this alias, clap would read the inner `Vec` as several values of the flag.
 type Candidate = Vec<Setting>;

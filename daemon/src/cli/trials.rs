@@ -1,0 +1,88 @@
+//! What `bench` and `tune` share: their child processes, their checked configs, and their end on a signal.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::sync::Arc;
+
+use numaserve_bench::{BenchError, Host, Setting, Setup, Subject};
+
+use crate::config::{Config, LogFormat, ModelFlags, Sources};
+use crate::error::Error;
+use crate::host::launcher::Launcher;
+use crate::host::{Binder, Machine};
+use crate::serve::{ModelFiles, StopSignals};
+
+pub struct BoundHost {
+    pub launcher: Launcher,
+    /// For what the children leave behind: a killed daemon's sockets, and the log that a peer writes unasked.
+    pub scratch: PathBuf,
+    /// False for trials of a config, whose paths are relative to our own directory.
+    pub works_in_scratch: bool,
+}
+
+impl BoundHost {
+    /// For trials, in which each daemon places its own replicas.
+    pub fn anywhere(machine: &Machine, scratch: PathBuf) -> Result<Self, Error> {
+        let launcher = Launcher::new(&Arc::new(Binder::new()?), &machine.cpus(), &[]);
+        Ok(Self { launcher, scratch, works_in_scratch: false })
+    }
+}
+
+impl Host for BoundHost {
+    fn numaserve(&self) -> Command {
+        self.launcher.numaserve()
+    }
+
+    fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        command.env("TMPDIR", &self.scratch);
+        if self.works_in_scratch {
+            command.current_dir(&self.scratch);
+        }
+        Host::spawn(&self.launcher, command)
+    }
+}
+
+/// Gives `work` a scratch folder.
+pub fn until_stopped(
+    work: impl FnOnce(PathBuf) -> Result<String, Error> + Send + 'static,
+) -> Result<String, Error> {
+    super::logging::start(LogFormat::Text)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
+    let scratch = tempfile::Builder::new().prefix("numaserve-").tempdir();
+    let scratch = scratch.map_err(|error| Error::Host("make a temporary folder", error))?;
+    let report = runtime.block_on(async {
+        let mut signals = StopSignals::listen().map_err(|error| Error::Host("handle signals", error))?;
+        let folder = scratch.path().into();
+        tokio::select! {
+            report = tokio::task::spawn_blocking(move || work(folder)) => {
+                report.map_err(|error| Error::Host("run the benchmark", error.into()))?
+            }
+            () = signals.next() => Err(Error::Interrupted),
+        }
+    });
+    // After a signal a turn may still be under way. Its server dies with us.
+    runtime.shutdown_background();
+    report
+}
+
+pub fn config_of(setup: &Setup) -> Result<Config, String> {
+    let file = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?;
+    std::fs::write(&file, setup.text()).map_err(|error| error.to_string())?;
+    let sources = Sources { model: None, config: Some(file.path().into()) };
+    Config::without_secrets(sources, ModelFlags::default())
+        .map_err(|error| error.to_string().replace(&*file.path().to_string_lossy(), "the config"))
+}
+
+/// Checks the config and fetches its models now, because a trial's daemon would show no progress.
+pub fn prepare(subject: &Subject, settings: Vec<Setting>) -> Result<(Setup, Config), Error> {
+    let sources = Sources { model: subject.model.clone(), config: subject.config.clone() };
+    Config::without_secrets(sources, ModelFlags::default())?.require_model()?;
+    let setup = Setup::read(subject.config.as_deref(), subject.model.as_deref())?.with(settings);
+    let config = config_of(&setup).map_err(BenchError::BadSetting)?;
+    for model in &config.models {
+        ModelFiles::fetch(&model.source, &model.engine)?;
+    }
+    Ok((setup, config))
+}
