@@ -85,22 +85,36 @@ pub struct ModelTable {
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
 }
 
-impl ConfigFile {
-    /// A line at a time, so that the daemon can be found, and hear of it, when the rest is broken.
-    pub fn read_listen(path: &Path) -> Result<Option<String>, ConfigError> {
-        let text =
-            std::fs::read_to_string(path).map_err(|error| ConfigError::Unreadable(path.into(), error))?;
-        Ok(text.lines().find_map(|line| toml::from_str::<Self>(line).ok()?.listen))
+/// One reading of the file. A failure is kept until the text is needed.
+#[derive(Clone)]
+pub struct ConfigText {
+    pub path: PathBuf,
+    pub text: Result<String, String>,
+}
+
+impl ConfigText {
+    pub fn read(path: &Path) -> Self {
+        Self { path: path.into(), text: std::fs::read_to_string(path).map_err(|error| error.to_string()) }
     }
 
-    pub fn read(path: &Path, secrets: Secrets) -> Result<Self, ConfigError> {
-        let text =
-            std::fs::read_to_string(path).map_err(|error| ConfigError::Unreadable(path.into(), error))?;
+    fn get(&self) -> Result<&str, ConfigError> {
+        self.text.as_deref().map_err(|error| ConfigError::Unreadable(self.path.clone(), error.clone()))
+    }
+}
+
+impl ConfigFile {
+    /// Parses each line alone, so that `reload` finds the daemon even when the rest of the file is broken.
+    pub fn read_listen(path: &Path) -> Result<Option<String>, ConfigError> {
+        Ok(ConfigText::read(path).get()?.lines().find_map(|line| toml::from_str::<Self>(line).ok()?.listen))
+    }
+
+    pub fn parse(source: &ConfigText, secrets: Secrets) -> Result<Self, ConfigError> {
+        let text = source.get()?;
         let invalid = |offset: usize, problem: String| {
             let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
-            ConfigError::Invalid { path: path.into(), line, problem }
+            ConfigError::Invalid { path: source.path.clone(), line, problem }
         };
-        let mut file: Self = toml::from_str(&text).map_err(|error| {
+        let mut file: Self = toml::from_str(text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);
             let start = text.get(..offset).and_then(|before| before.rfind('\n')).map_or(0, |at| at + 1);
             let line = text[start..].lines().next();

@@ -1,12 +1,12 @@
 //! The API keys.
 
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use numaserve_router::Key;
 use serde::Deserialize;
 
-use super::Credentials;
+use super::{ConfigText, Credentials};
 
 const WEIGHTS: RangeInclusive<f64> = 0.001..=1000.0;
 const MOST_SECRET_BYTES: usize = 4096;
@@ -54,8 +54,8 @@ fn trimmed(secret: &str) -> String {
 }
 
 /// Those that a config still gives, whatever else is wrong with it. `None` if it is not even TOML.
-pub fn secrets_in(config: &Path, credentials: &Credentials) -> Option<Vec<String>> {
-    let file: toml::Table = toml::from_str(&std::fs::read_to_string(config).ok()?).ok()?;
+pub fn secrets_in(config: &ConfigText, credentials: &Credentials) -> Option<Vec<String>> {
+    let file: toml::Table = toml::from_str(config.text.as_ref().ok()?).ok()?;
     let secret = |table: &toml::Value| {
         let text = |key| table.get(key).and_then(toml::Value::as_str);
         text("secret")

@@ -22,6 +22,7 @@ use numaserve_router::{Key, Keys, Limits, Settings, Tls, TlsError};
 pub use credentials::{Credentials, SECRETS_FOLDER};
 pub use engine::EngineConfig;
 use file::ConfigFile;
+pub use file::ConfigText;
 pub use flags::{DaemonArguments, MODEL_HELP, ModelFlags, ServeArguments, Sources};
 pub use keys::secrets_in;
 pub use model::{ModelConfig, Overrides};
@@ -30,7 +31,7 @@ pub use names::{Kernels, LogFormat, Placement, Unbind};
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     #[error("cannot read the config {}: {}", .0.display(), .1)]
-    Unreadable(PathBuf, std::io::Error),
+    Unreadable(PathBuf, String),
     #[error("{}:{line}: {problem}", path.display())]
     Invalid { path: PathBuf, line: usize, problem: String },
     #[error(
@@ -94,12 +95,17 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn resolve(
+    pub fn resolve(arguments: ServeArguments, secrets: Secrets) -> Result<Self, ConfigError> {
+        Self::from_text(arguments.sources.config.as_deref().map(ConfigText::read), arguments, secrets)
+    }
+
+    /// As [`Self::resolve`], with a file that has been read already.
+    pub fn from_text(
+        text: Option<ConfigText>,
         ServeArguments { sources, listen, queue, log_format, unbind, flags }: ServeArguments,
         secrets: Secrets,
     ) -> Result<Self, ConfigError> {
-        let file =
-            sources.config.map(|path| ConfigFile::read(&path, secrets)).transpose()?.unwrap_or_default();
+        let file = text.map(|text| ConfigFile::parse(&text, secrets)).transpose()?.unwrap_or_default();
         let tls = match (file.tls_certificate_file, file.tls_key_file, secrets) {
             (Some(certificate), Some(key), Secrets::Read(credentials)) => {
                 Some(Tls::read(certificate.get_ref(), key.get_ref(), |path| credentials.read(path))?)

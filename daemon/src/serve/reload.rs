@@ -12,7 +12,7 @@ use super::keyring::Keyring;
 use super::ports::PublicAddress;
 use super::replicas::Replicas;
 use super::{blocking, check_cache_folder};
-use crate::config::{Config, ConfigError, Credentials, Secrets, ServeArguments, secrets_in};
+use crate::config::{Config, ConfigError, ConfigText, Credentials, Secrets, ServeArguments, secrets_in};
 use crate::error::{Error, NotReloaded};
 use crate::supervisor::HeldFiles;
 
@@ -36,6 +36,8 @@ pub struct Begun {
 struct Access {
     keyring: Keyring,
     credentials: Credentials,
+    /// The newest reading. A queued reload applies this one, because an older one could restore a revoked key.
+    text: Option<ConfigText>,
 }
 
 impl LiveConfig {
