@@ -1,5 +1,6 @@
 //! Attention over a KV cache, in two forms: by tiles of queries for a batch, and by chunks of the context for
 //! a few tokens. Both read a key once for all the query heads that share it, and keep scores in powers of two.
+//! It may use `isa`, `floats`, `rows` and `scratch`.
 
 mod chunked;
 mod chunking;

@@ -2,6 +2,7 @@
 //!
 //! A weight's value is `factor * scale * byte - minimum_factor * minimum`. The factors are floats for the whole
 //! block. The scales and minimums are integers for a group of 32 weights, and only large blocks have them.
+//! It may use `isa`, `layout` and `input`.
 
 mod large_blocks;
 mod panels;

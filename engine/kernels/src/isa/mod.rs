@@ -1,4 +1,5 @@
 //! The instruction sets, and the choice between them at run time.
+//! It uses no other module.
 
 mod avx2;
 mod avx512;

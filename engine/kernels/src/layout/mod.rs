@@ -2,6 +2,7 @@
 //!
 //! A tile is 16 rows. Each of its blocks holds the 16 rows' short fields, such as f16 factors, and then their other bytes
 //! transposed four at a time, so that one vector load gives the same four bytes of many rows.
+//! It uses no other module.
 
 mod bit_order;
 
