@@ -111,6 +111,6 @@ impl Context<'_> {
 
     /// How many steps of our own the last batch had.
     pub fn own_steps(&self) -> usize {
-        self.executor.own_steps()
+        self.executor.planner.as_ref().map_or(0, |planner| planner.last_steps())
     }
 }

@@ -1,6 +1,6 @@
 //! Runs each graph that llama.cpp computes: on our threads, with our operators, until cancelled.
 //!
-//! It may use `graph`, `operators` and `settings`. It knows nothing of models or contexts.
+//! It may use `graph`, `operators`, `settings` and the shim. It knows nothing of models or contexts.
 
 mod balance;
 mod barrier;
@@ -72,7 +72,7 @@ pub(crate) struct Executor {
     pub tokens: usize,
     fewest_parts: usize,
     /// `None` leaves every operator to llama.cpp.
-    planner: Option<Planner>,
+    pub planner: Option<Planner>,
     pub recording: Option<(Timing, Recording)>,
 }
 
@@ -114,10 +114,6 @@ impl Executor {
         steps.iter().for_each(|step| trial.record(step.streamed.0, step.streamed.1, step.elapsed));
         self.threads.streaming.set(trial.winner());
         self.threads.streaming.get()
-    }
-
-    pub(crate) fn own_steps(&self) -> usize {
-        self.planner.as_ref().map_or(0, Planner::last_steps)
     }
 
     /// # Safety

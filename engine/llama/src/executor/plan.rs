@@ -36,7 +36,7 @@ impl PlainCopies {
 }
 
 /// Makes plans, and owns the memory that they point into.
-pub(super) struct Planner {
+pub(crate) struct Planner {
     workspace: Workspace,
     plain_copies: PlainCopies,
     arena: Arena,
@@ -65,7 +65,7 @@ impl Planner {
         (&mut self.last.insert(last).1, &mut self.workspace)
     }
 
-    pub(super) fn last_steps(&self) -> usize {
+    pub(crate) fn last_steps(&self) -> usize {
         self.last.iter().flat_map(|(_, plan)| &plan.stretches).map(|stretch| stretch.steps.len()).sum()
     }
 }
