@@ -82,9 +82,8 @@ async fn run(
     let mut replicas = Replicas::new(Arc::clone(&app), config.supervision)?;
 
     // Before the models are fetched: a taken port shows at once, and /health answers all along.
-    let Ports { public, public_address, is_inherited, agent, control } =
-        Ports::open(&config, inherited).await?;
-    public_address.warn_if_open(&config);
+    let Ports { public, address, is_inherited, agent, control } = Ports::open(&config, inherited).await?;
+    address.warn_if_open(&config);
     let ((requests, mut next_request), (reloads, next_reload)) =
         (mpsc::channel(1), mpsc::unbounded_channel());
     let (mut background, mut controls, mut router) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
@@ -104,7 +103,7 @@ async fn run(
         }
     });
 
-    let live = LiveConfig::new(arguments, config, Arc::clone(&app), public_address);
+    let live = LiveConfig::new(arguments, config, Arc::clone(&app), address);
     let result = {
         let mut life = pin!(live_until_failure(&live, &mut replicas, &manager, next_reload));
         let revoke_at_once = async {
@@ -162,7 +161,7 @@ async fn live_until_failure(
     tracing::info!(
         "loading {}, to serve at {}/v1",
         names.join(" and "),
-        live.public_address.url(&deployment.config)
+        live.address.url(&deployment.config)
     );
     replicas.until_ready().await?;
     manager.enter(Phase::Serving);

@@ -18,7 +18,7 @@ pub fn inherited() -> Result<Option<std::net::TcpListener>, Error> {
 
 pub struct Ports {
     pub public: TcpListener,
-    pub public_address: PublicAddress,
+    pub address: PublicAddress,
     pub is_inherited: bool,
     pub agent: Option<TcpListener>,
     pub control: Option<UnixListener>,
@@ -48,13 +48,7 @@ impl Ports {
         };
         let control = control::listen(configured.filter(|address| address.port() != 0).unwrap_or(address))
             .inspect_err(|error| tracing::warn!("there is no control socket ({error}); reload with SIGHUP"));
-        Ok(Self {
-            public,
-            public_address: PublicAddress(address),
-            is_inherited,
-            agent,
-            control: control.ok(),
-        })
+        Ok(Self { public, address: PublicAddress(address), is_inherited, agent, control: control.ok() })
     }
 }
 

@@ -24,7 +24,7 @@ pub struct LiveConfig {
     access: Mutex<Access>,
     last_edition: AtomicU64,
     app: Arc<App>,
-    pub public_address: PublicAddress,
+    pub address: PublicAddress,
 }
 
 pub struct Begun {
@@ -45,34 +45,30 @@ impl LiveConfig {
         arguments: ServeArguments,
         config: Arc<Config>,
         app: Arc<App>,
-        public_address: PublicAddress,
+        address: PublicAddress,
     ) -> Self {
-        let access =
-            Access { keyring: Keyring::new(&config.keys), credentials: Credentials::default() }.into();
-        Self {
-            arguments,
-            current: watch::Sender::new(config),
-            access,
-            last_edition: 0.into(),
-            app,
-            public_address,
-        }
+        let keyring = Keyring::new(&config.keys);
+        let access = Access { keyring, credentials: Credentials::default(), text: None }.into();
+        Self { arguments, current: watch::Sender::new(config), access, last_edition: 0.into(), app, address }
     }
 
     pub fn current(&self) -> Arc<Config> {
         Arc::clone(&self.current.borrow())
     }
 
-    /// The first step of a reload, which waits for no other.
+    /// Reads the file and revokes the keys that it has lost, without waiting for an earlier reload.
     pub async fn begin(&self, credentials: Credentials) -> Begun {
         let mut access = self.access.lock().await;
         let has_old_secrets = !access.credentials.renew(credentials);
+        let path = self.arguments.sources.config.clone();
+        let read = blocking(move || Ok(path.as_deref().map(ConfigText::read)));
+        access.text = read.await.expect("reading a file cannot panic");
         Begun { revoked_keys: self.revoke_in(&mut access).await, has_old_secrets }
     }
 
     async fn revoke_in(&self, access: &mut Access) -> Vec<String> {
-        let (path, credentials) = (self.arguments.sources.config.clone(), access.credentials.clone());
-        let secrets = blocking(move || Ok(path.and_then(|path| secrets_in(&path, &credentials)))).await;
+        let (text, credentials) = (access.text.clone(), access.credentials.clone());
+        let secrets = blocking(move || Ok(text.and_then(|text| secrets_in(&text, &credentials)))).await;
         let Ok(Some(secrets)) = secrets else { return Vec::new() };
         let revoked = access.keyring.keep_only(&secrets);
         self.app.apply(self.current().router_settings(access.keyring.served()));
@@ -86,7 +82,7 @@ impl LiveConfig {
         replicas: &mut Replicas,
         Begun { mut revoked_keys, has_old_secrets }: Begun,
     ) -> Result<Reloaded, NotReloaded> {
-        let outcome = match self.read_and_apply(running, replicas, &mut revoked_keys).await {
+        let outcome = match self.apply_settings(running, replicas, &mut revoked_keys).await {
             Ok(config) => self.change_models(running, replicas, config, HeldFiles::are_current).await,
             Err(error) => Err(error),
         };
@@ -99,7 +95,7 @@ impl LiveConfig {
         self.app.fleet.count_reload(outcome.is_ok());
         match outcome {
             Ok(replaced_replicas) => {
-                self.public_address.warn_if_open(&running.config);
+                self.address.warn_if_open(&running.config);
                 tracing::info!(replaced_replicas, "the config is reloaded");
                 if has_old_secrets {
                     let reason = "systemd's secrets stay as they were, though all else is applied; \
@@ -139,19 +135,19 @@ impl LiveConfig {
     }
 
     /// Applies all but the models, which can take an hour to download.
-    async fn read_and_apply(
+    async fn apply_settings(
         &self,
         running: &Deployment,
         replicas: &Replicas,
         revoked_keys: &mut Vec<String>,
     ) -> Result<Arc<Config>, Error> {
         let mut access = self.access.lock().await;
+        // A `secret_file` may have changed while this reload was queued.
         revoked_keys.extend(self.revoke_in(&mut access).await);
-        let (arguments, credentials) = (self.arguments.clone(), access.credentials.clone());
-        let config = Arc::new(
-            blocking(move || Ok(Config::resolve(arguments, Secrets::Read(&credentials))?.require_model()?))
-                .await?,
-        );
+        let (text, arguments, credentials) =
+            (access.text.clone(), self.arguments.clone(), access.credentials.clone());
+        let resolve = move || Ok(Config::from_text(text, arguments, Secrets::Read(&credentials))?);
+        let config = Arc::new(blocking(resolve).await?.require_model()?);
         refuse_what_needs_restart(&running.config, &config)?;
         access.keyring.offer(&config.keys);
         self.apply(&config, &access.keyring, replicas);
