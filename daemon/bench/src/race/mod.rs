@@ -1,7 +1,6 @@
 //! `numaserve bench MODEL`: one replica's token rates, beside the hardware's limits and other servers.
 
 mod check;
-mod engine;
 pub(crate) mod report;
 mod rounds;
 mod servers;
@@ -10,13 +9,17 @@ mod spread;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use numaserve_protocol::{KernelChoice, Threads};
+use numaserve_protocol::measure::{Inspection, Measurement, Subject};
+use numaserve_protocol::{EngineSpec, KernelChoice, Threads};
 
 use crate::server::Server;
-use crate::server::workload::{NEW_TOKENS, Workload};
-use crate::{BenchError, Host, Peer, context_for};
+use crate::server::workload::{DECODED_TOKENS, NEW_TOKENS, Workload};
+use crate::{BenchError, Host, Peer, ask, context_for};
 use check::Check;
-use report::Report;
+use report::{Measured, Report};
+
+/// The thread counts for which `--profile` predicts the critical path.
+const MANY_THREADS: [usize; 2] = [16, 64];
 
 pub struct Settings {
     /// An absolute path.
@@ -41,6 +44,15 @@ impl Settings {
         *self.depths.iter().min().expect("there is a depth")
     }
 
+    fn subject(&self, batch_tokens: usize) -> Subject {
+        Subject {
+            model: self.model.clone(),
+            kernels: self.kernels,
+            threads: self.threads.clone(),
+            batch_tokens,
+        }
+    }
+
     fn context(&self) -> usize {
         context_for(self.deepest())
     }
@@ -49,7 +61,8 @@ impl Settings {
 /// Checks our kernels, and then races servers. Tells of its progress on standard error.
 pub fn run(host: &dyn Host, settings: &Settings) -> Result<Report, BenchError> {
     eprintln!("checking the model's answers");
-    let inspection = engine::inspect(host, settings)?;
+    let inspect = Measurement::Inspect(settings.subject(EngineSpec::default().least_batch()));
+    let inspection: Inspection = ask(host, "check the model", &inspect)?;
     let check = inspection.divergence.map(Check::pass).transpose()?;
     let most = inspection.trained_context.saturating_sub(NEW_TOKENS + 2);
     if settings.deepest() > most {
@@ -68,15 +81,16 @@ pub fn run(host: &dyn Host, settings: &Settings) -> Result<Report, BenchError> {
     let servers = servers.into_iter().map(Server::finish).collect::<Result<_, _>>()?;
 
     eprintln!("counting the work at each depth");
-    let costs = engine::costs(host, settings, choices.batch_tokens)?;
-    let mut report = Report::new(settings, inspection, check, servers, &costs, &rounds);
+    let (subject, depths) = (settings.subject(choices.batch_tokens), settings.depths.clone());
+    let costs = Measurement::Costs { subject, depths, decoded_tokens: DECODED_TOKENS };
+    let costs = ask(host, "count the work", &costs)?;
+    let mut critical_paths = Vec::new();
     if settings.profile {
         eprintln!("timing the critical path");
-        report.add_critical_paths(
-            settings.shallowest(),
-            &engine::critical_paths(host, settings, choices.batch_tokens)?,
-        );
+        let threads = MANY_THREADS.into_iter().filter(|&threads| threads >= settings.threads.prefill.len());
+        let (subject, depth) = (settings.subject(choices.batch_tokens), settings.shallowest());
+        let paths = Measurement::CriticalPaths { subject, depth, threads: threads.collect() };
+        critical_paths = ask(host, "time the critical path", &paths)?;
     }
-    report.choices = Some(choices);
-    Ok(report)
+    Ok(Report::new(settings, Measured { inspection, check, choices, servers, rounds, costs, critical_paths }))
 }

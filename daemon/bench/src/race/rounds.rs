@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use numaserve_protocol::measure::Ceilings;
+use numaserve_protocol::measure::{Ceilings, Measurement};
 
-use super::engine;
 use crate::server::Server;
 use crate::server::workload::{Rates, Workload};
-use crate::{BenchError, Host, Settings};
+use crate::{BenchError, Host, Settings, ask};
 
 /// After a turn a thread pool spins for a while, on the cores that the next turn needs.
 const PAUSE: Duration = Duration::from_millis(400);
@@ -31,11 +30,12 @@ pub(crate) fn race(
     // One whole batch touches the buffers that longer prompts use.
     take_turns(servers, 0, &mut workload, settings.deepest().min(batch_tokens))?;
     let mut rounds: Vec<Vec<Round>> = settings.depths.iter().map(|_| Vec::new()).collect();
+    let measure_ceilings = Measurement::Ceilings { compute_cpus: settings.threads.prefill.clone() };
     for round in 0..settings.rounds.get() {
         for (&depth, rounds) in settings.depths.iter().zip(&mut rounds) {
             eprintln!("round {} of {}, depth {depth}", round + 1, settings.rounds);
             std::thread::sleep(PAUSE);
-            let ceilings = engine::ceilings(host, settings)?;
+            let ceilings = ask(host, "measure the ceilings", &measure_ceilings)?;
             rounds.push(Round { ceilings, rates: take_turns(servers, round, &mut workload, depth)? });
         }
     }

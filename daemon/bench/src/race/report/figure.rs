@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use numaserve_protocol::measure::{Cost, CriticalPath};
+use numaserve_protocol::measure::{Cost, CriticalPath, CriticalPaths};
 use serde::{Deserialize, Serialize};
 
 use super::{ServerSummary, is_better_setting};
@@ -58,6 +58,7 @@ impl Figure {
         rounds: &[Round],
         servers: &[ServerSummary],
         profile: bool,
+        paths: &[CriticalPaths],
     ) -> Self {
         let Cost { weight_bytes, cache_bytes, integer_multiply_adds, .. } = *cost;
         let work_per_token = match phase {
@@ -72,6 +73,7 @@ impl Figure {
             Phase::Prefill => round.rates[server].prefill,
             Phase::Decode => round.rates[server].decode,
         };
+        let path = |paths: &CriticalPaths| if phase == Phase::Prefill { paths.prefill } else { paths.decode };
         let has_ceiling = rounds.iter().all(|round| ceiling(round).is_finite());
         let over_rounds = |value: &dyn Fn(&Round) -> f64| Spread::of(rounds.iter().map(value));
         let our_ratio = |server| over_rounds(&|round| rate(round, 0) / rate(round, server));
@@ -89,7 +91,7 @@ impl Figure {
             ceiling_tokens_per_second: has_ceiling.then(|| over_rounds(&ceiling)),
             speeds: servers.iter().enumerate().map(speed).collect(),
             seconds_by_operator: profile.then(|| cost.seconds_by_operator.clone()),
-            critical_path_by_threads: BTreeMap::new(),
+            critical_path_by_threads: paths.iter().map(|paths| (paths.threads, path(paths))).collect(),
         }
     }
 }
@@ -112,7 +114,7 @@ mod tests {
         let summary =
             |peer| ServerSummary { name: String::new(), peer, command: Vec::new(), peak_memory_bytes: 0 };
         let cost = Cost { weight_bytes: 7.0, cache_bytes: 3.0, ..Cost::default() };
-        Figure::new(phase, 512, &cost, &rounds, &[None, Some(1), Some(1)].map(summary), false)
+        Figure::new(phase, 512, &cost, &rounds, &[None, Some(1), Some(1)].map(summary), false, &[])
     }
 
     #[test]

@@ -23,7 +23,7 @@ pub struct Report {
     model: String,
     kernels: String,
     #[serde(default)]
-    pub(crate) choices: Option<Choices>,
+    choices: Option<Choices>,
     nodes: Vec<usize>,
     compute_cpus: Vec<usize>,
     rounds: usize,
@@ -37,22 +37,28 @@ pub struct Report {
     figures: Vec<Figure>,
 }
 
+pub(super) struct Measured {
+    pub inspection: Inspection,
+    pub check: Option<Check>,
+    pub choices: Choices,
+    pub servers: Vec<ServerSummary>,
+    /// By depth, as `costs` is.
+    pub rounds: Vec<Vec<Round>>,
+    pub costs: Vec<Costs>,
+    /// At the least depth. Empty without `--profile`.
+    pub critical_paths: Vec<CriticalPaths>,
+}
+
 impl Report {
-    /// `costs` and `rounds` have an entry for each depth.
-    pub(crate) fn new(
-        settings: &Settings,
-        inspection: Inspection,
-        check: Option<Check>,
-        servers: Vec<ServerSummary>,
-        costs: &[Costs],
-        rounds: &[Vec<Round>],
-    ) -> Self {
+    pub(super) fn new(settings: &Settings, measured: Measured) -> Self {
+        let Measured { inspection, check, choices, servers, rounds, costs, critical_paths } = measured;
         let ceiling =
             |of: fn(&Ceilings) -> f64| Spread::of(rounds.iter().flatten().map(|round| of(&round.ceilings)));
         let mut figures = Vec::new();
-        for ((&depth, costs), rounds) in settings.depths.iter().zip(costs).zip(rounds) {
+        for ((&depth, costs), rounds) in settings.depths.iter().zip(&costs).zip(&rounds) {
+            let paths = if depth == settings.shallowest() { &critical_paths[..] } else { &[] };
             for (phase, cost) in [(Phase::Prefill, &costs.prefill), (Phase::Decode, &costs.decode)] {
-                figures.push(Figure::new(phase, depth, cost, rounds, &servers, settings.profile));
+                figures.push(Figure::new(phase, depth, cost, rounds, &servers, settings.profile, paths));
             }
         }
         Self {
@@ -60,7 +66,7 @@ impl Report {
             numaserve: env!("CARGO_PKG_VERSION").into(),
             model: settings.model.display().to_string(),
             kernels: inspection.kernels,
-            choices: None,
+            choices: Some(choices),
             nodes: settings.nodes.clone(),
             compute_cpus: settings.threads.prefill.clone(),
             rounds: settings.rounds.get(),
@@ -71,15 +77,6 @@ impl Report {
             integer_multiply_adds_per_second: ceiling(|ceilings| ceilings.integer_multiply_adds),
             servers,
             figures,
-        }
-    }
-
-    pub(crate) fn add_critical_paths(&mut self, depth: usize, paths: &[CriticalPaths]) {
-        for figure in self.figures.iter_mut().filter(|figure| figure.depth == depth) {
-            let of_phase = |paths: &CriticalPaths| {
-                (paths.threads, if figure.phase == Phase::Prefill { paths.prefill } else { paths.decode })
-            };
-            figure.critical_path_by_threads = paths.iter().map(of_phase).collect();
         }
     }
 
