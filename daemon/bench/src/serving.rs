@@ -110,17 +110,14 @@ pub(crate) fn row(id: String, label: String, words: Vec<String>, turns: &[Turn<P
         |name: &str, part: f64, whole: f64| (whole > 0.0).then(|| Figure::new(name, 100.0 * part / whole));
     let mut figures =
         vec![rate("tasks_per_hour", |_| 3600.0), rate("tokens_per_second", |sample| sample.tokens as f64)];
-    for percent in [50, 95] {
-        let times = answered().filter_map(|sample| sample.first_token);
-        figures.push(Figure::percentile(&format!("first_token_p{percent}_seconds"), times, percent));
-    }
-    for percent in [50, 95] {
-        figures.push(Figure::percentile(
-            &format!("total_p{percent}_seconds"),
-            answered().map(|sample| sample.total),
-            percent,
-        ));
-    }
+    let mut add_percentiles = |name, seconds: fn(&Sample) -> Option<f64>| {
+        for percent in [50, 95] {
+            let times = answered().filter_map(seconds);
+            figures.push(Figure::percentile(&format!("{name}_p{percent}_seconds"), times, percent));
+        }
+    };
+    add_percentiles("first_token", |sample| sample.first_token);
+    add_percentiles("total", |sample| Some(sample.total));
     let (tallies, count) =
         (tallies(samples()), |each: fn(&Sample) -> u64| samples().map(each).sum::<u64>() as f64);
     figures.extend([

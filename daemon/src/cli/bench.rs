@@ -2,7 +2,6 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use numaserve_bench::{
     BenchArguments, BenchError, Mode, Peer, RatesArguments, Results, Settings, SweepArguments, context_for,
@@ -52,7 +51,7 @@ fn rates(arguments: RatesArguments, scratch: PathBuf) -> Result<String, Error> {
     if profile && kernels == KernelChoice::Off {
         return Err(BenchError::NothingToProfile.into());
     }
-    let (binder, machine) = (Arc::new(Binder::new()?), Machine::detect()?);
+    let (binder, machine) = (Binder::new()?, Machine::detect()?);
     let host_on = |cpus: &[usize], nodes: &[usize]| BoundHost {
         launcher: Launcher::new(&binder, cpus, nodes),
         scratch: scratch.clone(),

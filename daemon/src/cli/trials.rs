@@ -3,11 +3,10 @@
 use std::io;
 use std::path::PathBuf;
 use std::process::{Child, Command};
-use std::sync::Arc;
 
 use numaserve_bench::{BenchError, Host, Setting, Setup, Subject};
 
-use crate::config::{Config, LogFormat, ModelFlags, Sources};
+use crate::config::{Config, ConfigText, LogFormat, ModelFlags, Secrets, ServeArguments, Sources};
 use crate::error::Error;
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
@@ -24,7 +23,7 @@ pub struct BoundHost {
 impl BoundHost {
     /// For trials, in which each daemon places its own replicas.
     pub fn anywhere(machine: &Machine, scratch: PathBuf) -> Result<Self, Error> {
-        let launcher = Launcher::new(&Arc::new(Binder::new()?), &machine.cpus(), &[]);
+        let launcher = Launcher::new(&Binder::new()?, &machine.cpus(), &[]);
         Ok(Self { launcher, scratch, works_in_scratch: false })
     }
 }
@@ -68,11 +67,8 @@ pub fn until_stopped(
 }
 
 pub fn config_of(setup: &Setup) -> Result<Config, String> {
-    let file = tempfile::NamedTempFile::new().map_err(|error| error.to_string())?;
-    std::fs::write(&file, setup.text()).map_err(|error| error.to_string())?;
-    let sources = Sources { model: None, config: Some(file.path().into()) };
-    Config::without_secrets(sources, ModelFlags::default())
-        .map_err(|error| error.to_string().replace(&*file.path().to_string_lossy(), "the config"))
+    let text = ConfigText { path: "the config".into(), text: Ok(setup.text()) };
+    Config::from_text(Some(text), ServeArguments::default(), Secrets::Skip).map_err(|error| error.to_string())
 }
 
 /// Checks the config and fetches its models now, because a trial's daemon would show no progress.

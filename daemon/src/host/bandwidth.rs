@@ -1,7 +1,5 @@
 //! Measures how fast a node's cores read its memory.
 
-use std::sync::Arc;
-
 use numaserve_protocol::measure::{Ceilings, Measurement, read_buffer_bytes};
 
 use super::launcher::Launcher;
@@ -9,12 +7,7 @@ use super::{Binder, Machine, Node};
 use crate::display::size;
 
 /// In bytes a second, with a thread on each of `cpus`.
-pub fn read_rate(
-    binder: &Arc<Binder>,
-    machine: &Machine,
-    node: &Node,
-    cpus: Vec<usize>,
-) -> Result<f64, String> {
+pub fn read_rate(binder: &Binder, machine: &Machine, node: &Node, cpus: Vec<usize>) -> Result<f64, String> {
     // Overfilling a node could get a serving replica killed.
     let needed = read_buffer_bytes(cpus.len()) as u64;
     if [node.memory, machine.memory_limit]

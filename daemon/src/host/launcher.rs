@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -37,9 +37,9 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(binder: &Arc<Binder>, cpus: &[usize], nodes: &[usize]) -> Self {
+    pub fn new(binder: &Binder, cpus: &[usize], nodes: &[usize]) -> Self {
         let ((jobs, next_job), (report, bound)) = (mpsc::channel::<Job>(), mpsc::channel());
-        let (binder, cpus, nodes) = (Arc::clone(binder), cpus.to_vec(), nodes.to_vec());
+        let (binder, cpus, nodes) = (binder.clone(), cpus.to_vec(), nodes.to_vec());
         std::thread::spawn(move || {
             drop(report.send(binder.bind_this_thread(&cpus, &nodes)));
             next_job.into_iter().for_each(|job| job());

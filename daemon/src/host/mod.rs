@@ -85,6 +85,10 @@ impl Node {
 }
 
 impl Machine {
+    pub fn cores(&self) -> impl Iterator<Item = &Core> {
+        self.nodes.iter().flat_map(|node| &node.cores)
+    }
+
     pub fn cpus(&self) -> Vec<usize> {
         let mut cpus: Vec<_> = self.nodes.iter().flat_map(Node::cpus).collect();
         cpus.extend(&self.cpus_without_memory);
@@ -94,7 +98,7 @@ impl Machine {
 
     /// How many threads can spin at once without being throttled.
     pub fn most_threads(&self) -> usize {
-        let cores = self.nodes.iter().map(|node| node.cores.len()).sum();
+        let cores = self.cores().count();
         let within_quota =
             |&threads: &usize| self.cpu_quota.is_none_or(|quota| threads as f64 <= quota.max(1.0));
         (0..=cores).rfind(within_quota).unwrap_or_default()

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hwlocality::Topology;
 use hwlocality::cpu::binding::CpuBindingFlags;
@@ -132,12 +133,13 @@ fn distances_from(topology: &Topology, node: &TopologyObject) -> BTreeMap<usize,
 }
 
 /// Binds threads on the machine that we run on.
-pub struct Binder(Topology);
+#[derive(Clone)]
+pub struct Binder(Arc<Topology>);
 
 impl Binder {
     pub fn new() -> Result<Self, TopologyError> {
         let topology = Topology::new().map_err(unreadable)?;
-        if topology.is_this_system() { Ok(Self(topology)) } else { Err(TopologyError::Simulated) }
+        if topology.is_this_system() { Ok(Self(topology.into())) } else { Err(TopologyError::Simulated) }
     }
 
     /// A process that the thread starts is then bound from its first instruction.

@@ -194,7 +194,7 @@ fn check_overrides(machine: &Machine, Demand { name, overrides, .. }: &Demand) -
         asked.iter().flatten().copied().filter(|index| !usable.contains(index)).collect()
     };
     let ids = machine.nodes.iter().map(|node| node.id).collect();
-    let cpus = cpus_of(machine.nodes.iter().flat_map(|node| &node.cores));
+    let cpus = cpus_of(machine.cores());
     for (kind, asked, usable) in [("node", &overrides.nodes, ids), ("CPU", &overrides.cpus, cpus)] {
         let asked = outside(asked, &usable);
         if !asked.is_empty() {

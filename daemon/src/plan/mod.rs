@@ -104,23 +104,17 @@ impl Plan {
             spare_cpus(machine, &cpus_of(replica_cores.iter().flat_map(|assigned| assigned.decode_cores())));
         let replica = |(seat, assigned): (&seats::Seat, &cores::ReplicaCores)| {
             let (demand, footprint) = (&demands[seat.model], footprints[seat.model]);
+            let (threads, is_cache_whole) = (assigned.threads(), has_whole_cache[seat.model]);
             ReplicaPlan {
                 model: seat.model,
                 name: demand.name.clone(),
                 nodes: seat.span.nodes.iter().map(|&node| machine.nodes[node].id).collect(),
                 bytes_by_node: seat.bytes_by_node.clone(),
                 cpus: cpus_of(&assigned.cores),
-                threads: assigned.threads(),
                 footprint,
                 has_room_for_file: room_at_start.holds(&seat.span, demand.file_bytes),
-                reasons: reasons::of_replica(
-                    machine,
-                    demands,
-                    seat,
-                    assigned,
-                    footprint,
-                    has_whole_cache[seat.model],
-                ),
+                reasons: reasons::of_replica(machine, demands, seat, &threads, footprint, is_cache_whole),
+                threads,
             }
         };
         let replicas: Vec<_> = seats.iter().zip(&replica_cores).map(replica).collect();
@@ -141,8 +135,7 @@ impl Plan {
 
 /// Those that share no core with any of `busy`.
 fn spare_cpus(machine: &Machine, busy: &[usize]) -> Vec<usize> {
-    let cores = machine.nodes.iter().flat_map(|node| &node.cores);
-    let siblings = cpus_of(cores.filter(|core| core.cpus.iter().any(|cpu| busy.contains(cpu))));
+    let siblings = cpus_of(machine.cores().filter(|core| core.cpus.iter().any(|cpu| busy.contains(cpu))));
     machine.cpus().into_iter().filter(|cpu| !siblings.contains(cpu)).collect()
 }
 

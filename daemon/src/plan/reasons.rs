@@ -3,7 +3,6 @@
 use numaserve_protocol::Threads;
 use numaserve_protocol::measure::Footprint;
 
-use super::cores::ReplicaCores;
 use super::memory::{CACHED_CONTEXTS, is_proportionate};
 use super::seats::Seat;
 use super::spans::Reach;
@@ -15,12 +14,12 @@ pub fn of_replica(
     machine: &Machine,
     demands: &[Demand],
     seat: &Seat,
-    cores: &ReplicaCores,
+    threads: &Threads,
     footprint: Footprint,
     has_whole_cache: bool,
 ) -> Vec<String> {
     let demand = &demands[seat.model];
-    let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, &cores.threads())];
+    let mut reasons = vec![for_nodes(machine, demand, seat), for_threads(demands, demand, threads)];
     reasons.extend(for_context(demand, footprint));
     reasons.extend(for_batch(demand, footprint));
     reasons.extend(for_cache(demand, has_whole_cache));

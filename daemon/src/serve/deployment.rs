@@ -1,5 +1,6 @@
 //! A config, with the files and the plan that it comes to. Making one blocks, and starts nothing.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -132,11 +133,8 @@ impl Deployment {
 
     pub fn seat(&self, id: usize) -> Seat {
         let plan = &self.plan.replicas[id];
-        let cores = self.plan.machine.nodes.iter().flat_map(|node| &node.cores);
-        let mut sockets =
-            Vec::from_iter(cores.filter(|core| plan.cpus.contains(&core.cpus[0])).map(|core| core.socket));
-        sockets.sort_unstable();
-        sockets.dedup();
+        let cores = self.plan.machine.cores().filter(|core| plan.cpus.contains(&core.cpus[0]));
+        let sockets = Vec::from_iter(BTreeSet::from_iter(cores.map(|core| core.socket)));
         let model = &self.config.models[plan.model];
         Seat {
             id,

@@ -35,13 +35,10 @@ impl ModelFiles {
         get: fn(&ModelSource) -> Result<GgufFiles, ModelError>,
     ) -> Result<Self, Error> {
         let (model, draft) = (get(source)?, config.draft_model.as_ref().map(get).transpose()?);
+        let refused = |reason| Error::Load { model: source.to_string().into(), reason, permanent: true };
         if model.is_drafter {
             let reason = "it is a draft model, which only guesses tokens for another; serve that one, and give this as its `draft_model`";
-            return Err(Error::Load {
-                model: source.to_string().into(),
-                reason: reason.into(),
-                permanent: true,
-            });
+            return Err(refused(reason.into()));
         }
         let mut engine = EngineSpec {
             draft_model: draft.as_ref().map(|files| files.parts[0].clone()),
@@ -57,10 +54,9 @@ impl ModelFiles {
         let readable = match (model.foreign_formats.first(), &engine.runtime) {
             (None, _) => None,
             (Some(format), None) => {
-                let reason = format!(
+                return Err(refused(format!(
                     "its tensor format {format} is a fork's own; give that fork's llama-server as `runtime`"
-                );
-                return Err(Error::Load { model: source.to_string().into(), reason, permanent: true });
+                )));
             }
             (Some(_), Some(_)) => {
                 let folder =

@@ -17,7 +17,7 @@ use crate::supervisor::{Siblings, Stop, Supervisor};
 
 pub struct Replicas {
     app: Arc<App>,
-    binder: Arc<Binder>,
+    binder: Binder,
     sockets: TempDir,
     supervision: watch::Sender<Supervision>,
     /// By model, as they were first started.
@@ -37,7 +37,7 @@ impl Replicas {
         let sockets = tempfile::Builder::new().prefix("numaserve-").permissions(private).tempdir();
         Ok(Self {
             app,
-            binder: Arc::new(Binder::new()?),
+            binder: Binder::new()?,
             sockets: sockets.map_err(|error| Error::Host("make a folder for the workers' sockets", error))?,
             supervision: watch::Sender::new(supervision),
             siblings: Vec::new(),

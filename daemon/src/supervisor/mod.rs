@@ -209,12 +209,12 @@ impl Supervisor {
     }
 
     async fn sign_of_serving(&self, handle: &WorkerHandle, oom_kills: &OomKills) -> Sign<Progress> {
-        let before = OomKills::now();
+        let before = OomKills::so_far();
         match handle.probe(&self.spec.socket).await {
             Probe::Silence => Sign::Silence,
             Probe::NotSent => Sign::Resting,
             Probe::Answer(progress) => {
-                oom_kills.survived(&before);
+                oom_kills.survived(before);
                 if matches!(progress, Progress::Idle | Progress::Saving) {
                     Sign::Resting
                 } else {

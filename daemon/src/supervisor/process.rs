@@ -87,24 +87,18 @@ pub struct OomKills(AtomicI64);
 
 impl OomKills {
     pub fn now() -> Self {
-        Self(
-            procfs::vmstat()
-                .ok()
-                .and_then(|counts| counts.get("oom_kill").copied())
-                .unwrap_or_default()
-                .into(),
-        )
+        Self(Self::so_far().into())
     }
 
-    pub fn survived(&self, those: &Self) {
-        self.0.store(those.count(), Ordering::Relaxed);
+    pub fn so_far() -> i64 {
+        procfs::vmstat().ok().and_then(|counts| counts.get("oom_kill").copied()).unwrap_or_default()
+    }
+
+    pub fn survived(&self, kills: i64) {
+        self.0.store(kills, Ordering::Relaxed);
     }
 
     pub fn could_explain(&self, status: ExitStatus) -> bool {
-        status.signal() == Some(SIGKILL) && Self::now().count() > self.count()
-    }
-
-    fn count(&self) -> i64 {
-        self.0.load(Ordering::Relaxed)
+        status.signal() == Some(SIGKILL) && Self::so_far() > self.0.load(Ordering::Relaxed)
     }
 }

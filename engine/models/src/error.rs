@@ -58,13 +58,6 @@ impl ModelError {
         }
     }
 
-    pub(crate) fn writing(path: &Path, error: &io::Error) -> Self {
-        Self::transient(format!(
-            "cannot write `{}`: {error}; check free space and permissions",
-            path.display()
-        ))
-    }
-
     fn new(message: &str, permanent: bool) -> Self {
         // Messages quote paths, files and servers, any of which can hold a line break.
         Self { message: message.replace(char::is_control, " "), permanent, is_of_connection: false }
@@ -83,7 +76,10 @@ impl<T> FileContext<T> for io::Result<T> {
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.map_err(|error| ModelError::writing(path, &error))
+        let path = path.display();
+        self.map_err(|error| {
+            ModelError::transient(format!("cannot write `{path}`: {error}; check free space and permissions"))
+        })
     }
 }
 

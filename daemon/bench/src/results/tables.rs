@@ -52,46 +52,35 @@ impl fmt::Display for Results {
     }
 }
 
+/// A heading, and how to get its cell from a row.
+type TextColumn = (&'static str, fn(&Row) -> &str);
+
+const TEXT_COLUMNS: [TextColumn; 10] = [
+    ("id", |row| &row.id),
+    ("settings", |row| &row.settings),
+    ("command", |row| &row.command),
+    ("host", |row| &row.facts.host),
+    ("cpu", |row| &row.facts.cpu),
+    ("kernel", |row| &row.facts.kernel),
+    ("numaserve", |row| &row.facts.numaserve),
+    ("runtime", |row| &row.runtime),
+    ("verdict", |row| row.verdict.as_deref().unwrap_or_default()),
+    ("failure", |row| row.failure.as_deref().unwrap_or_default()),
+];
+
 impl Results {
     pub fn to_csv(&self) -> String {
         let (names, mut csv) = (self.figure_names(), csv::Writer::from_writer(Vec::new()));
-        let head = [
-            "id",
-            "settings",
-            "command",
-            "host",
-            "cpu",
-            "kernel",
-            "numaserve",
-            "runtime",
-            "verdict",
-            "failure",
-            "repetitions",
-        ];
+        let head = TEXT_COLUMNS.iter().map(|column| column.0).chain(["repetitions"]).map(String::from);
         let of_figures = names.iter().flat_map(|name| [name.to_string(), format!("{name}_deviation")]);
-        csv.write_record(head.map(String::from).into_iter().chain(of_figures))
-            .expect("a vector takes every write");
-        for row @ Row { facts, .. } in &self.rows {
-            let [verdict, failure] =
-                [&row.verdict, &row.failure].map(|text| text.clone().unwrap_or_default());
-            let texts = [
-                &row.id,
-                &row.settings,
-                &row.command,
-                &facts.host,
-                &facts.cpu,
-                &facts.kernel,
-                &facts.numaserve,
-                &row.runtime,
-                &verdict,
-                &failure,
-            ];
+        csv.write_record(head.chain(of_figures)).expect("a vector takes every write");
+        for row in &self.rows {
+            let texts = TEXT_COLUMNS.iter().map(|(_, text)| inert(text(row)));
             let numbers = names.iter().map(|name| row.figure(name)).flat_map(|figure| {
                 [figure.map(|figure| figure.value), figure.and_then(|figure| figure.deviation)]
             });
             let numbers = numbers.map(|number| number.map(|number| number.to_string()).unwrap_or_default());
-            let cells =
-                texts.into_iter().map(|text| inert(text)).chain([row.repetitions.to_string()]).chain(numbers);
+            let cells = texts.chain([row.repetitions.to_string()]).chain(numbers);
             csv.write_record(cells).expect("every row has every column");
         }
         String::from_utf8_lossy(&csv.into_inner().expect("a vector takes every write")).into()

@@ -1,11 +1,10 @@
 //! Another project's `llama-server`.
 
 use std::path::PathBuf;
-use std::process::Command;
 
 use numaserve_protocol::runtime::Help;
 
-use crate::server::process::Process;
+use crate::server::process::printed_for;
 use crate::{BenchError, Host};
 
 /// ik_llama.cpp's repacking, which helps some models and hurts others.
@@ -25,10 +24,7 @@ impl Peer {
         // A bare name is looked up in PATH.
         let path =
             if path.components().count() > 1 { std::path::absolute(&path).unwrap_or(path) } else { path };
-        let mut command = Command::new(&path);
-        command.arg("--help");
-        let text = Process::start(host, command).and_then(|mut process| process.output());
-        match text.map_err(|error| error.to_string()).and_then(Help::new) {
+        match printed_for(host, &path, "--help").map_err(|error| error.to_string()).and_then(Help::new) {
             Ok(help) => Ok(Self { path, help }),
             Err(problem) => Err(BenchError::NotAPeer { path, problem }),
         }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -80,6 +81,12 @@ impl Drop for Process {
         }
         drop(self.child.kill().and_then(|()| self.child.wait()));
     }
+}
+
+pub(crate) fn printed_for(host: &dyn Host, program: &Path, flag: &str) -> io::Result<String> {
+    let mut command = Command::new(program);
+    command.arg(flag);
+    Process::start(host, command)?.output()
 }
 
 /// The most memory that a running process has had resident.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::cases::Case;
 use crate::cases::client::{Client, Pass};
 use crate::server::Server;
-use crate::server::process::Process;
+use crate::server::process::printed_for;
 use crate::{Host, Setup};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -57,8 +57,6 @@ pub(crate) fn serve_cases(
 }
 
 fn version_of(host: &dyn Host, program: &str) -> String {
-    let mut command = std::process::Command::new(program);
-    command.arg("--version");
-    let printed = Process::start(host, command).and_then(|mut process| process.output()).unwrap_or_default();
+    let printed = printed_for(host, program.as_ref(), "--version").unwrap_or_default();
     printed.lines().find_map(|line| line.strip_prefix("version: ")).unwrap_or("unknown").trim().into()
 }

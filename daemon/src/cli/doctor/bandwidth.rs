@@ -1,7 +1,6 @@
 //! Each node's measured read rate, and the most that a model could decode at it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -23,7 +22,7 @@ pub(super) struct NodeRate {
     why_not: String,
 }
 
-pub(super) fn measure(binder: &Arc<Binder>, machine: &Machine, models: &SizedModels) -> Vec<NodeRate> {
+pub(super) fn measure(binder: &Binder, machine: &Machine, models: &SizedModels) -> Vec<NodeRate> {
     let rate = |node: &Node| {
         let cpus: Vec<_> = node.cores.iter().take(machine.most_threads()).map(|core| core.cpus[0]).collect();
         let (threads, rate) = (cpus.len(), read_rate(binder, machine, node, cpus));

@@ -4,7 +4,6 @@ mod bandwidth;
 mod settings;
 
 use std::path::Path;
-use std::sync::Arc;
 
 use clap::Args;
 use nix::sys::resource::{Resource, getrlimit};
@@ -67,7 +66,7 @@ impl Finding {
 
 pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<String, Error> {
     let config = Config::without_secrets(sources, ModelFlags::default())?;
-    let (binder, models) = (Arc::new(Binder::new()?), SizedModels::outline(&config)?);
+    let (binder, models) = (Binder::new()?, SizedModels::outline(&config)?);
     let machine = Machine::detect()?;
     let plan = models.plan(&machine);
     let replicas = plan.iter().flat_map(|plan| &plan.replicas);
@@ -123,7 +122,7 @@ fn sockets(machine: &Machine) -> Finding {
     }
 }
 
-fn binding(binder: &Arc<Binder>, machine: &Machine) -> Finding {
+fn binding(binder: &Binder, machine: &Machine) -> Finding {
     let first_node: Vec<_> = machine.nodes.iter().take(1).map(|node| node.id).collect();
     match Launcher::new(binder, &machine.cpus(), &first_node).unbound {
         Some(error) => Finding::warning(
@@ -136,7 +135,7 @@ fn binding(binder: &Arc<Binder>, machine: &Machine) -> Finding {
 }
 
 fn cpu_quota(machine: &Machine) -> Finding {
-    let cores: usize = machine.nodes.iter().map(|node| node.cores.len()).sum();
+    let cores: usize = machine.cores().count();
     match machine.cpu_quota {
         Some(quota) if quota < cores as f64 => Finding::warning(
             "cpu_quota",

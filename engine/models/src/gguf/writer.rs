@@ -64,7 +64,7 @@ pub struct Writer<W> {
 }
 
 impl<W: Write> Writer<W> {
-    /// Writes the header. Each of `tensors` must then be given to [`Self::tensor`], in order.
+    /// Writes the header. Each of `tensors` must then be given to [`Self::append`], in order.
     pub fn start(sink: W, metadata: &Metadata, tensors: &[TensorEntry]) -> io::Result<Self> {
         let mut header = [*MAGIC, VERSION.to_le_bytes()].concat();
         put_length(&mut header, tensors.len());
@@ -83,15 +83,12 @@ impl<W: Write> Writer<W> {
             offset += tensor.bytes().next_multiple_of(DEFAULT_ALIGNMENT);
         }
         let mut writer = Self { sink, written: 0 };
-        writer.padded(&header)?;
+        writer.append(&header)?;
         Ok(writer)
     }
 
-    pub fn tensor(&mut self, data: &[u8]) -> io::Result<()> {
-        self.padded(data)
-    }
-
-    fn padded(&mut self, bytes: &[u8]) -> io::Result<()> {
+    /// Writes `bytes`, padded to the alignment.
+    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.sink.write_all(bytes)?;
         let end = self.written + bytes.len() as u64;
         self.written = end.next_multiple_of(DEFAULT_ALIGNMENT);

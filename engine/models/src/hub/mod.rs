@@ -135,12 +135,15 @@ impl<'a> Request<'a> {
     fn download(&self, client: &Client, listing: &Listing) -> Result<PathBuf> {
         let choice = choice::choose(self.repository, listing, self.wanted)?;
         self.cache.save_listing(listing)?;
-        self.assemble(listing, choice, |name| {
-            if self.cache.holds(listing, name) {
-                return Ok(());
-            }
-            download::fetch(client, &self.cache, &listing.commit, name, self.listed(listing, name)?)
-        })
+        self.assemble(listing, choice, |name| self.fetch(client, listing, name))
+    }
+
+    fn fetch(&self, client: &Client, listing: &Listing, name: &str) -> Result<()> {
+        if self.cache.holds(listing, name) {
+            return Ok(());
+        }
+        self.require_network()?;
+        download::fetch(client, &self.cache, &listing.commit, name, self.listed(listing, name)?)
     }
 
     /// Makes the model from the files that `need` puts into the snapshot.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::choice::{self, Choice, Wanted};
 use super::client::Client;
 use super::listing::Listing;
-use super::{Found, Request, download};
+use super::{Found, Request};
 use crate::environment::Environment;
 use crate::error::Result;
 use crate::gguf::Header;
@@ -15,7 +15,7 @@ pub fn projector(repository: &str, wanted: Wanted, environment: &Environment) ->
     let request = Request::new(repository, wanted, environment)?;
     let (listing, names) = request.projectors()?;
     let Some(best) = names.first() else { return Ok(None) };
-    let name = match request.fetch_projector(&listing, best) {
+    let name = match request.fetch(&Client::new(repository, environment), &listing, best) {
         Ok(()) => best,
         // Another client may have cached another precision.
         Err(error) => names.iter().find(|name| request.cache.holds(&listing, name)).ok_or(error)?,
@@ -42,14 +42,5 @@ impl Request<'_> {
             }
         };
         Ok((listing, names))
-    }
-
-    fn fetch_projector(&self, listing: &Listing, name: &str) -> Result<()> {
-        if self.cache.holds(listing, name) {
-            return Ok(());
-        }
-        self.require_network()?;
-        let client = Client::new(self.repository, self.environment);
-        download::fetch(&client, &self.cache, &listing.commit, name, self.listed(listing, name)?)
     }
 }

@@ -16,7 +16,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use architecture::{Architecture, Task};
-use shards::Shards;
 pub use shards::{has_weights, shard_names};
 pub use store::Slot;
 
@@ -97,8 +96,8 @@ impl ImportPlan {
     }
 
     pub fn import(&self, slot: &Slot) -> Result<PathBuf> {
-        let shards = Shards::open(&self.folder)?;
-        let steps = tensors::plan(&self.architecture, &shards)?;
+        let stored = shards::stored_tensors(&self.folder)?;
+        let steps = tensors::plan(&self.architecture, &stored)?;
         slot.fill(|workspace, target| {
             // The quantizer reads only GGUF, so the floats go through a file.
             let floats = workspace.join("floats");
@@ -124,7 +123,7 @@ impl ImportPlan {
         let mut writer = Writer::start(file, &self.metadata, &entries).writing(path)?;
         for step in steps {
             let data = step.data()?;
-            writer.tensor(&data).writing(path)?;
+            writer.append(&data).writing(path)?;
             bar.inc(data.len() as u64);
         }
         Ok(())

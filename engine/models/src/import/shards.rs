@@ -39,10 +39,6 @@ pub fn shard_names(folder: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
-pub struct Shards {
-    pub tensors: BTreeMap<String, StoredTensor>,
-}
-
 pub struct StoredTensor {
     pub shape: Vec<usize>,
     dtype: Dtype,
@@ -51,23 +47,21 @@ pub struct StoredTensor {
     bytes: usize,
 }
 
-impl Shards {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let mut tensors = BTreeMap::new();
-        for shard in shard_names(folder)? {
-            let path = folder.join(shard);
-            let (data_start, header) = read_header(&path)?;
-            for (name, info) in header.tensors() {
-                let (start, end) = info.data_offsets;
-                let (shape, dtype, offset) = (info.shape.clone(), info.dtype, data_start + start as u64);
-                let tensor = StoredTensor { shape, dtype, path: path.clone(), offset, bytes: end - start };
-                if tensors.insert(name.clone(), tensor).is_some() {
-                    return Err(ModelError::damaged(&path, format!("`{name}` is in another shard too")));
-                }
+pub fn stored_tensors(folder: &Path) -> Result<BTreeMap<String, StoredTensor>> {
+    let mut tensors = BTreeMap::new();
+    for shard in shard_names(folder)? {
+        let path = folder.join(shard);
+        let (data_start, header) = read_header(&path)?;
+        for (name, info) in header.tensors() {
+            let (start, end) = info.data_offsets;
+            let (shape, dtype, offset) = (info.shape.clone(), info.dtype, data_start + start as u64);
+            let tensor = StoredTensor { shape, dtype, path: path.clone(), offset, bytes: end - start };
+            if tensors.insert(name.clone(), tensor).is_some() {
+                return Err(ModelError::damaged(&path, format!("`{name}` is in another shard too")));
             }
         }
-        Ok(Self { tensors })
     }
+    Ok(tensors)
 }
 
 impl StoredTensor {

@@ -1,11 +1,11 @@
 //! Matches the tensors that an architecture needs with those of a checkpoint, and converts each.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use half::{bf16, f16};
 
 use super::architecture::{Architecture, Arrangement, Origin, Tensor};
-use super::shards::{Shards, StoredTensor};
+use super::shards::StoredTensor;
 use crate::error::{ModelError, Result};
 use crate::gguf::{Float, TensorEntry};
 
@@ -16,7 +16,10 @@ pub enum Step<'a> {
 }
 
 /// Every tensor must be accounted for: one that was dropped would change the model's answers unseen.
-pub fn plan<'a>(architecture: &'a Architecture, shards: &'a Shards) -> Result<Vec<Step<'a>>> {
+pub fn plan<'a>(
+    architecture: &'a Architecture,
+    found: &'a BTreeMap<String, StoredTensor>,
+) -> Result<Vec<Step<'a>>> {
     let mut steps = Vec::new();
     let mut used = HashSet::new();
     for tensor in &architecture.tensors {
@@ -27,7 +30,7 @@ pub fn plan<'a>(architecture: &'a Architecture, shards: &'a Shards) -> Result<Ve
                 continue;
             }
         };
-        let stored = match shards.tensors.get(source) {
+        let stored = match found.get(source) {
             Some(stored) => stored,
             None if tensor.optional => continue,
             None => return Err(ModelError::unsupported(format!("it lacks the tensor `{source}`"))),
@@ -43,7 +46,7 @@ pub fn plan<'a>(architecture: &'a Architecture, shards: &'a Shards) -> Result<Ve
         used.insert(source);
         steps.push(Step::Copy { tensor, stored, format, arrangement });
     }
-    match shards.tensors.keys().find(|name| !used.contains(name) && !(architecture.is_redundant)(name)) {
+    match found.keys().find(|name| !used.contains(name) && !(architecture.is_redundant)(name)) {
         Some(name) => Err(ModelError::unsupported(format!("it has the unknown tensor `{name}`"))),
         None => Ok(steps),
     }

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::architecture::Architecture;
-use super::shards::Shards;
+use super::shards::stored_tensors;
 use super::tensors;
 use crate::error::Result;
 use crate::gguf::Value;
@@ -26,7 +26,7 @@ fn import(checkpoint: &Checkpoint) -> Result<Vec<u8>> {
 fn rows(checkpoint: Checkpoint, name: &str) -> Vec<f32> {
     let home = Home::new();
     let folder = Checkpoint { dtype: Dtype::F32, ..checkpoint }.save(&home);
-    let (architecture, shards) = (Architecture::read(&folder).unwrap(), Shards::open(&folder).unwrap());
+    let (architecture, shards) = (Architecture::read(&folder).unwrap(), stored_tensors(&folder).unwrap());
     let steps = tensors::plan(&architecture, &shards).unwrap();
     let step = steps.iter().find(|step| step.entry().name == name).unwrap();
     let columns = step.entry().shape[1..].last().copied().unwrap_or(1);

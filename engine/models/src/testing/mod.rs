@@ -72,7 +72,7 @@ pub fn gguf_part(index: u32, count: u32) -> Vec<u8> {
     metadata.set("words", Value::Texts(vec!["one".to_owned(), "two".to_owned()]));
     let entry = TensorEntry { name: format!("tensor{index}"), shape: vec![8, 8], format: Float::F32 };
     let mut bytes = Vec::new();
-    Writer::start(&mut bytes, &metadata, &[entry]).unwrap().tensor(&Vec::from_iter(0..=255)).unwrap();
+    Writer::start(&mut bytes, &metadata, &[entry]).unwrap().append(&Vec::from_iter(0..=255)).unwrap();
     bytes
 }
 
