@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::ConfigError;
 use super::file::ModelTable;
 
-/// It reaches a worker in an argument, which Linux limits to twice this.
+/// A worker gets the template in a command-line argument, which Linux limits to 128 KiB.
 const MOST_TEMPLATE_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Deserialize)]

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// As the unit's `LoadCredential` has them.
+/// The folder and the name prefix that the unit's `LoadCredential` uses.
 pub const SECRETS_FOLDER: &str = "/etc/numaserve/secrets";
 const PREFIX: &str = "secret_";
 /// systemd's own limit.
 const MOST_BYTES: u64 = 1 << 20;
 
-/// By the names of systemd's copies, which hold until there are some.
+/// Secrets that a reload sent, by the names of systemd's copies. With `None`, the copies are read.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Credentials(Option<BTreeMap<String, String>>);
 
@@ -35,7 +35,7 @@ impl Credentials {
         Ok(Self(Some(secrets)))
     }
 
-    /// Takes `newer`, if it has been read. False if systemd's copies were due to be renewed, and were not.
+    /// Takes `newer` if it has secrets. Returns false if systemd's copies are in use and `newer` has none.
     pub fn renew(&mut self, newer: Self) -> bool {
         let copies =
             copies_folder().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
@@ -46,7 +46,7 @@ impl Credentials {
         is_renewed || !is_due
     }
 
-    /// Any file of secrets, be it one of systemd's copies or not.
+    /// Reads a secret's file, or the newer text if the file is one of systemd's copies.
     pub fn read(&self, path: &Path) -> io::Result<String> {
         self.read_in_place_of(copies_folder().as_deref(), path)
     }

@@ -43,7 +43,7 @@ pub struct ConfigFile {
     pub share_prompt_cache: bool,
     pub model: Vec<Spanned<ModelTable>>,
     key: Vec<Spanned<KeyTable>>,
-    /// What the `key` tables come to.
+    /// The `key` tables, checked and with their secrets read.
     #[serde(skip)]
     pub keys: Vec<Key>,
 }

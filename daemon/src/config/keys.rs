@@ -53,7 +53,7 @@ fn trimmed(secret: &str) -> String {
     secret.trim_start_matches('\u{feff}').trim().to_owned()
 }
 
-/// Those that a config still gives, whatever else is wrong with it. `None` if it is not even TOML.
+/// The secrets of a config's keys, even if the rest of it is invalid. `None` if it is not TOML.
 pub fn secrets_in(config: &ConfigText, credentials: &Credentials) -> Option<Vec<String>> {
     let file: toml::Table = toml::from_str(config.text.as_ref().ok()?).ok()?;
     let secret = |table: &toml::Value| {

@@ -1,4 +1,5 @@
-//! The settings: a flag or variable first, then the file, then the default.
+//! Turns flags, variables and the file into one checked [`Config`]. A flag or variable wins over the file.
+//! It uses no other folder, only the types that the protocol, models and router crates take as settings.
 
 mod chat;
 mod credentials;
@@ -54,7 +55,7 @@ pub enum ConfigError {
     NeedsRestart(&'static str),
 }
 
-/// Only the daemon can be expected to have them.
+/// Whether to read keys and certificates. Usually only the daemon has permission to.
 #[derive(Clone, Copy)]
 pub enum Secrets<'a> {
     Read(&'a Credentials),
@@ -90,7 +91,7 @@ pub struct Config {
     pub unbind: Option<Unbind>,
     /// Empty if none was named.
     pub models: Vec<ModelConfig>,
-    /// What the flags and a table with no source say, which is all that a plan without a model goes by.
+    /// The overrides of the flags and the first table. A plan uses them when no model is named.
     pub unnamed: Overrides,
 }
 

@@ -20,7 +20,7 @@ pub struct ModelConfig {
     pub defaults: RequestDefaults,
 }
 
-/// The choices that the plan is not to make.
+/// The settings that the user fixed, which the plan would otherwise choose.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Overrides {
     pub replicas: Option<NonZeroUsize>,

@@ -87,7 +87,7 @@ pub enum LogFormat {
     Journald,
 }
 
-/// How much of its binding a replica goes without. Only a sweep asks for this, to measure what binding is worth.
+/// Which binding to leave out. Only `bench sweep` sets this, to measure what binding gains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Unbind {
     Memory,

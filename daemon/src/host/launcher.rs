@@ -1,4 +1,4 @@
-//! Starts processes that are bound from birth and cannot outlive this one.
+//! Starts processes that are bound from their first instruction and cannot outlive this one.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -29,10 +29,10 @@ const SYSTEMD_VARIABLES: [&str; 7] = [
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A thread that starts one replica's processes. They inherit its CPUs and its memory policy, and the kernel
-/// kills them when it ends, so it is one that lasts.
+/// kills them when the thread ends, so it cannot be a thread of a pool.
 pub struct Launcher {
     jobs: mpsc::Sender<Job>,
-    /// Why its processes will run with less than the whole binding, if they will.
+    /// Why binding failed, if it did. Its processes still run.
     pub unbound: Option<BindError>,
 }
 
@@ -119,7 +119,7 @@ pub fn pass_on<'a>(command: &mut Command, descriptors: impl Iterator<Item = Borr
 }
 
 fn die_with_parent(command: &mut Command) {
-    // In a group of its own, it is spared the terminal's Ctrl-C and can finish its request.
+    // In its own process group, the child does not get the terminal's Ctrl-C and can finish its request.
     command.process_group(0);
     let parent = getpid();
     let ask_for_signal = move || {

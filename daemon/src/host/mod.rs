@@ -1,4 +1,5 @@
-//! What a plan may use of a machine, as plain data.
+//! What this machine is: its topology, cgroup limits, CPU and bandwidth, and how to bind a process to a part
+//! of it. It uses no other folder. [`Machine`] is the plain data that a plan is made from.
 
 mod bandwidth;
 mod cpu_check;

@@ -7,9 +7,9 @@ use super::seats::Seat;
 use super::spans::Span;
 use crate::host::{Machine, Memory};
 
-/// Up to this context, a cache may outweigh the model.
+/// Up to this context, the KV cache may be larger than the weights.
 pub const MODEST_CONTEXT: usize = 8192;
-/// A prompt cache that nobody sized has room for this many whole contexts,
+/// By default, a prompt cache has room for this many whole contexts,
 pub const CACHED_CONTEXTS: u64 = 8;
 /// and for this many checkpoints.
 const CACHED_CHECKPOINTS: u64 = 32;
@@ -104,7 +104,7 @@ pub fn grow_contexts(demands: &[Demand], seats: &mut [Seat], room: &mut FreeMemo
     demands.iter().enumerate().map(grow).collect()
 }
 
-/// Then likewise for the batches.
+/// Gives each model its larger batch, if that takes at most half of the room that is left.
 pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut FreeMemory) {
     for (model, footprint) in footprints.iter_mut().enumerate() {
         if let Some(larger) = footprint.with_larger_batch()
@@ -117,7 +117,7 @@ pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut
     }
 }
 
-/// And last for the prompt caches. Gives, by model, whether it got all that it could use.
+/// Grows the prompt caches by the same rule. Returns, by model, whether the cache reached its full size.
 pub fn grow_caches(
     demands: &[Demand],
     footprints: &mut [Footprint],

@@ -1,4 +1,5 @@
 //! Which replica gets which nodes, cores and context: a pure function of the machine and the models.
+//! It may use `config` and `host`, and does no I/O.
 
 mod cores;
 mod error;
@@ -18,9 +19,9 @@ use cores::Pools;
 pub use error::PlanError;
 use seats::Seating;
 
-/// A model makes do with spare cores if it has under one part in this many of the largest one's weights,
+/// A model is small, and gets only spare cores, if the largest model has over this many times its weights
 const SMALL_PART: u64 = 8;
-/// and at most this many bytes of them.
+/// and its own weights take at most this many bytes.
 const SMALL_BYTES: u64 = 2 << 30;
 
 /// What one model asks of the machine.
@@ -133,7 +134,7 @@ impl Plan {
     }
 }
 
-/// Those that share no core with any of `busy`.
+/// The CPUs that share no core with any of `busy`.
 fn spare_cpus(machine: &Machine, busy: &[usize]) -> Vec<usize> {
     let siblings = cpus_of(machine.cores().filter(|core| core.cpus.iter().any(|cpu| busy.contains(cpu))));
     machine.cpus().into_iter().filter(|cpu| !siblings.contains(cpu)).collect()

@@ -84,7 +84,7 @@ impl<'a> Seating<'a> {
         Ok(())
     }
 
-    /// Adds a replica that nobody asked for, on nodes that would otherwise stand idle.
+    /// Adds a replica beyond those that were configured, on nodes that would otherwise be idle.
     fn add_extra(&mut self, model: usize) -> bool {
         if self.demands[model].overrides.replicas.is_some() {
             return false;
@@ -148,7 +148,7 @@ impl<'a> Seating<'a> {
         (0..nodes.len()).filter(move |&node| asked.as_ref().is_none_or(|ids| ids.contains(&nodes[node].id)))
     }
 
-    /// Those with a core for one more replica.
+    /// The nodes that have a core for one more replica.
     fn open_nodes(&self, model: usize) -> Vec<usize> {
         let has_core = |&node: &usize| self.sharers(model, node).count() < self.pools.size(model, node);
         self.permitted_nodes(model).filter(has_core).collect()

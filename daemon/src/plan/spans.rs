@@ -2,7 +2,7 @@
 
 use crate::host::Node;
 
-/// From the cheapest to the dearest.
+/// How far a replica's reads travel, from the fastest to the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reach {
     Node,

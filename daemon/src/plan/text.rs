@@ -54,7 +54,7 @@ impl Plan {
         vec![socket, format!("node {}", node.id), counted(node.cores.len(), "core"), cpus, memory]
     }
 
-    /// Replicas with the same reasons are told of once.
+    /// Groups the replicas that have the same reasons.
     fn reasons_by_replicas(&self) -> Vec<(Vec<usize>, Vec<String>)> {
         let mut groups: Vec<(Vec<usize>, Vec<String>)> = Vec::new();
         for (id, replica) in self.replicas.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! A config, with the files and the plan that it comes to. Making one blocks, and starts nothing.
+//! A config, with its models' files and its plan. Making one blocks, and starts nothing.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -49,7 +49,7 @@ impl Deployment {
         Self::new(config, kept, 0, || machine.clone().remeasured())
     }
 
-    /// What is to follow this one, whose replicas have these workers. `config` has as many models.
+    /// The deployment for a new `config` with the same number of models. `workers` has the running pids.
     pub fn next(
         &self,
         config: Arc<Config>,
@@ -99,7 +99,7 @@ impl Deployment {
         Ok(Self { plan, config, models })
     }
 
-    /// It asks for exactly what it has, so that another model's change costs it no restart.
+    /// The model, if its settings are the same. Its footprint is fixed, so that replanning does not restart it.
     fn unchanged(&self, at: usize, config: &Config) -> Option<Model> {
         let (old, new, mut model) = (&self.config.models[at], &config.models[at], self.models[at].clone());
         let is_same = (&old.source, &old.engine, &old.overrides, &old.chat, old.defaults)
@@ -111,7 +111,7 @@ impl Deployment {
         is_same.then_some(model)
     }
 
-    /// Not detected afresh: by now this process is bound to the router's few CPUs.
+    /// The machine with the workers' memory freed. Detecting it again would see only the router's CPUs.
     fn machine_without(&self, workers: &[Option<u32>]) -> Machine {
         let mut machine = self.plan.machine.clone().remeasured();
         let held = |pid: u32| Some(Process::new(pid.try_into().ok()?).ok()?.status().ok()?.rssanon? << 10);

@@ -1,4 +1,4 @@
-//! Which keys are served while reloads succeed, fail and overtake each other. A failure never brings one back.
+//! Which API keys are accepted while reloads succeed, fail or overlap. A failure never restores a revoked key.
 
 use numaserve_router::Key;
 
@@ -7,7 +7,7 @@ pub struct Keyring {
     served: Option<Vec<Key>>,
     /// What a failed reload goes back to.
     settled: Option<Vec<Key>>,
-    /// As the file was last read, which may be later than the reload that is running read it.
+    /// From the newest reading of the file, which may be newer than the running reload's.
     file_has_keys: bool,
 }
 
@@ -33,7 +33,7 @@ impl Keyring {
     pub fn offer(&mut self, keys: &[Key]) {
         if !keys.is_empty() {
             self.served = Some(keys.to_vec());
-            // To close an open server is a removal too.
+            // A server that had no keys must not become open again if this reload fails.
             self.settled.get_or_insert_with(|| keys.to_vec());
         }
     }

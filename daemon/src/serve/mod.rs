@@ -1,4 +1,5 @@
-//! `numaserve serve`: starts the router and the supervisors, and stops them in order.
+//! The running daemon: starts the router and the supervisors, reloads them, and stops them in order.
+//! It may use every folder but `cli`.
 
 pub mod control;
 mod deployment;
@@ -133,7 +134,7 @@ async fn run(
                 () = signals.next() => {}
             }
         };
-        // A reload goes on during the drain, or those who wait for its replica would wait in vain.
+        // A reload continues during the drain, because queued requests may need the replica that it replaces.
         tokio::select! {
             Err(error) = &mut life => Err(error),
             () = drain => Ok(()),

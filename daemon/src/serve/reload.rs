@@ -1,4 +1,4 @@
-//! Reads the config again, and applies all of it or none. Only the removal of a key holds whatever comes.
+//! Reads the config again, and applies all of it or none. A removed key is revoked even if the reload fails.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,7 +17,7 @@ use crate::error::{Error, NotReloaded};
 use crate::supervisor::HeldFiles;
 
 pub struct LiveConfig {
-    /// They still override the file.
+    /// The flags and variables from the start, which still override the file.
     arguments: ServeArguments,
     current: watch::Sender<Arc<Config>>,
     /// Held while the file is read, so that an older reading never undoes a newer one.
@@ -28,7 +28,7 @@ pub struct LiveConfig {
 }
 
 pub struct Begun {
-    /// The names of those that the file has lost.
+    /// The names of the keys that are no longer in the file.
     revoked_keys: Vec<String>,
     has_old_secrets: bool,
 }
@@ -176,7 +176,7 @@ impl LiveConfig {
         }
         let mut changed =
             Vec::from_iter((0..next.plan.replicas.len()).filter(|&id| !running.runs_replica_as(&next, id)));
-        // One that is down has nothing to lose by trying first.
+        // Replicas that are down go first: if the new config fails there, no capacity is lost.
         let workers = replicas.workers();
         changed.sort_by_key(|&id| workers[id].is_some());
         let set_replacing = |is_replacing| {
@@ -217,7 +217,7 @@ fn refuse_what_needs_restart(old: &Config, new: &Config) -> Result<(), ConfigErr
         .map_or(Ok(()), |(_, what)| Err(ConfigError::NeedsRestart(what)))
 }
 
-/// One at a time. If one fails, it and those before it go back.
+/// Replaces replicas one at a time. If one fails, it and those before it return to the old config.
 async fn roll(
     app: &App,
     replicas: &mut Replicas,
@@ -231,7 +231,7 @@ async fn roll(
         }
         tracing::info!("replacing replica {id}");
         let Err(error) = replicas.replace(new, id).await else { continue };
-        // One whose old file has been overwritten is better left running.
+        // A replica whose old file has been overwritten cannot load it again, so it keeps the new one.
         let can_go_back = |&&other: &&usize| other == id || old.files(other).are_intact();
         for &id in ids[..=done].iter().rev().filter(can_go_back) {
             tracing::warn!("replica {id} goes back to the old config");

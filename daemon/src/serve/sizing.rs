@@ -1,4 +1,4 @@
-//! Finds what each model would take, without loading it.
+//! Finds how much memory each model would take, without loading it.
 
 use numaserve_models::GgufFiles;
 use numaserve_protocol::measure::{Footprint, Measurement};

@@ -74,7 +74,7 @@ impl ServiceManager {
     }
 }
 
-/// Workers are left out: one that hangs is replaced, and a busy one must not cost the others their lives.
+/// Checks only the router. Supervisors replace a hung worker, and a busy one must not get the service killed.
 pub async fn feed_watchdog(app: Arc<App>) {
     let Some(limit) = watchdog_enabled(false) else { return };
     loop {

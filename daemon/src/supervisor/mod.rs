@@ -1,4 +1,5 @@
-//! Keeps one worker alive, advancing and in place for each replica.
+//! Starts one replica's worker, checks its placement and progress, and restarts it.
+//! It may use `plan`, `config` and `host`.
 
 mod backoff;
 mod failure;
@@ -31,7 +32,7 @@ use process::{OomKills, WorkerProcess};
 pub use siblings::Siblings;
 use stall::{Sign, sign_of_loading, stalled};
 
-/// A request sees a dying worker's socket close before we see its exit, which says more.
+/// A dying worker's socket closes before its exit status is known, and the status explains more.
 const WAIT_FOR_EXIT: Duration = Duration::from_millis(500);
 const WAIT_FOR_SAVING: Duration = Duration::from_secs(5);
 const LOOK_AT_SAVING: Duration = Duration::from_millis(20);
@@ -133,8 +134,7 @@ impl Supervisor {
         }
     }
 
-    /// Nothing that it writes can be left half done, so it needs no gentler signal. `None` if we are to stop
-    /// before it is gone.
+    /// Uses SIGKILL, since a worker's writes are atomic. `None` if we must stop before the process is gone.
     async fn kill(&self, worker: WorkerProcess) -> Option<std::io::Result<ExitStatus>> {
         let give_up = async {
             sleep(self.settings().stall).await;
@@ -243,7 +243,7 @@ impl Supervisor {
         if let Some(placement) = self.read_placement(pid).await {
             return placement;
         }
-        // Most likely it is dying, and then its exit is the news.
+        // The worker is probably dying. Wait, so that its exit is reported instead of this.
         sleep(WAIT_FOR_EXIT).await;
         Proof {
             problems: vec!["the kernel's account of it in /proc cannot be read".into()],
@@ -292,7 +292,7 @@ impl Supervisor {
         *self.settings.borrow()
     }
 
-    /// That, or something more urgent.
+    /// Completes once `stop`, or a more urgent stop, has been requested.
     async fn told(&self, stop: Stop) {
         drop(self.stop.clone().wait_for(|&told| told >= Some(stop)).await);
     }

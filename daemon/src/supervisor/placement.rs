@@ -1,4 +1,4 @@
-//! Where a worker's threads and pages really are, by the kernel's own account.
+//! Reads from /proc where a worker's threads and pages really are.
 
 use std::collections::BTreeMap;
 
@@ -73,7 +73,7 @@ fn affinity(thread: &Task) -> impl Iterator<Item = usize> + use<> {
     ranges.into_iter().flat_map(|(first, last)| first as usize..=last as usize)
 }
 
-/// It follows the address, and two policies' names hold a space.
+/// The policy follows the address in a line of `numa_maps`. Two policy names contain a space.
 fn policy(line: &str) -> &str {
     let rest = line.split_once(' ').map_or("", |(_, rest)| rest);
     let name = ["prefer (many)", "weighted interleave"].into_iter().find(|name| rest.starts_with(name));

@@ -51,7 +51,7 @@ impl WorkerProcess {
         Ok(Self { pid: child.id().expect("it has not been waited for"), child, last_errors })
     }
 
-    /// `None` if the worker ended without a word.
+    /// `None` if the worker exited before it reported.
     pub async fn start_report(&mut self) -> Option<StartReport> {
         let mut lines = BufReader::new(self.child.stdout.as_mut()?).lines();
         loop {

@@ -1,4 +1,4 @@
-//! What the supervisors of one model's replicas share: whether the model has proved itself.
+//! What the supervisors of one model's replicas share: whether the model has ever loaded.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use procfs::process::Process;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-/// Looks are counted, not time, so a machine that was suspended condemns nobody.
+/// A stall is this many checks without progress. Counting time would kill workers after a suspend.
 const LOOKS: u32 = 4;
 
 pub enum Sign<T> {

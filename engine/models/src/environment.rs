@@ -13,7 +13,7 @@ pub struct Environment {
     token_path: Option<PathBuf>,
     pub endpoint: String,
     pub offline: bool,
-    /// With a hub that fails. It counts requests in windows of five minutes.
+    /// How long to retry a hub that fails. Its rate limit counts requests in windows of five minutes.
     pub patience: Duration,
 }
 

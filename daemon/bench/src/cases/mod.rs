@@ -100,7 +100,7 @@ fn interleaved(mut cases: Vec<Case>) -> Vec<Case> {
     placed.into_iter().map(|(_, case)| case).collect()
 }
 
-/// Its lines name their tools, which are kept apart.
+/// The built-in cases name their tools, whose schemas are in a separate file.
 fn built_in() -> Vec<Case> {
     let tools: Object = serde_json::from_str(include_str!("built_in_tools.json")).expect("a test reads it");
     let case = |line: &str| {

@@ -65,7 +65,7 @@ impl Journal {
         Ok(measured)
     }
 
-    /// Once the results are out, the same command is to measure anew.
+    /// Deletes the journal, so that the same command measures again.
     pub fn finish(self) {
         drop(std::fs::remove_file(self.path));
     }

@@ -1,4 +1,4 @@
-//! One loaded server in a race: ours, or a peer.
+//! Starts and drives one server, ours or a peer, as a child process. It uses no other folder.
 
 pub(crate) mod peer;
 pub(crate) mod process;
@@ -56,7 +56,7 @@ impl Server {
         });
         started.map_err(|error| {
             let error = error.to_string().replace(&*file.path().to_string_lossy(), "the config");
-            // Its own last word says it all.
+            // Keep only the daemon's own error message.
             error.rsplit("numaserve: ").next().unwrap_or_default().into()
         })
     }
@@ -140,7 +140,7 @@ impl Server {
 
     pub(crate) fn take_turn(&mut self, request: &Value, depth: usize) -> Result<Rates, BenchError> {
         self.complete(request.clone(), depth).map_err(|problem| {
-            // A dying server's socket closes before its exit shows, which says more.
+            // A dying server's socket closes before its exit status is known, and the status explains more.
             std::thread::sleep(PROBE_INTERVAL);
             let problem = self.process.ending().unwrap_or(problem);
             self.error(problem)

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::BenchError;
 
-/// Variables that would change a server's settings behind the report's back.
+/// Variables that would change a server's settings without showing in the report.
 const SETTING_PREFIXES: [&str; 2] = ["LLAMA_", "NUMASERVE_"];
 const KEPT_LINES: usize = 3;
 const STOP_GRACE: Duration = Duration::from_secs(60);
@@ -70,7 +70,7 @@ impl Process {
 }
 
 impl Drop for Process {
-    /// Asks first: a daemon that stops in order has its workers' memory free for the next to plan with.
+    /// Sends SIGTERM first, so that a daemon frees its workers' memory before the next one plans.
     fn drop(&mut self) {
         let (pid, asked) = (Pid::from_raw(self.pid().cast_signed()), Instant::now());
         let mut is_running = || matches!(self.child.try_wait(), Ok(None));

@@ -6,7 +6,7 @@ use crate::arguments::TuneArguments;
 use crate::server::peer::REPACK;
 use crate::{Peer, Setting, Setup};
 
-/// They are set afresh for another engine.
+/// The settings that are cleared when a candidate uses another engine.
 const SPEED_UPS: [&str; 8] = [
     "kernels",
     "runtime",

@@ -23,7 +23,7 @@ impl Entrant {
         self.turns.iter().find_map(|turn| turn.result.as_ref().err())
     }
 
-    /// Either way, the reason.
+    /// Both `Ok` and `Err` hold the reason.
     pub(super) fn beats(&self, baseline: &Self, leader: &Self) -> Result<String, String> {
         let against_baseline = self.beats_one(baseline, "the baseline")?;
         let reason = match std::ptr::eq(baseline, leader) {

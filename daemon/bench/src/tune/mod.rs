@@ -66,7 +66,7 @@ impl Tuning<'_> {
 
         let (baseline, cases, mut leader) = (&entrants[0], search.cases, 0);
         let mut rows = vec![self.row(baseline, baseline, cases, "the baseline".into())];
-        // The earlier is the simpler, and so keeps its lead in a tie.
+        // An earlier candidate is simpler, so it wins a tie.
         for (index, entrant) in entrants.iter().enumerate().skip(1) {
             let verdict = entrant.beats(baseline, &entrants[leader]);
             leader = if verdict.is_ok() { index } else { leader };

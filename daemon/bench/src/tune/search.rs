@@ -87,7 +87,7 @@ fn baseline_failed(problem: String) -> BenchError {
 fn affordable(cases: usize, entrants: usize, places: impl Fn(usize) -> f64) -> (usize, usize) {
     let fits = |entrants: usize, cases| entrants as f64 <= places(cases);
     let fewest = FEWEST_CASES.min(cases);
-    // No candidate gives way to the final, which takes place only if several gain.
+    // No candidate is dropped to make time for the final, which runs only if several of them gain.
     let cases = (fewest..=cases).rfind(|&cases| fits(entrants + FINALISTS, cases)).unwrap_or(fewest);
     (cases, (2..=entrants).rfind(|&entrants| fits(entrants, cases)).unwrap_or(entrants.min(2)))
 }

@@ -75,7 +75,7 @@ impl Client {
         }
     }
 
-    /// With a connection that fails. Until the hub has answered once, there may be no network at all.
+    /// How long to retry a connection. Short until the hub has answered once: there may be no network at all.
     pub fn first_patience(&self) -> Duration {
         if self.has_answered.get() { self.patience } else { self.patience.min(Duration::from_secs(2)) }
     }

@@ -39,7 +39,7 @@ pub fn check_config(folder: &Path) -> Result<()> {
 
 /// The small files beside [`CONFIG`] that an import reads if they are there.
 pub fn descriptions(folder: &Path) -> impl Iterator<Item = &'static str> + use<> {
-    // They name a folder's import, so a decoder's list must stay as it is.
+    // A stored import's name is derived from this list, so a decoder's list must not change.
     let is_encoder = task(folder) != Task::Generation;
     DESCRIPTIONS.into_iter().chain(pipeline::FILES.into_iter().filter(move |_| is_encoder))
 }
@@ -74,7 +74,7 @@ pub fn fingerprint(folder: &Path) -> Result<String> {
     Ok(fingerprint)
 }
 
-/// All of an import but the weights, with a tokenizer that has been proved.
+/// An import's architecture and metadata, with its tokenizer verified. The weights are not read yet.
 pub struct ImportPlan {
     folder: PathBuf,
     name: String,

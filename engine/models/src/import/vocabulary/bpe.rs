@@ -60,7 +60,7 @@ fn byte_level(merges: &[(&str, &str)], description: &Json, metadata: &mut Metada
         "tokenizer.ggml.merges",
         Value::Texts(merges.iter().map(|(left, right)| format!("{left} {right}")).collect()),
     );
-    // Two of them can differ on so few texts that both pass the proof, so the file's own word comes first.
+    // Two of them can differ on so few texts that both pass the check, so the file's hints set the order.
     let whole_words = description["model"]["ignore_merges"] == true;
     let splits_digits = has_step(&description["pre_tokenizer"], "Digits");
     let mut candidates = PRE_TOKENIZERS;

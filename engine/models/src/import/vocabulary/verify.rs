@@ -1,4 +1,4 @@
-//! Proves that the engine, given our metadata, tokenizes as the checkpoint's own tokenizer does.
+//! Verifies that the engine, given our metadata, tokenizes as the checkpoint's own tokenizer does.
 
 use std::os::fd::AsRawFd;
 use std::path::Path;
