@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 import socket
 
 import gguf
@@ -38,6 +39,14 @@ def test_a_bad_config(tmp_path):
     assert_refused(serve("--config", path), BAD_INPUT, "cannot read the config")
     path.write_text(f'[[model]]\nsource = "{SMALL}"\nreplica = 2\n')
     assert_refused(serve("--config", path), BAD_INPUT, f"{path}:3", "the nearest is `replicas`")
+
+
+@pytest.mark.parametrize(("mib", "stage"), [(130, "cannot load"), (300, "cannot set up a context")])
+def test_a_lack_of_memory_is_worth_another_try(mib, stage):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (mib << 20,) * 2)
+
+    assert_refused(serve(SMALL, "--replicas", "1", "--context", "8192", preexec_fn=limit), 1, stage, "alloc")
 
 
 def test_a_port_in_use():

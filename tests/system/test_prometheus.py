@@ -70,7 +70,7 @@ def test_every_query_of_the_dashboard_has_data_under_load(tmp_path):
             assert [name for name in names if not values(name)] == []
         text = server.http.get("/metrics").text
         promtool("check", "metrics", input=text)
-        manual = (ROOT / "docs/monitoring.md").read_text()
+        manual = (ROOT / "docs/reference/monitoring.md").read_text()
         assert [
             name for name in re.findall(r"# TYPE numaserve_(\w+)", text) if f"`{name}" not in manual
         ] == []

@@ -39,7 +39,7 @@ def test_lintian_has_no_errors_and_the_manual_is_there(package):
         "man1/numaserve-reload.1.gz",
         "completions/numaserve",
         "_numaserve",
-        "docs/service.md",
+        "docs/guides/service.md",
     ]:
         assert f"/{name}\n" in files
 

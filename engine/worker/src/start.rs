@@ -28,6 +28,8 @@ pub enum StartError {
     DraftFailed(&'static str, LlamaError),
     #[error("{0}")]
     Runtime(String),
+    #[error("cannot start a process: {0}")]
+    Spawn(std::io::Error),
     #[error("cannot set up the prompt cache: {0}")]
     Cache(std::io::Error),
 }
@@ -36,7 +38,7 @@ impl StartError {
     /// Whether another try would fail in the same way.
     pub(crate) fn is_permanent(&self) -> bool {
         match self {
-            Self::Socket(_) | Self::Cache(_) => false,
+            Self::Socket(_) | Self::Spawn(_) | Self::Cache(_) => false,
             Self::Load(error)
             | Self::Context(_, error)
             | Self::FirstToken(DecodeError::Failed(error))

@@ -147,9 +147,6 @@ fn cpu_quota(machine: &Machine) -> Finding {
             "lift it (CPUQuota= in systemd, --cpus in Docker), \
              and limit by a cpuset instead (AllowedCPUs=, --cpuset-cpus)",
         ),
-        None if !machine.simulated && Path::new("/sys/fs/cgroup/cpu/cpu.cfs_quota_us").exists() => {
-            Finding::unknown("cpu_quota", "this host has cgroup v1, whose limits a plan does not read")
-        }
         _ => Finding::ok("cpu_quota", format!("none keeps us from any of {}", counted(cores, "core"))),
     }
 }

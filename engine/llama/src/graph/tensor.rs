@@ -221,7 +221,7 @@ impl Tensor {
     /// Its rows, if they are evenly spaced.
     ///
     /// # Safety
-    /// Nothing may write the tensor while they are read.
+    /// No thread may read a row that another writes.
     pub(crate) unsafe fn even_rows(&self) -> Rows<'_> {
         let stride = if self.is_contiguous() { self.row_bytes() } else { self.strides()[1] };
         // SAFETY: the caller vouches for it.
@@ -231,7 +231,7 @@ impl Tensor {
     /// Its rows by the dimensions that count tokens and heads.
     ///
     /// # Safety
-    /// Nothing may write the tensor while they are read.
+    /// No thread may read a row that another writes.
     pub(crate) unsafe fn heads(&self, tokens: usize, heads: usize) -> Heads<'_> {
         let (element, strides) = (self.element().expect("the operator checked the type"), self.strides());
         // SAFETY: the caller vouches for it.

@@ -65,7 +65,11 @@ fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<StartError, St
         command.envs(spec.socket.parent().map(|folder| ("XDG_CONFIG_HOME", folder)));
         command
     };
-    let printed = command().arg("--help").output().map_err(|error| unusable(&error))?;
+    let not_run = |error: io::Error| match error.kind() {
+        io::ErrorKind::OutOfMemory => StartError::Spawn(error),
+        _ => unusable(&error),
+    };
+    let printed = command().arg("--help").output().map_err(not_run)?;
     let help = Help::new(String::from_utf8_lossy(&[printed.stdout, printed.stderr].concat()).into());
     let help =
         help.map_err(|problem| unusable(&format_args!("{problem}; give the path of a llama-server")))?;
@@ -78,8 +82,8 @@ fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<StartError, St
     for_child.engine.runtime = Some(Runtime { running, ..runtime.clone() });
     let mut child = Command::new("/proc/self/exe");
     child.arg0("numaserve").arg("worker").arg(serde_json::json!(for_child).to_string());
-    child.spawn().map_err(StartError::Socket)?;
-    Ok(unusable(&command().args(flags).stdout(Stdio::null()).exec()))
+    child.spawn().map_err(StartError::Spawn)?;
+    Ok(not_run(command().args(flags).stdout(Stdio::null()).exec()))
 }
 
 /// Gives a free port, unless the runtime can listen on a Unix socket. Any user can reach a port: hence the key.
