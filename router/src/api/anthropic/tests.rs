@@ -97,6 +97,7 @@ fn a_refusal_names_the_field_that_the_client_sent() {
         (json!({"tool_choice": {"type": "tool", "name": "absent"}}), "tool_choice"),
         (json!({"stop_sequences": [""]}), "stop_sequences"),
         (json!({"thinking": {"type": "enabled"}}), "thinking.budget_tokens"),
+        (json!({"thinking": {"type": "enabled", "budget_tokens": 1u32 << 31}}), "thinking.budget_tokens"),
         (json!({"output_config": {"effort": "much"}}), "output_config.effort"),
         (json!({"context_management": {"edits": [edit]}}), "context_management.edits[0].type"),
         (json!({"container": "c"}), "container"),
@@ -152,4 +153,11 @@ fn a_stream_leaves_a_cut_call_open() {
     let events = events(writer(json!({})), &busy_tokens()[..3], Ok(FinishReason::Length));
     let ending = "content_block_start@2 content_block_delta@2 message_delta message_stop";
     assert!(outline(&events, "index").ends_with(ending), "{}", outline(&events, "index"));
+}
+
+#[test]
+fn a_workers_refusal_names_the_field_that_the_client_sent() {
+    let names = read(json!({"thinking": {"type": "enabled", "budget_tokens": 9}})).unwrap().0.names;
+    let error = ApiError::in_field("reasoning_budget", "is refused");
+    assert_names(&names.reword(error), "thinking.budget_tokens");
 }

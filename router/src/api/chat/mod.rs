@@ -20,10 +20,14 @@ pub(super) const MOST_SCHEMA_BYTES: usize = 1 << 20;
 pub(super) const FORMATS: &str = "`text`, `json_object` or `json_schema`";
 const MOST_VARIABLE_BYTES: usize = 256 << 10;
 
+fn any_object() -> Map<String, Value> {
+    Map::from_iter([("type".into(), "object".into())])
+}
+
 #[derive(Default)]
 pub(super) struct ChatBuilder {
     pub options: ChatOptions,
-    names: FieldNames,
+    pub names: FieldNames,
 }
 
 impl ChatBuilder {
@@ -48,12 +52,15 @@ impl ChatBuilder {
         self.names.note("reasoning_effort", origin);
     }
 
-    /// Reads `{"type": ..., "schema": ...}`. `is_strict` holds where it does not say.
+    /// Reads `{"type": ..., "schema": ...}`. `is_strict` is the default for `strict`.
     pub(super) fn read_flat_format(&mut self, format: &mut Fields, is_strict: bool) -> Result<(), ApiError> {
         self.names.note("response_format", &format.here());
         match format.require::<String>("type", FORMATS)?.as_str() {
             "text" => Ok(()),
-            "json_object" => self.read_schema(format, false),
+            "json_object" => {
+                self.options.json_schema = Some(any_object());
+                Ok(())
+            }
             "json_schema" if format.text("schema") == "null" => format.require("schema", "a JSON schema"),
             "json_schema" => self.read_schema(format, is_strict),
             _ => Err(format.invalid("type", format_args!("must be {FORMATS}"))),
@@ -63,7 +70,6 @@ impl ChatBuilder {
     /// Reads what the answer must match, which is any object if there is no `schema`.
     pub(super) fn read_schema(&mut self, fields: &mut Fields, is_strict: bool) -> Result<(), ApiError> {
         fields.ignore(&["name"]);
-        let any_object = || Map::from_iter([("type".into(), "object".into())]);
         let mut schema = fields.take("schema", "a JSON schema")?.unwrap_or_else(any_object);
         // The model is shown the schema, and so this with it.
         if let Some(purpose) =

@@ -94,6 +94,7 @@ fn a_refusal_names_the_field_that_the_client_sent() {
         (json!({"tools": [{"type": "function", "name": "f"}, namespace]}), "tools[1].tools[0].name"),
         (json!({"tool_choice": {"type": "function", "name": "absent"}}), "tool_choice"),
         (json!({"text": {"format": {"type": "yaml"}}}), "text.format.type"),
+        (json!({"text": {"format": {"type": "json_object", "schema": {}}}}), "text.format.schema"),
         (json!({"text": {"verbosity": "low"}}), "text.verbosity"),
         (json!({"reasoning": {"effort": "much"}}), "reasoning.effort"),
         (json!({"reasoning": {"summary": "concise"}}), "reasoning.summary"),

@@ -31,7 +31,9 @@ fn message(fields: &mut Fields) -> Result<Turn, ApiError> {
         turn.reasoning = text("reasoning_content")?.or(text("reasoning")?);
         if let Some(refusal) = text("refusal")? {
             let parts = content.get_or_insert_default();
-            parts.retain(|part| !matches!(part, Part::Text(text) if text.is_empty()));
+            if matches!(&parts[..], [Part::Text(text)] if text.is_empty()) {
+                parts.clear();
+            }
             parts.push(Part::Text(refusal));
         } else if !turn.calls.is_empty() || turn.reasoning.is_some() {
             content.get_or_insert_default();

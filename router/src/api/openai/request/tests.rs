@@ -122,3 +122,14 @@ fn the_older_form_of_a_call_and_its_result_is_read_as_the_newer() {
         )
     );
 }
+
+#[test]
+fn a_refusal_is_added_to_the_content_as_it_was_sent() {
+    let parts = r#"[{"type": "text", "text": "a"}, {"type": "text", "text": ""}]"#;
+    for (content, expected) in [(r#""""#, "no"), (r#""a""#, "a\nno"), (parts, "a\n\nno")] {
+        let body =
+            format!(r#"{{"messages": [{{"role": "assistant", "content": {content}, "refusal": "no"}}]}}"#);
+        let request = parse(Route::Chat, body.as_bytes()).unwrap();
+        assert_eq!(request.chat().unwrap().messages[0].content, expected);
+    }
+}
