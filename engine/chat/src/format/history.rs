@@ -52,6 +52,7 @@ pub(crate) fn abridged(messages: &[Message]) -> Vec<&Message> {
 /// Calls get ids and a name of ours, so that an agent's rounds have the same skeleton.
 pub(super) fn skeleton(messages: &[Message]) -> Vec<Message> {
     const ENOUGH: usize = 2;
+    const TOOL_NAME: &str = "f";
     let messages = abridged(messages);
     let runs = messages.chunk_by(|one, next| one.role == next.role);
     let kept = Vec::from_iter(runs.flat_map(|run| &run[run.len().saturating_sub(ENOUGH)..]));
@@ -66,13 +67,15 @@ pub(super) fn skeleton(messages: &[Message]) -> Vec<Message> {
         let (answered, others): (Vec<_>, Vec<_>) = message.tool_calls.iter().partition(is_answered);
         let plain_call = |call: &ToolCall| ToolCall {
             id: plain_id(&call.id),
-            function: FunctionCall { name: "f".into(), arguments: "{}".into() },
+            function: FunctionCall { name: TOOL_NAME.into(), arguments: "{}".into() },
         };
         let calls = answered.into_iter().chain(others).take(ENOUGH).map(plain_call).collect();
+        let is_result = message.role == Role::Tool;
         Message {
             role: message.role,
             content: short(&message.content),
-            name: message.name.clone().filter(|_| message.role != Role::Tool),
+            // Some templates fail on a result that has no name, and it may have no call to take one from.
+            name: message.name.as_deref().map(|name| if is_result { TOOL_NAME } else { name }.into()),
             reasoning_content: message.reasoning_content.as_deref().map(short),
             tool_calls: calls,
             tool_call_id: message.tool_call_id.as_ref().map(plain_id),

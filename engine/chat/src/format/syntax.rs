@@ -94,7 +94,7 @@ impl Syntax {
         let schemas = tools.iter().map(|(_, schema)| schema).chain(&answer);
         let strict_tools = options.tools.iter().filter(|tool| tool.function.strict);
         let syntax = Self {
-            bytes: BYTES_A_NODE * peg.nodes.len() + schemas.map(Schema::bytes).sum::<usize>(),
+            bytes: BYTES_A_NODE * peg.nodes.len() + schemas.map(|schema| schema.bytes).sum::<usize>(),
             strict_tools: strict_tools.map(|tool| tool.function.name.clone()).collect(),
             must_call: is_required,
             parser: parser.map_err(|error| ErrorDetail::server(error.to_string()))?,

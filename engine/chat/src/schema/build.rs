@@ -6,22 +6,23 @@ use llguidance::Matcher;
 use referencing::{Draft, Registry};
 use serde_json::{Value, json};
 
-use super::Order;
 use super::conditions::{Condition, Conditions, Conjunction, Demand, Options, SCALAR_KEYWORDS};
 use super::scalar::ScalarMatcher;
 use super::shape::{ArrayShape, Count, Member, ObjectShape, ScalarId, Shape, ShapeId, Shapes, ValueId};
 use super::walk::{Object, list, type_names};
+use super::{Order, Schema};
 
 static NOTHING: Value = Value::Bool(false);
+
+/// Estimates of memory. llguidance has a parser for each scalar, which grows with an `enum` or a `pattern`.
+const BYTES_PER_SCALAR: usize = 32 << 10;
+const BYTES_PER_BYTE_OF_SCALAR: usize = 16;
+const BYTES_PER_STEP: usize = 32;
 
 /// Gives the matcher of a schema of scalars, or `None` if no value matches it.
 pub(super) type CompileScalar<'a> = &'a dyn Fn(Object) -> Result<Option<Matcher>, String>;
 
-pub(super) fn shapes(
-    schema: &Object,
-    order: Order,
-    compile: CompileScalar,
-) -> Result<(Shapes, Vec<Matcher>), String> {
+pub(super) fn schema(schema: &Object, order: Order, compile: CompileScalar) -> Result<Schema, String> {
     const BASE: &str = "json-schema:///";
     let schema = Value::Object(schema.clone());
     let draft = Draft::default().detect(&schema).unwrap_or_default();
@@ -49,7 +50,13 @@ pub(super) fn shapes(
         }
     }
     builder.shapes.prune();
-    Ok((builder.shapes, builder.scalars))
+    if !builder.shapes.is_possible(builder.shapes.root) {
+        return Err("no value matches it".into());
+    }
+    let scalar_bytes = |text: &String| BYTES_PER_SCALAR + BYTES_PER_BYTE_OF_SCALAR * text.len();
+    let bytes = builder.known_scalars.keys().map(scalar_bytes).sum::<usize>();
+    let bytes = bytes + BYTES_PER_STEP * builder.conditions.steps;
+    Ok(Schema { shapes: builder.shapes.into(), scalars: builder.scalars, bytes })
 }
 
 struct Builder<'a> {

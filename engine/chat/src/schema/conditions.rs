@@ -53,7 +53,8 @@ pub(super) struct Conditions<'a> {
     referents: HashMap<*const Value, &'a Value>,
     /// By the address of a value, and whether it is a constant.
     known: HashMap<(*const Value, bool), Options>,
-    steps: usize,
+    /// The work done so far, which also bounds the size of the shapes that were built.
+    pub steps: usize,
 }
 
 impl<'a> Conditions<'a> {

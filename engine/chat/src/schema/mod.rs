@@ -55,17 +55,13 @@ pub(crate) enum Order {
 pub(crate) struct Schema {
     shapes: Arc<Shapes>,
     scalars: Vec<Matcher>,
+    /// An estimate of the memory that it takes.
+    pub bytes: usize,
 }
 
 impl Schema {
     pub(crate) fn matcher(&self) -> JsonMatcher {
         JsonMatcher::new(Arc::clone(&self.shapes), &self.scalars)
-    }
-
-    /// About how much memory it takes, nearly all of which is in its scalars' parsers.
-    pub(crate) fn bytes(&self) -> usize {
-        const BYTES_A_SCALAR: usize = 32 << 10;
-        BYTES_A_SCALAR * (1 + self.scalars.len())
     }
 
     pub(crate) fn matches(&self, json: &str) -> bool {
@@ -155,11 +151,7 @@ impl Compiler {
             Err(reason) if reason.starts_with("Unsatisfiable") => Ok(None),
             compiled => compiled.map(Some),
         };
-        let built = self.compile(schema, is_lenient)?.and_then(|_| build::shapes(schema, order, &scalar));
-        Ok(built.and_then(|(shapes, scalars)| match shapes.is_possible(shapes.root) {
-            true => Ok(Schema { shapes: shapes.into(), scalars }),
-            false => Err("no value matches it".into()),
-        }))
+        Ok(self.compile(schema, is_lenient)?.and_then(|_| build::schema(schema, order, &scalar)))
     }
 
     /// Tries each keyword alone, and gives a complaint for each that it removes.

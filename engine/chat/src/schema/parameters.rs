@@ -35,7 +35,7 @@ pub(crate) struct Parameters {
 }
 
 impl Parameters {
-    pub(crate) fn of(Schema { shapes, scalars }: &Schema) -> Self {
+    pub(crate) fn of(Schema { shapes, scalars, .. }: &Schema) -> Self {
         let types_of_scalar = |matcher: &llguidance::Matcher| {
             let (mut matcher, empty) = (ScalarMatcher::new(matcher.clone()), ScalarPrefix::default());
             let can_begin =

@@ -35,3 +35,16 @@ fn the_syntax_that_was_used_longest_ago_makes_room() {
     let [first, second, _, _] = [1, 2, 1, 3].map(syntax);
     assert!(Arc::ptr_eq(&first, &syntax(1)) && !Arc::ptr_eq(&second, &syntax(2)));
 }
+
+#[test]
+fn a_result_that_has_a_name_but_no_call_is_still_named_in_the_skeleton() {
+    let result = Message { name: Some("get_weather".into()), ..Message::new(Role::Tool, "sunny") };
+    assert!(history::skeleton(&[Message::new(Role::User, "q"), result])[1].name.is_some());
+}
+
+#[test]
+fn a_long_enum_counts_for_much_more_than_its_text() {
+    let schema = json!({"enum": Vec::from_iter((0..5000).map(|number| format!("value {number}")))});
+    let syntax = syntax(&format(PHI_3_5), json!({"tools": [], "json_schema": schema}));
+    assert!(syntax.bytes > 10 * schema.to_string().len(), "{}", syntax.bytes);
+}
