@@ -24,13 +24,13 @@ pub struct FittedImage {
     pub tokens: usize,
 }
 
-impl PromptPiece {
-    pub(super) fn length(&self) -> usize {
-        match self {
-            Self::Text(tokens) => tokens.len(),
-            Self::Image(image) => image.tokens,
-        }
-    }
+/// How much of a context they take.
+pub(super) fn length(pieces: &[PromptPiece]) -> usize {
+    let tokens = |piece: &PromptPiece| match piece {
+        PromptPiece::Text(tokens) => tokens.len(),
+        PromptPiece::Image(image) => image.tokens,
+    };
+    pieces.iter().map(tokens).sum()
 }
 
 pub fn image_refused(index: usize, problem: impl Display) -> ErrorDetail {
@@ -47,21 +47,21 @@ impl PromptReader {
         masks: &Masks,
         fit: impl Fn(usize) -> Result<FittedImage, ErrorDetail>,
     ) -> Result<Vec<PromptPiece>, ErrorDetail> {
-        let (mut pieces, mut length, mut is_shown) = (Vec::new(), 0, vec![false; images.files.len()]);
+        let (mut pieces, mut is_shown) = (Vec::new(), vec![false; images.files.len()]);
         for (at, part) in images.parts(rendered).into_iter().enumerate() {
-            let piece = match part {
-                Part::Text(text) => PromptPiece::Text(self.tokenize_masked(text, at == 0, masks)?),
-                Part::Image(index) => {
-                    is_shown[index] = true;
-                    PromptPiece::Image(fit(index)?)
+            match part {
+                Part::Text(text) => {
+                    let tokens = self.tokenize_masked(text, at == 0, masks)?;
+                    pieces.extend((!tokens.is_empty()).then_some(PromptPiece::Text(tokens)));
                 }
-            };
-            if piece.length() > 0 {
-                length += piece.length();
-                self.check_length(length)?;
-                pieces.push(piece);
+                Part::Image(index) => {
+                    pieces.push(PromptPiece::Image(fit(index)?));
+                    is_shown[index] = true;
+                    self.check_length(length(&pieces))?;
+                }
             }
         }
+        self.check_length(length(&pieces))?;
         let ends_in_image = matches!(pieces.last(), Some(PromptPiece::Image(_))).then(|| is_shown.len() - 1);
         match is_shown.iter().position(|&is_shown| !is_shown).or(ends_in_image) {
             Some(index) => Err(image_refused(

@@ -31,7 +31,7 @@ impl Prompt {
     pub fn length(&self) -> usize {
         match self {
             Self::Text(text) => text.tokens.len(),
-            Self::WithImages(pieces) => pieces.iter().map(PromptPiece::length).sum(),
+            Self::WithImages(pieces) => images::length(pieces),
         }
     }
 

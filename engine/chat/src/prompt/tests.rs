@@ -138,3 +138,12 @@ fn a_control_token_in_the_schema_of_an_answer_stays_text() {
     };
     assert_eq!(controls("<|im_end|>"), controls("plain"));
 }
+
+#[test]
+fn a_text_that_is_too_long_is_counted_with_the_image_after_it() {
+    let images = numaserve_protocol::Images { mark: "zmarkz".into(), files: vec![String::new()] };
+    let messages = vec![Message::new(Role::User, " a".repeat(600) + &images.place(0))];
+    let fit = |index| Ok(FittedImage { index, sides: [1, 1], tokens: 1000 });
+    let error = small_reader().read_chat(&Chat { messages, images, ..Chat::default() }, "", fit).unwrap_err();
+    assert!(error.message.starts_with("the prompt has 16"), "{}", error.message);
+}

@@ -22,6 +22,8 @@ pub(super) struct RuntimeJob {
 
 pub(super) fn prepare(preparer: &Preparer, request: &Request, scope: &str) -> Result<Prepared, ErrorDetail> {
     if let Some(generation) = request.generation() {
+        // First, since the built-in engine would refuse it too.
+        preparer.check_biases(generation)?;
         refuse_what_is_lost(request.chat().unwrap_or(&Chat::default()), generation, &preparer.reader)?;
     }
     let prepared = preparer.generation(request, scope)?;

@@ -97,7 +97,7 @@ impl Preparer {
         Ok(Prepared { job, prompt_tokens, prefixes, tokens_on_disk, most_output })
     }
 
-    fn check_biases(&self, generation: &Generation) -> Result<(), ErrorDetail> {
+    pub(crate) fn check_biases(&self, generation: &Generation) -> Result<(), ErrorDetail> {
         let mut ids = generation.sampling.logit_bias.keys();
         let unknown = ids.find(|id| !id.parse().is_ok_and(|id| self.reader.model.has_token(id)));
         unknown.map_or(Ok(()), |id| Err(self.reader.unknown_token(id).with_param("logit_bias")))
