@@ -24,8 +24,28 @@ impl ApiError {
         Self { status, detail: Box::new(detail), retry_after_seconds: None, is_final: false }
     }
 
+    /// The request is at fault.
+    pub(crate) fn client(status: StatusCode, message: impl Into<String>) -> Self {
+        Self::new(status, ErrorDetail::invalid(message))
+    }
+
+    /// The server is at fault.
+    pub(crate) fn server(status: StatusCode, message: impl Into<String>) -> Self {
+        Self::new(status, ErrorDetail::server(message))
+    }
+
+    pub(crate) fn with_param(mut self, param: &str) -> Self {
+        self.detail.param = Some(param.into());
+        self
+    }
+
+    pub(crate) fn with_code(mut self, code: &str) -> Self {
+        self.detail.code = Some(code.into());
+        self
+    }
+
     pub(crate) fn invalid(param: &str, message: impl Into<String>) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_param(param))
+        Self::client(StatusCode::BAD_REQUEST, message).with_param(param)
     }
 
     /// An error whose message is the field's path and then `complaint`.
@@ -39,14 +59,15 @@ impl ApiError {
     }
 
     pub(crate) fn not_ready() -> Self {
-        let detail = ErrorDetail::server("no replica is ready: they are loading or down; see /status");
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail.with_code("not_ready"))
+        let message = "no replica is ready: they are loading or down; see /status";
+        Self::server(StatusCode::SERVICE_UNAVAILABLE, message)
+            .with_code("not_ready")
             .retry_after(Duration::from_secs(2))
     }
 
     pub(crate) fn draining() -> Self {
-        let detail = ErrorDetail::server("the server is finishing its requests, and will then stop");
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, detail.with_code("draining"))
+        let message = "the server is finishing its requests, and will then stop";
+        Self::server(StatusCode::SERVICE_UNAVAILABLE, message).with_code("draining")
     }
 
     pub(crate) fn too_many_connections() -> Self {
@@ -60,16 +81,14 @@ impl ApiError {
     }
 
     pub(crate) fn worker_failed() -> Self {
-        let detail = ErrorDetail::server("the replica stopped while it had this request; send it again");
-        Self::new(StatusCode::BAD_GATEWAY, detail.with_code("replica_failed"))
+        let message = "the replica stopped while it had this request; send it again";
+        Self::server(StatusCode::BAD_GATEWAY, message).with_code("replica_failed")
     }
 
     pub(crate) fn killed_two_workers() -> Self {
         let message =
             "two replicas stopped while they had this request, which may be the cause; do not send it again";
-        let error =
-            Self::new(StatusCode::BAD_GATEWAY, ErrorDetail::server(message).with_code("replica_failed"));
-        Self { is_final: true, ..error }
+        Self { is_final: true, ..Self::server(StatusCode::BAD_GATEWAY, message).with_code("replica_failed") }
     }
 
     /// The SDKs ignore, or give up on, a wait of more than a minute.
@@ -77,7 +96,7 @@ impl ApiError {
         Self { retry_after_seconds: Some((wait.as_secs() + 1).min(60)), ..self }
     }
 
-    /// Our own, and so never a client's text.
+    /// Safe to log, because a code never holds a client's text.
     pub(crate) fn code(&self) -> Option<&str> {
         self.detail.code.as_deref()
     }

@@ -8,7 +8,7 @@ use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router};
-use numaserve_protocol::{ErrorDetail, REQUEST_ID_HEADER, unguessable_digits};
+use numaserve_protocol::{REQUEST_ID_HEADER, unguessable_digits};
 
 use crate::api::{self, Api};
 use crate::caller::RequestId;
@@ -83,10 +83,10 @@ async fn no_route(uri: Uri) -> ApiError {
         "there is no route {}; an OpenAI client's base URL must end in /v1, and an Anthropic one's must not",
         uri.path()
     );
-    ApiError::new(StatusCode::NOT_FOUND, ErrorDetail::invalid(message))
+    ApiError::client(StatusCode::NOT_FOUND, message)
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> ApiError {
     let message = format!("{} does not take {method}; the Allow header says what it takes", uri.path());
-    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, ErrorDetail::invalid(message))
+    ApiError::client(StatusCode::METHOD_NOT_ALLOWED, message)
 }

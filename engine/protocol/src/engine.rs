@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EngineSpec {
     pub kernels: KernelChoice,
@@ -40,22 +40,6 @@ impl EngineSpec {
     }
 }
 
-impl Default for EngineSpec {
-    fn default() -> Self {
-        Self {
-            kernels: KernelChoice::Auto,
-            kv_cache: KvCache::F16,
-            batch_tokens: None,
-            speculation: None,
-            draft_tokens: None,
-            draft_model: None,
-            projector: None,
-            is_projector_a_guess: false,
-            runtime: None,
-        }
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KernelChoice {
     /// The fastest of ours that the CPU can run.
@@ -67,8 +51,9 @@ pub enum KernelChoice {
 }
 
 /// How keys and values are stored. Only a fork of llama.cpp has the turbo types.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KvCache {
+    #[default]
     F16,
     Q8_0,
     Q4_0,

@@ -1,12 +1,12 @@
 //! The reply of a dialect whose answer is a list of blocks, and whose events are named by their `type`.
 
 use axum::Json;
-use axum::response::{IntoResponse, Response, sse};
+use axum::response::{Response, sse};
 use numaserve_protocol::{Finish, Output, Summary, Usage};
 use serde_json::Value;
 
 use super::blocks::{Block, Blocks, Change, Changes};
-use super::delivery::{Delivery, Head, StreamedReply, WholeReply};
+use super::delivery::{Delivery, Head, StreamedReply};
 use crate::error::ApiError;
 
 /// An answer so far.
@@ -17,7 +17,7 @@ pub(super) struct Answer<'a> {
     pub finish: &'a Finish,
 }
 
-/// How a dialect words an answer.
+/// How a dialect writes an answer and its stream events.
 pub(super) trait BlockWriter: Send + 'static {
     fn opening(&mut self, answer: &Answer) -> Vec<Value>;
     fn change(&mut self, answer: &Answer, index: usize, change: Change) -> Vec<Value>;
@@ -41,24 +41,18 @@ impl<W: BlockWriter> BlockReply<W> {
         Self { writer, blocks: Blocks::default() }
     }
 
-    pub(super) async fn send(self, delivery: Delivery, is_streamed: bool) -> Response {
-        if is_streamed { delivery.streamed(self).await } else { delivery.whole(self).await }
+    pub(super) async fn send(mut self, delivery: Delivery) -> Response {
+        if delivery.head.is_streamed {
+            return delivery.streamed(self).await;
+        }
+        delivery
+            .whole(|head, all| Json(self.writer.whole(&answer(head, &all.answers[0]), all.summary.usage)))
+            .await
     }
 
     fn describe(&mut self, head: &Head, changes: Changes) -> Vec<Value> {
         let answer = answer(head, &self.blocks);
         changes.into_iter().flat_map(|(index, change)| self.writer.change(&answer, index, change)).collect()
-    }
-}
-
-impl<W: BlockWriter> WholeReply for BlockReply<W> {
-    fn add(&mut self, output: Output) {
-        self.blocks.add(output);
-    }
-
-    fn finish(mut self, head: &Head, summary: &Summary) -> Response {
-        self.blocks.end();
-        Json(self.writer.whole(&answer(head, &self.blocks), summary.usage)).into_response()
     }
 }
 
@@ -74,16 +68,16 @@ impl<W: BlockWriter> StreamedReply for BlockReply<W> {
         self.describe(head, changes)
     }
 
-    fn closing(&mut self, head: &Head, ended: Result<Summary, ApiError>) -> Vec<Value> {
-        let summary = match ended {
-            Ok(summary) => summary,
-            Err(error) => return self.writer.failure(&answer(head, &self.blocks), &error),
-        };
+    fn closing(&mut self, head: &Head, summary: Summary) -> Vec<Value> {
         let changes = self.blocks.end();
         let mut events = self.describe(head, changes);
         let whole = self.writer.whole(&answer(head, &self.blocks), summary.usage);
         events.extend(self.writer.closing(whole));
         events
+    }
+
+    fn failure(&mut self, head: &Head, error: &ApiError) -> Vec<Value> {
+        self.writer.failure(&answer(head, &self.blocks), error)
     }
 
     fn frame(event: Value) -> sse::Event {

@@ -1,6 +1,6 @@
 //! Gathers an answer's pieces into blocks that open, grow and close one after another.
 
-use numaserve_protocol::{Finish, FinishReason, Output, Piece, are_whole};
+use numaserve_protocol::{Finish, FinishReason, Logprobs, Output, Piece, are_whole};
 
 #[derive(PartialEq)]
 pub(super) enum Kind {
@@ -11,9 +11,9 @@ pub(super) enum Kind {
 
 pub(super) struct Block {
     pub kind: Kind,
-    /// A call's is its arguments.
+    /// For a call, its arguments.
     pub text: String,
-    /// The token limit fell in it. A call that it falls in is left out.
+    /// Whether the token limit cut it short. A call that is cut short is left out instead.
     pub is_cut: bool,
 }
 
@@ -30,6 +30,7 @@ pub(super) type Changes = Vec<(usize, Change)>;
 pub(super) struct Blocks {
     pub list: Vec<Block>,
     pub finish: Finish,
+    pub logprobs: Vec<Logprobs>,
     /// The index of each call's block.
     calls: Vec<usize>,
 }
@@ -38,8 +39,9 @@ impl Blocks {
     pub(super) fn add(&mut self, output: Output) -> Changes {
         let mut changes = Changes::new();
         match output {
-            Output::Token { pieces, .. } => {
-                pieces.into_iter().for_each(|piece| self.add_piece(piece, &mut changes))
+            Output::Token { pieces, logprobs, .. } => {
+                self.logprobs.extend(logprobs);
+                pieces.into_iter().for_each(|piece| self.add_piece(piece, &mut changes));
             }
             Output::Finish { finish, .. } => self.finish = finish,
             Output::Vector { .. } => {}

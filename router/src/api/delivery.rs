@@ -1,4 +1,4 @@
-//! Sends a request's output to its client, whole or as a stream, in the words of any dialect.
+//! Sends a request's output to its client, whole or as a stream, in the format of any dialect.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -6,8 +6,9 @@ use std::time::Duration;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use numaserve_protocol::{Output, Summary};
+use numaserve_protocol::{Output, Summary, TokenIds};
 
+use super::blocks::Blocks;
 use super::field_names::FieldNames;
 use crate::dispatch::run::{Update, Updates};
 use crate::error::ApiError;
@@ -16,16 +17,24 @@ const REPLICA_HEADER: &str = "x-numaserve-replica";
 /// Well inside the 60 s that proxies allow a silent connection.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
-/// What a reply says of itself.
+/// What every dialect must know to write a reply.
+#[derive(Default)]
 pub(super) struct Head {
     pub request_id: String,
     /// Once the request has a replica, the model that really answers.
     pub model: String,
+    /// How many answers were asked for. Embedding and reranking have none.
+    pub answers: usize,
+    pub is_streamed: bool,
 }
 
-pub(super) trait WholeReply {
-    fn add(&mut self, output: Output);
-    fn finish(self, head: &Head, summary: &Summary) -> Response;
+/// All of a request's output, for a reply that is not streamed.
+#[derive(Default)]
+pub(super) struct Collected {
+    pub answers: Vec<Blocks>,
+    pub vectors: Vec<Vec<f32>>,
+    pub token_ids: Option<TokenIds>,
+    pub summary: Summary,
 }
 
 pub(super) trait StreamedReply: Send + 'static {
@@ -33,21 +42,17 @@ pub(super) trait StreamedReply: Send + 'static {
 
     fn opening(&mut self, head: &Head) -> Vec<Self::Event>;
     fn events(&mut self, head: &Head, output: Output) -> Vec<Self::Event>;
-    fn closing(&mut self, head: &Head, ended: Result<Summary, ApiError>) -> Vec<Self::Event>;
+    fn closing(&mut self, head: &Head, summary: Summary) -> Vec<Self::Event>;
+    fn failure(&mut self, head: &Head, error: &ApiError) -> Vec<Self::Event>;
     fn frame(event: Self::Event) -> sse::Event;
 }
 
 /// Dropping it cancels the request.
 pub(super) struct Delivery {
     updates: Updates,
-    head: Head,
+    pub head: Head,
     names: FieldNames,
     replica: Option<usize>,
-}
-
-enum Step {
-    Output(Output),
-    Ended(Result<Summary, ApiError>),
 }
 
 impl Delivery {
@@ -55,29 +60,45 @@ impl Delivery {
         Self { updates, head, names, replica: None }
     }
 
-    pub(super) async fn whole(mut self, mut reply: impl WholeReply) -> Response {
-        let ended = loop {
+    pub(super) async fn whole<R: IntoResponse>(
+        mut self,
+        write: impl FnOnce(&Head, Collected) -> R,
+    ) -> Response {
+        let mut all = Collected::default();
+        all.answers.resize_with(self.head.answers, Blocks::default);
+        all.summary = loop {
             match self.next().await {
-                None => {}
-                Some(Step::Output(output)) => reply.add(output),
-                Some(Step::Ended(ended)) => break ended,
+                Update::Started { .. } => {}
+                Update::Output(output) => match *output {
+                    Output::Token { answer, .. } | Output::Finish { answer, .. } => {
+                        all.answers[answer].add(*output);
+                    }
+                    Output::Vector { values, token_ids } => {
+                        all.vectors.push(values);
+                        all.token_ids = token_ids;
+                    }
+                },
+                Update::Ended(Ok(summary)) => break *summary,
+                Update::Ended(Err(error)) => return (self.header(), error).into_response(),
             }
         };
-        (self.header(), ended.map(|summary| reply.finish(&self.head, &summary))).into_response()
+        all.answers.iter_mut().for_each(|blocks| drop(blocks.end()));
+        (self.header(), write(&self.head, all)).into_response()
     }
 
     pub(super) async fn streamed<R: StreamedReply>(mut self, mut reply: R) -> Response {
         // Headers commit to status 200, so they wait for a replica for as long as a proxy safely can.
-        if let Ok(Some(Step::Ended(Err(error)))) = tokio::time::timeout(KEEP_ALIVE, self.next()).await {
+        if let Ok(Update::Ended(Err(error))) = tokio::time::timeout(KEEP_ALIVE, self.next()).await {
             return error.into_response();
         }
         let (header, opening) = (self.header(), reply.opening(&self.head));
         let rest = stream::unfold(Some((self, reply)), |state| async {
             let (mut delivery, mut reply) = state?;
             let events = match delivery.next().await {
-                None => Vec::new(),
-                Some(Step::Output(output)) => reply.events(&delivery.head, output),
-                Some(Step::Ended(ended)) => return Some((reply.closing(&delivery.head, ended), None)),
+                Update::Started { .. } => Vec::new(),
+                Update::Output(output) => reply.events(&delivery.head, *output),
+                Update::Ended(Ok(summary)) => return Some((reply.closing(&delivery.head, *summary), None)),
+                Update::Ended(Err(error)) => return Some((reply.failure(&delivery.head, &error), None)),
             };
             Some((events, Some((delivery, reply))))
         });
@@ -87,16 +108,17 @@ impl Delivery {
         (header, [("x-accel-buffering", "no")], events).into_response()
     }
 
-    /// `None` when the request has been given a replica, which comes before any output.
-    async fn next(&mut self) -> Option<Step> {
-        match self.updates.recv().await.unwrap_or_else(|| Update::Ended(Err(ApiError::worker_failed()))) {
-            Update::Started { replica, model } => {
-                (self.replica, self.head.model) = (Some(replica), model.into());
-                None
+    /// Notes the replica that answers, and puts the client's field names into an error.
+    async fn next(&mut self) -> Update {
+        let update =
+            self.updates.recv().await.unwrap_or_else(|| Update::Ended(Err(ApiError::worker_failed())));
+        match update {
+            Update::Started { replica, ref model } => {
+                (self.replica, self.head.model) = (Some(replica), model.to_string());
+                update
             }
-            Update::Output(output) => Some(Step::Output(*output)),
-            Update::Ended(Ok(summary)) => Some(Step::Ended(Ok(*summary))),
-            Update::Ended(Err(error)) => Some(Step::Ended(Err(self.names.reword(error)))),
+            Update::Ended(Err(error)) => Update::Ended(Err(self.names.reword(error))),
+            update => update,
         }
     }
 

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 
 use crate::error::ApiError;
 
-/// By a chat field's path, the client's.
+/// Maps a field's path in a chat completion to its path in the client's request.
 #[derive(Debug, Default)]
 pub(super) struct FieldNames(HashMap<String, String>);
 
 impl FieldNames {
-    /// It holds for all that is inside `chat_path` too, unless that has its own.
+    /// This also covers the fields inside `chat_path` that have no entry of their own.
     pub(super) fn note(&mut self, chat_path: impl Into<String>, origin: &str) {
         self.0.insert(chat_path.into(), origin.into());
     }

@@ -6,7 +6,6 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
-use numaserve_protocol::ErrorDetail;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -23,14 +22,12 @@ pub(super) struct Fields<'a> {
 impl<'a> Fields<'a> {
     pub(super) fn of_body(body: &'a [u8]) -> Result<Self, ApiError> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+        let invalid = |message| ApiError::client(StatusCode::BAD_REQUEST, message).with_code("invalid_json");
         if let Some(problem) = hazard_in(body) {
-            let detail =
-                ErrorDetail::invalid(format!("the body is refused: {problem}")).with_code("invalid_json");
-            return Err(ApiError::new(StatusCode::BAD_REQUEST, detail));
+            return Err(invalid(format!("the body is refused: {problem}")));
         }
         let values = serde_json::from_slice(body).map_err(|error| {
-            let message = format!("the body is not a valid JSON object: {}", shortened(&error.to_string()));
-            ApiError::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message).with_code("invalid_json"))
+            invalid(format!("the body is not a valid JSON object: {}", shortened(&error.to_string())))
         })?;
         Ok(Self { prefix: String::new(), values })
     }
@@ -66,7 +63,7 @@ impl<'a> Fields<'a> {
         self.present(name, expected, read)
     }
 
-    /// Refuses what was read of `name` if it was absent.
+    /// Unwraps the value read from a required field, or reports the field as missing.
     pub(super) fn present<T>(&self, name: &str, expected: &str, read: Option<T>) -> Result<T, ApiError> {
         read.ok_or_else(|| self.invalid(name, format_args!("is missing: give {expected}")))
     }
@@ -89,16 +86,12 @@ impl<'a> Fields<'a> {
         &mut self,
         name: &str,
         lengths: RangeInclusive<usize>,
-        read: impl Fn(&mut Fields) -> Result<T, ApiError>,
+        mut read: impl FnMut(&mut Fields) -> Result<T, ApiError>,
     ) -> Result<Option<Vec<T>>, ApiError> {
         let Some(list) = self.take::<Vec<&RawValue>>(name, "a list of objects")? else { return Ok(None) };
-        if !lengths.contains(&list.len()) {
-            let (fewest, most) = lengths.into_inner();
-            return Err(
-                self.invalid(name, format_args!("must hold {fewest} to {most} items, not {}", list.len()))
-            );
-        }
-        let item = |(index, value)| Self::read_whole(&format!("{}[{index}]", self.path(name)), value, &read);
+        let path = self.path(name);
+        check_length(&path, list.len(), lengths)?;
+        let item = |(index, value)| Self::read_whole(&format!("{path}[{index}]"), value, &mut read);
         list.into_iter().enumerate().map(item).collect::<Result<_, _>>().map(Some)
     }
 
@@ -121,19 +114,21 @@ impl<'a> Fields<'a> {
         self.text(name).starts_with('{')
     }
 
-    /// A field's JSON, which stays to be taken.
+    /// A field's JSON text. This does not consume the field.
     pub(super) fn text(&self, name: &str) -> &str {
         self.values.get(name).map_or("null", |value| value.get())
     }
 
     /// For a field that takes many times its size once it is parsed.
     pub(super) fn limit_bytes(&self, name: &str, most: usize) -> Result<(), ApiError> {
-        match self.text(name).len() {
-            bytes if bytes > most => {
-                Err(self.invalid(name, format_args!("has {bytes} bytes, over the limit of {most}")))
-            }
-            _ => Ok(()),
+        self.limit(name, self.text(name).len(), "bytes", most)
+    }
+
+    pub(super) fn limit(&self, name: &str, count: usize, unit: &str, most: usize) -> Result<(), ApiError> {
+        if count > most {
+            return Err(self.invalid(name, format_args!("has {count} {unit}, over the limit of {most}")));
         }
+        Ok(())
     }
 
     pub(super) fn number<T: Deserialize<'a> + PartialOrd + Display>(
@@ -155,7 +150,7 @@ impl<'a> Fields<'a> {
         self.values.retain(|name, _| !names.contains(&name.as_str()));
     }
 
-    /// Accepts a field that we cannot honour, if it has a value that asks for nothing.
+    /// Accepts an unsupported field if its JSON is `neutral`, the value that leaves the feature off.
     pub(super) fn ignore_if(&mut self, name: &str, neutral: &str) {
         let compact = |value: &RawValue| {
             let is_text = value.get().starts_with('"');
@@ -166,14 +161,12 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// Refuses a field that we cannot honour, if it is still there.
+    /// Refuses an unsupported field, unless it is absent or has been ignored.
     pub(super) fn refuse(&self, name: &str, complaint: &str) -> Result<(), ApiError> {
         if self.text(name) == "null" {
             return Ok(());
         }
-        let mut error = self.invalid(name, complaint);
-        error.detail.code = Some("unsupported_parameter".into());
-        Err(error)
+        Err(self.invalid(name, complaint).with_code("unsupported_parameter"))
     }
 
     /// Refuses whatever is left: an answer that ignored it would look right and not be.
@@ -182,6 +175,18 @@ impl<'a> Fields<'a> {
             .keys()
             .try_for_each(|name| self.refuse(name, "is not supported by this server; leave it out"))
     }
+}
+
+pub(super) fn check_length(
+    path: &str,
+    length: usize,
+    allowed: RangeInclusive<usize>,
+) -> Result<(), ApiError> {
+    if allowed.contains(&length) {
+        return Ok(());
+    }
+    let (fewest, most) = allowed.into_inner();
+    Err(ApiError::in_field(path, format_args!("must hold {fewest} to {most} items, not {length}")))
 }
 
 /// A client's text, cut to a length that suits a message.

@@ -16,12 +16,7 @@ const MOST_STOP_BYTES: usize = 256;
 pub(super) fn sampling(fields: &mut Fields) -> Result<Sampling, ApiError> {
     const BIASES: &str = "an object that maps token ids to numbers from -100 to 100";
     let logit_bias: BTreeMap<String, f32> = fields.take("logit_bias", BIASES)?.unwrap_or_default();
-    if logit_bias.len() > MOST_BIASES {
-        return Err(fields.invalid(
-            "logit_bias",
-            format_args!("has {} entries, over the limit of {MOST_BIASES}", logit_bias.len()),
-        ));
-    }
+    fields.limit("logit_bias", logit_bias.len(), "entries", MOST_BIASES)?;
     if logit_bias.iter().any(|(id, bias)| id.parse::<u32>().is_err() || bias.abs() > 100.0) {
         return Err(fields.invalid("logit_bias", format_args!("must be {BIASES}")));
     }

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use axum::extract::FromRequest;
 use axum::http::StatusCode;
-use numaserve_protocol::{ErrorDetail, Request};
+use numaserve_protocol::Request;
 
 use super::Api;
 use super::delivery::{Delivery, Head};
 use super::field_names::FieldNames;
 use super::fields::{Fields, shortened};
 use crate::caller::{Caller, RequestId};
-use crate::dispatch::pool::{Checkers, Pool};
-use crate::dispatch::run::{self, Submission, WorkerFailures, check};
+use crate::dispatch::pool::Pool;
+use crate::dispatch::run::{self, Submission, check};
 use crate::dispatch::worker::Worker;
 use crate::error::ApiError;
 use crate::http::body::{self, Received};
@@ -43,13 +43,14 @@ impl FromRequest<Arc<Api>> for Incoming {
 pub(super) struct Parsed {
     pub request: Request,
     pub names: FieldNames,
-    /// What it holds while it waits, besides what came in its body.
+    pub is_streamed: bool,
+    /// The memory that the request holds while it waits, besides its body.
     pub extra_bytes: usize,
 }
 
 impl From<Request> for Parsed {
     fn from(request: Request) -> Self {
-        Self { request, names: FieldNames::default(), extra_bytes: 0 }
+        Self { request, names: FieldNames::default(), is_streamed: false, extra_bytes: 0 }
     }
 }
 
@@ -57,6 +58,7 @@ impl From<Request> for Parsed {
 pub(super) struct Accepted {
     pub pool: Arc<Pool>,
     pub submission: Submission,
+    head: Head,
     names: FieldNames,
     stop_grace: Duration,
 }
@@ -72,27 +74,27 @@ impl Incoming {
             let (model, read) = read_body(&body.bytes, read)?;
             Ok((Arc::clone(find_model(&api, model.as_deref())?), read, body.bytes.len()))
         };
-        let (pool, (Parsed { request, names, extra_bytes }, reply), bytes) =
+        let (pool, (Parsed { request, names, is_streamed, extra_bytes }, reply), bytes) =
             body.and_then(validate).inspect_err(|error| {
                 api.fleet.without_model.turned_away(&id, caller.key_name.as_deref(), error)
             })?;
+        let answers = request.generation().map_or(0, |generation| generation.answers);
+        let head = Head { request_id: id.0.clone(), model: pool.model().id().into(), answers, is_streamed };
         let submission = Submission { id, caller, request, bytes: bytes + extra_bytes };
-        Ok((Accepted { pool, submission, names, stop_grace: api.port.settings().stop_grace }, reply))
+        Ok((Accepted { pool, submission, head, names, stop_grace: api.port.settings().stop_grace }, reply))
     }
 }
 
 impl Accepted {
     pub(super) fn submit(self) -> Delivery {
-        let head = Head { request_id: self.submission.id.0.clone(), model: self.pool.model().id().into() };
-        Delivery::new(run::submit(self.pool, self.stop_grace, self.submission), head, self.names)
+        Delivery::new(run::submit(self.pool, self.stop_grace, self.submission), self.head, self.names)
     }
 
-    /// Has its prompt read, and takes no place in the queue.
+    /// Has a worker prepare the prompt, without taking a place in the queue.
     pub(super) async fn count_tokens(self) -> Result<usize, ApiError> {
         let preparation = &self.submission.preparation();
         let ask = |worker: Worker| async move { worker.prepare(preparation).await };
-        let checkers = Checkers::new(&self.pool, self.submission.caller.tenant);
-        let prepared = check::read(&self.pool, checkers, &mut WorkerFailures::default(), ask).await;
+        let prepared = check::read_unqueued(&self.pool, self.submission.caller.tenant, ask).await;
         prepared.map(|prepared| prepared.prompt_tokens).map_err(|error| self.names.reword(error))
     }
 }
@@ -112,7 +114,6 @@ pub(super) fn find_model<'a>(api: &'a Api, asked: Option<&str>) -> Result<&'a Ar
         let served: Vec<_> = api.fleet.pools.iter().map(|pool| format!("`{}`", pool.model().id())).collect();
         let asked = shortened(asked.unwrap_or_default());
         let message = format!("the model `{asked}` is not served here; use {}", served.join(" or "));
-        let detail = ErrorDetail::invalid(message).with_param("model").with_code("model_not_found");
-        ApiError::new(StatusCode::NOT_FOUND, detail)
+        ApiError::client(StatusCode::NOT_FOUND, message).with_param("model").with_code("model_not_found")
     })
 }

@@ -41,14 +41,18 @@ pub(super) fn events(
     end: Result<FinishReason, ApiError>,
 ) -> Vec<Value> {
     let usage = Usage { prompt_tokens: 10, cached_tokens: 4, completion_tokens: 5, reasoning_tokens: 0 };
-    let (head, mut reply) = (Head { request_id: "1".into(), model: "model".into() }, BlockReply::new(writer));
+    let (head, mut reply) =
+        (Head { request_id: "1".into(), model: "model".into(), ..Head::default() }, BlockReply::new(writer));
     let tokens =
         tokens.iter().map(|pieces| Output::Token { answer: 0, pieces: pieces.clone(), logprobs: None });
     let finish =
         end.iter().map(|&reason| Output::Finish { answer: 0, finish: Finish { reason, stop_string: None } });
     let mut events = reply.opening(&head);
     events.extend(tokens.chain(finish).flat_map(|output| reply.events(&head, output)));
-    events.extend(reply.closing(&head, end.map(|_| Summary { usage, ..Summary::default() })));
+    events.extend(match end {
+        Ok(_) => reply.closing(&head, Summary { usage, ..Summary::default() }),
+        Err(error) => reply.failure(&head, &error),
+    });
     events
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use numaserve_protocol::ErrorDetail;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Port;
@@ -42,7 +41,7 @@ pub(crate) async fn receive(body: Body, port: &Port) -> Result<Received, ApiErro
     };
     received.unwrap_or_else(|_| {
         let message = format!("the request's body did not arrive within the limit of {limit:?}");
-        Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, ErrorDetail::invalid(message)))
+        Err(ApiError::client(StatusCode::REQUEST_TIMEOUT, message))
     })
 }
 
@@ -53,7 +52,7 @@ async fn read_within_room(body: Body, port: &Port) -> Result<Received, ApiError>
     };
     let too_large = || {
         let message = format!("the request is over the limit of {} MiB", MOST_BYTES >> 20);
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, ErrorDetail::invalid(message))
+        ApiError::client(StatusCode::PAYLOAD_TOO_LARGE, message)
     };
     if body.size_hint().lower() > MOST_BYTES as u64 {
         return Err(too_large());
@@ -63,7 +62,7 @@ async fn read_within_room(body: Body, port: &Port) -> Result<Received, ApiError>
     while let Some(piece) = pieces.next().await {
         let piece = piece.map_err(|error| {
             let message = format!("the request's body broke off: {error}");
-            ApiError::new(StatusCode::BAD_REQUEST, ErrorDetail::invalid(message))
+            ApiError::client(StatusCode::BAD_REQUEST, message)
         })?;
         if received.bytes.len() + piece.len() > MOST_BYTES {
             return Err(too_large());

@@ -9,7 +9,6 @@ use axum::http::header::{
     VARY,
 };
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
-use numaserve_protocol::ErrorDetail;
 
 use super::Settings;
 use crate::error::ApiError;
@@ -40,10 +39,7 @@ impl Visit {
         } else {
             let message = "a server with no API keys takes no requests from other web pages; open it by its IP \
                            address, set keys, or add the page's origin to `cors_origins`";
-            Err(ApiError::new(
-                StatusCode::FORBIDDEN,
-                ErrorDetail::invalid(message).with_code("foreign_origin"),
-            ))
+            Err(ApiError::client(StatusCode::FORBIDDEN, message).with_code("foreign_origin"))
         }
     }
 

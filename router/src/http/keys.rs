@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
-use numaserve_protocol::ErrorDetail;
 use sha2::{Digest, Sha256};
 
 use crate::caller::{Caller, Tenant};
@@ -50,10 +49,7 @@ impl Keys {
         self.caller(secret_in(headers)).ok_or_else(|| {
             let message =
                 "the API key is missing or unknown; send one of this server's as `Authorization: Bearer KEY`";
-            ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                ErrorDetail::invalid(message).with_code("invalid_api_key"),
-            )
+            ApiError::client(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key")
         })
     }
 

@@ -5,17 +5,15 @@ use numaserve_protocol::{FinishReason, Usage};
 use serde_json::{Map, Value, json};
 
 use super::errors::error_body;
-use crate::api::block_reply::Answer;
-use crate::api::block_reply::BlockWriter;
+use crate::api::block_reply::{Answer, BlockWriter};
 use crate::api::blocks::{Block, Change, Kind};
 use crate::api::hazards::hazard_in;
 use crate::api::opaque_reasoning::encode_reasoning;
 use crate::error::ApiError;
 
 pub(super) struct MessageWriter {
-    pub is_streamed: bool,
     pub max_tokens: Option<usize>,
-    /// It then travels in the signature alone.
+    /// If set, the thinking is sent only in encoded form, in the signature.
     pub hides_thinking: bool,
 }
 

@@ -1,6 +1,5 @@
 //! `system`, `messages` and their blocks.
 
-use std::cell::RefCell;
 use std::collections::HashSet;
 
 use numaserve_protocol::{FunctionCall, Role};
@@ -13,7 +12,7 @@ use crate::error::ApiError;
 
 /// Claude Code sends a header as a system block. It varies, so conversations would share no cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
-/// A chat's result has no flag for it.
+/// A chat's tool result has no error flag, so the error is stated in its text.
 const TOOL_FAILED: &str = "The tool failed:";
 
 /// Gives the turns, and the names of the deferred tools that they load.
@@ -21,7 +20,7 @@ pub(super) fn read(
     fields: &mut Fields,
     chat: &mut ChatBuilder,
 ) -> Result<(Vec<Turn>, HashSet<String>), ApiError> {
-    let reader = Reader { chat: RefCell::new(chat), loaded_tools: RefCell::default() };
+    let mut reader = Reader { chat, loaded_tools: HashSet::new() };
     let system = reader.system(fields)?;
     let messages = fields.list("messages", 1..=MOST_MESSAGES, |message| reader.message(message))?;
     let messages = fields.present("messages", "a list of messages", messages)?;
@@ -30,7 +29,7 @@ pub(super) fn read(
         (!message.is_cleared_by_user || Some(index) > last_of_user).then_some(message.turns)
     };
     let turns = system.into_iter().chain(messages.into_iter().enumerate().filter_map(shown).flatten());
-    Ok((Turn::joined(turns, &[Role::System, Role::User, Role::Assistant]), reader.loaded_tools.into_inner()))
+    Ok((Turn::joined(turns, &[Role::System, Role::User, Role::Assistant]), reader.loaded_tools))
 }
 
 struct Message {
@@ -42,12 +41,12 @@ struct Message {
 }
 
 struct Reader<'a> {
-    chat: RefCell<&'a mut ChatBuilder>,
-    loaded_tools: RefCell<HashSet<String>>,
+    chat: &'a mut ChatBuilder,
+    loaded_tools: HashSet<String>,
 }
 
 impl Reader<'_> {
-    fn system(&self, fields: &mut Fields) -> Result<Option<Turn>, ApiError> {
+    fn system(&mut self, fields: &mut Fields) -> Result<Option<Turn>, ApiError> {
         if fields.text("system") == "null" {
             return Ok(None);
         }
@@ -57,7 +56,7 @@ impl Reader<'_> {
         Ok((!parts.is_empty()).then(|| Turn::saying(Role::System, parts, "system".into())))
     }
 
-    fn message(&self, fields: &mut Fields) -> Result<Message, ApiError> {
+    fn message(&mut self, fields: &mut Fields) -> Result<Message, ApiError> {
         const ROLES: &str = "`user`, `assistant` or `system`";
         let (role, origin) = (fields.require("role", ROLES)?, fields.here());
         let mut message = Message { role, turns: Vec::new(), is_cleared_by_user: false };
@@ -67,8 +66,7 @@ impl Reader<'_> {
             message.is_cleared_by_user = fields.text("clear_at") == r#""next_user_message""#;
             fields.ignore_if("clear_at", r#""next_user_message""#);
             fields.ignore_if("clear_at", r#""never""#);
-            let config = fields
-                .object("output_config", |config| self.chat.borrow_mut().read_effort_up_to_max(config))?;
+            let config = fields.object("output_config", |config| self.chat.read_effort_up_to_max(config))?;
             if config.is_some() && fields.text("content") == "null" {
                 return Ok(message);
             }
@@ -78,7 +76,7 @@ impl Reader<'_> {
         Ok(message)
     }
 
-    fn block(&self, role: Role, fields: &mut Fields) -> Result<Turn, ApiError> {
+    fn block(&mut self, role: Role, fields: &mut Fields) -> Result<Turn, ApiError> {
         let turn = match (role, fields.text("type")) {
             (Role::Assistant, r#""thinking""#) => thinking(fields)?,
             (Role::Assistant, r#""tool_use""#) => call(fields)?,
@@ -89,7 +87,7 @@ impl Reader<'_> {
         Ok(turn)
     }
 
-    fn result(&self, fields: &mut Fields) -> Result<Turn, ApiError> {
+    fn result(&mut self, fields: &mut Fields) -> Result<Turn, ApiError> {
         let mut parts = Vec::from_iter(fields.flag("is_error")?.then(|| Part::Text(TOOL_FAILED.into())));
         if fields.text("content") != "null" {
             parts.extend(text_or_list(fields, "content", Part::Text, |block| self.part(block))?);
@@ -97,7 +95,7 @@ impl Reader<'_> {
         Ok(Turn::result(fields.require("tool_use_id", "a string")?, parts, fields.path("tool_use_id")))
     }
 
-    fn part(&self, fields: &mut Fields) -> Result<Part, ApiError> {
+    fn part(&mut self, fields: &mut Fields) -> Result<Part, ApiError> {
         const KINDS: &str = "`text`, `image`, `tool_reference`, `tool_addition`, a user's `tool_result`, \
                              or an assistant's `thinking` or `tool_use`";
         fields.ignore(&["cache_control", "parsed_output"]);
@@ -120,9 +118,9 @@ impl Reader<'_> {
         }
     }
 
-    fn load_tool(&self, name: String) -> Part {
+    fn load_tool(&mut self, name: String) -> Part {
         let text = format!("The tool `{name}` can now be called.");
-        self.loaded_tools.borrow_mut().insert(name);
+        self.loaded_tools.insert(name);
         Part::Text(text)
     }
 }

@@ -22,8 +22,7 @@ use request::Purpose;
 
 pub(super) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
     let (accepted, writer) = accept(incoming, Purpose::Answer)?;
-    let is_streamed = writer.is_streamed;
-    Ok(BlockReply::new(writer).send(accepted.submit(), is_streamed).await)
+    Ok(BlockReply::new(writer).send(accepted.submit()).await)
 }
 
 pub(super) async fn count_tokens(mut incoming: Incoming) -> Result<Json<Value>, ApiError> {
@@ -35,7 +34,7 @@ pub(super) async fn count_tokens(mut incoming: Incoming) -> Result<Json<Value>, 
 
 fn accept(incoming: Incoming, purpose: Purpose) -> Result<(Accepted, MessageWriter), ApiError> {
     let (mut accepted, writer) = incoming.accept(|fields| request::read(fields, purpose))?;
-    // Here an effort permits thinking and does not demand it, so a model that cannot think keeps to any.
+    // In this API an effort permits thinking and does not demand it, so a model that cannot think accepts any.
     let replicas = accepted.pool.snapshot().replicas;
     let mut loaded = replicas.iter().filter_map(|(_, replica)| replica.worker.loaded.as_ref());
     if let Request::Chat(chat, _) = &mut accepted.submission.request

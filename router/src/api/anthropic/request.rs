@@ -42,11 +42,10 @@ pub(super) fn read(fields: &mut Fields, purpose: Purpose) -> Result<(Parsed, Mes
     tools::read(fields, &loaded_tools, &mut chat)?;
     let (max_tokens, stop) = (max_tokens(fields, "max_tokens")?, stops(fields, "stop_sequences")?);
     let generation = Generation { sampling: sampling(fields)?, max_tokens, stop, ..Generation::default() };
-    fields.object("context_management", |management| management.list("edits", 0..=MOST_EDITS, idle_edit))?;
+    fields.object("context_management", |management| management.list("edits", 0..=MOST_EDITS, no_op_edit))?;
     fields.ignore(HARMLESS);
     fields.ignore_if("speed", r#""standard""#);
-    let writer = MessageWriter { is_streamed: fields.flag("stream")?, max_tokens, hides_thinking };
-    Ok((chat.finish(fields, ("messages", turns), generation)?, writer))
+    Ok((chat.finish(fields, ("messages", turns), generation)?, MessageWriter { max_tokens, hides_thinking }))
 }
 
 /// Gives whether its text is to be left out of the answer.
@@ -73,7 +72,7 @@ fn read_thinking(fields: &mut Fields, chat: &mut ChatBuilder) -> Result<bool, Ap
 }
 
 /// Accepts the one edit that changes nothing.
-fn idle_edit(fields: &mut Fields) -> Result<(), ApiError> {
+fn no_op_edit(fields: &mut Fields) -> Result<(), ApiError> {
     const COMPLAINT: &str = "is not supported: this server never edits a conversation";
     if !fields.require::<String>("type", "a string")?.starts_with("clear_thinking_") {
         return Err(fields.invalid("type", COMPLAINT));

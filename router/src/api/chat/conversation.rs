@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 
 use super::images::Image;
 use super::tools::MOST_TOOLS;
-use crate::api::fields::{Fields, shortened};
+use crate::api::fields::{Fields, check_length, shortened};
 use crate::api::hazards::hazard_in;
 use crate::error::ApiError;
 
@@ -19,7 +19,7 @@ pub(in crate::api) struct Turn {
     pub content: Vec<Part>,
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,
-    /// Of the call that a tool's turn answers.
+    /// In a tool's turn, the id of the call that it answers.
     pub call_id: Option<String>,
     #[serde(skip)]
     pub origin: String,
@@ -35,7 +35,7 @@ pub(in crate::api) enum Part {
 pub(in crate::api) struct Call {
     pub id: String,
     pub function: FunctionCall,
-    /// That of the arguments.
+    /// The path of the arguments in the client's request.
     #[serde(skip)]
     pub origin: String,
 }
@@ -45,7 +45,7 @@ pub(in crate::api) fn text_or_list<T>(
     fields: &mut Fields,
     name: &str,
     of_text: impl FnOnce(String) -> T,
-    of_object: impl Fn(&mut Fields) -> Result<T, ApiError>,
+    of_object: impl FnMut(&mut Fields) -> Result<T, ApiError>,
 ) -> Result<Vec<T>, ApiError> {
     if fields.is_list(name) {
         Ok(fields.list(name, 0..=MOST_MESSAGES, of_object)?.unwrap_or_default())
@@ -63,13 +63,13 @@ impl Turn {
         Self { role: Role::Assistant, reasoning: Some(text), origin, ..Self::default() }
     }
 
-    /// `origin` is that of the arguments.
+    /// `origin` is the path of the arguments.
     pub(in crate::api) fn calling(id: String, function: FunctionCall, origin: String) -> Self {
         let calls = vec![Call { id, function, origin: origin.clone() }];
         Self { role: Role::Assistant, calls, origin, ..Self::default() }
     }
 
-    /// `origin` is that of the call's id.
+    /// `origin` is the path of the call's id.
     pub(in crate::api) fn result(call_id: String, content: Vec<Part>, origin: String) -> Self {
         Self { role: Role::Tool, content, call_id: Some(call_id), origin, ..Self::default() }
     }
@@ -109,12 +109,7 @@ impl Turn {
 
 /// `list` is the field that the turns came from.
 pub(super) fn into_messages(turns: Vec<Turn>, list: &str) -> Result<(Vec<Message>, Images), ApiError> {
-    if !(1..=MOST_MESSAGES).contains(&turns.len()) {
-        return Err(ApiError::in_field(
-            list,
-            format_args!("must hold 1 to {MOST_MESSAGES} items, not {}", turns.len()),
-        ));
-    }
+    check_length(list, turns.len(), 1..=MOST_MESSAGES)?;
     let (mut messages, mut images, mut asking) = (Vec::<Message>::new(), Images::default(), 0);
     for Turn { role, name, content, reasoning, calls, call_id, origin } in turns {
         let answers =

@@ -98,6 +98,6 @@ impl ChatBuilder {
         let (messages, images) = conversation::into_messages(turns, list)?;
         names.note("messages", list);
         let request = Request::Chat(Chat { messages, options, images }.into(), generation);
-        Ok(Parsed { request, names, extra_bytes: 0 })
+        Ok(Parsed { request, names, is_streamed: fields.flag("stream")?, extra_bytes: 0 })
     }
 }

@@ -4,13 +4,13 @@ use numaserve_protocol::{Function, Tool, ToolChoice};
 use serde_json::Map;
 
 use super::ChatBuilder;
-use crate::api::fields::Fields;
+use crate::api::fields::{Fields, check_length};
 use crate::error::ApiError;
 
 pub(in crate::api) const MOST_TOOLS: usize = 512;
 const MOST_NAME_BYTES: usize = 128;
 
-/// With the place in the client's request that declares it.
+/// A tool, with the path in the client's request that declares it.
 pub(in crate::api) struct DeclaredTool {
     pub function: Function,
     origin: String,
@@ -72,11 +72,8 @@ impl Choice {
     ) -> Result<Self, ApiError> {
         let mode = fields.require("mode", "`auto` or `required`")?;
         let names = fields.list("tools", 1..=MOST_TOOLS, name)?;
-        Ok(Self {
-            mode,
-            allowed: Some(fields.present("tools", "a list of functions", names)?),
-            is_one_call: false,
-        })
+        let names = fields.present("tools", "a list of functions", names)?;
+        Ok(Self { mode, allowed: Some(names), is_one_call: false })
     }
 }
 
@@ -86,33 +83,24 @@ impl ChatBuilder {
         declared: Vec<DeclaredTool>,
         choice: Choice,
     ) -> Result<(), ApiError> {
-        if declared.len() > MOST_TOOLS {
-            let complaint = format_args!("must hold 0 to {MOST_TOOLS} items, not {}", declared.len());
-            return Err(ApiError::in_field("tools", complaint));
-        }
+        check_length("tools", declared.len(), 0..=MOST_TOOLS)?;
         let tools = &mut self.options.tools;
         let has = |tools: &[Tool], name: &str| tools.iter().any(|tool| tool.function.name == name);
         for DeclaredTool { function, origin, schema_field } in declared {
             let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
-            let refused = |complaint: &str| ApiError::in_field(&format!("{origin}.name"), complaint);
+            let refused = |complaint: &str| Err(ApiError::in_field(&format!("{origin}.name"), complaint));
             if !(1..=MOST_NAME_BYTES).contains(&function.name.len()) || !function.name.bytes().all(is_plain) {
-                return Err(refused(&format!(
-                    "must be 1 to {MOST_NAME_BYTES} letters, digits, `_`, `-` or `.`"
-                )));
+                return refused(&format!("must be 1 to {MOST_NAME_BYTES} letters, digits, `_`, `-` or `.`"));
             } else if has(tools, &function.name) {
-                return Err(refused("is the name of an earlier tool; give each its own"));
+                return refused("is the name of an earlier tool; give each its own");
             }
-            self.names.note(
-                format!("tools[{}].function.parameters", tools.len()),
-                &format!("{origin}.{schema_field}"),
-            );
+            let workers_path = format!("tools[{}].function.parameters", tools.len());
+            self.names.note(workers_path, &format!("{origin}.{schema_field}"));
             tools.push(Tool { function });
         }
         if let Some(name) = choice.allowed.iter().flatten().find(|name| !has(tools, name)) {
-            return Err(ApiError::in_field(
-                "tool_choice",
-                format_args!("names `{name:.128}`, which is not in `tools`"),
-            ));
+            let complaint = format_args!("names `{name:.128}`, which is not in `tools`");
+            return Err(ApiError::in_field("tool_choice", complaint));
         } else if choice.mode == ToolChoice::Required && tools.is_empty() {
             return Err(ApiError::in_field("tool_choice", "requires a call, but there are no `tools`"));
         }

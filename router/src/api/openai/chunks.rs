@@ -26,13 +26,13 @@ struct Choice {
     index: usize,
     finish_reason: Option<FinishReason>,
     #[serde(flatten)]
-    news: News,
+    content: Content,
     logprobs: Option<Box<RawValue>>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
-enum News {
+enum Content {
     Text(String),
     Delta(Delta),
 }
@@ -75,21 +75,21 @@ pub(super) struct Chunks {
     options: ReplyOptions,
     /// By answer, how many characters its tokens have so far.
     offsets: Vec<usize>,
-    /// The last answer's waits for the timings, which clients look for beside it.
+    /// The last answer's finish reason is held back, because clients expect it in one chunk with the timings.
     last_reason: FinishReason,
 }
 
 impl Chunks {
     pub(super) fn new(options: ReplyOptions) -> Self {
-        Self { offsets: vec![0; options.answers], options, last_reason: FinishReason::default() }
+        Self { options, offsets: Vec::new(), last_reason: FinishReason::default() }
     }
 
     fn choice(&self, index: usize, delta: Delta) -> Choice {
-        let news = match self.options.route {
-            Route::Chat => News::Delta(delta),
-            Route::Completion => News::Text(delta.content.unwrap_or_default()),
+        let content = match self.options.route {
+            Route::Chat => Content::Delta(delta),
+            Route::Completion => Content::Text(delta.content.unwrap_or_default()),
         };
-        Choice { index, finish_reason: None, news, logprobs: None }
+        Choice { index, finish_reason: None, content, logprobs: None }
     }
 
     fn finished(&self, index: usize, reason: FinishReason) -> Choice {
@@ -105,13 +105,14 @@ impl StreamedReply for Chunks {
     type Event = String;
 
     fn opening(&mut self, head: &Head) -> Vec<String> {
-        let ReplyOptions { route, answers, ref echo, .. } = self.options;
+        self.offsets = vec![0; head.answers];
+        let ReplyOptions { route, ref echo, .. } = self.options;
         if route == Route::Completion && echo.is_empty() {
             return Vec::new();
         }
         let first = || Delta { role: Some("assistant"), content: Some(echo.clone()), ..Delta::default() };
         let envelope = Envelope::new(head, &self.options);
-        (0..answers).map(|index| chunk(&envelope, &[self.choice(index, first())])).collect()
+        (0..head.answers).map(|index| chunk(&envelope, &[self.choice(index, first())])).collect()
     }
 
     fn events(&mut self, head: &Head, output: Output) -> Vec<String> {
@@ -122,7 +123,7 @@ impl StreamedReply for Chunks {
                     logprobs.map(written).and_then(|text| RawValue::from_string(text.collect()).ok());
                 Choice { logprobs, ..self.choice(answer, Delta::of(pieces)) }
             }
-            Output::Finish { answer, finish } if answer + 1 < self.options.answers => {
+            Output::Finish { answer, finish } if answer + 1 < head.answers => {
                 self.finished(answer, finish.reason)
             }
             Output::Finish { finish, .. } => {
@@ -134,20 +135,20 @@ impl StreamedReply for Chunks {
         vec![chunk(&Envelope::new(head, &self.options), &[choice])]
     }
 
-    fn closing(&mut self, head: &Head, ended: Result<Summary, ApiError>) -> Vec<String> {
-        let summary = match ended {
-            Ok(summary) => summary,
-            Err(error) => return vec![json!({"error": error.detail}).to_string()],
-        };
+    fn closing(&mut self, head: &Head, summary: Summary) -> Vec<String> {
         let mut envelope = Envelope::new(head, &self.options);
         envelope.timings = Some(timings(&summary));
-        let mut events = vec![chunk(&envelope, &[self.finished(self.options.answers - 1, self.last_reason)])];
+        let mut events = vec![chunk(&envelope, &[self.finished(head.answers - 1, self.last_reason)])];
         if self.options.includes_usage {
             envelope.usage = Some(usage(summary.usage));
             events.push(chunk(&envelope, &[]));
         }
         events.push(END_OF_STREAM.into());
         events
+    }
+
+    fn failure(&mut self, _: &Head, error: &ApiError) -> Vec<String> {
+        vec![json!({"error": error.detail}).to_string()]
     }
 
     fn frame(data: String) -> sse::Event {

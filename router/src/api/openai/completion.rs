@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
-use numaserve_protocol::{FunctionCall, Logprobs, Output, Summary, ToolCall, Usage};
+use numaserve_protocol::{FunctionCall, Summary, ToolCall, Usage};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -14,9 +14,9 @@ use super::json_text::{self, Pieces};
 use super::request::ReplyOptions;
 use super::{Route, logprobs};
 use crate::api::blocks::{Block, Blocks, Kind};
-use crate::api::delivery::{Head, WholeReply};
+use crate::api::delivery::{Collected, Head};
 
-/// A completion or a chunk, but for its choices.
+/// All the fields of a completion or a chunk except `choices`.
 #[derive(Serialize)]
 pub(super) struct Envelope<'a> {
     id: String,
@@ -32,7 +32,7 @@ pub(super) struct Envelope<'a> {
 impl<'a> Envelope<'a> {
     pub(super) fn new(head: &'a Head, options: &ReplyOptions) -> Self {
         let (prefix, object) = match options.route {
-            Route::Chat if options.is_streamed => ("chatcmpl", "chat.completion.chunk"),
+            Route::Chat if head.is_streamed => ("chatcmpl", "chat.completion.chunk"),
             Route::Chat => ("chatcmpl", "chat.completion"),
             Route::Completion => ("cmpl", "text_completion"),
         };
@@ -41,69 +41,40 @@ impl<'a> Envelope<'a> {
     }
 }
 
-pub(super) struct Completion {
+pub(super) fn write(
+    head: &Head,
     options: ReplyOptions,
-    choices: Vec<Choice>,
+    Collected { answers, summary, .. }: Collected,
+) -> Response {
+    let (usage, timings) = (Some(usage(summary.usage)), Some(timings(&summary)));
+    let envelope = json!(Envelope { usage, timings, ..Envelope::new(head, &options) });
+    let is_large = answers.iter().any(|answer| !answer.logprobs.is_empty());
+    let choices = answers.into_iter().enumerate().map(move |(index, answer)| choice(index, answer, &options));
+    let text = json_text::object(&envelope, [("choices", json_text::list(choices))]);
+    let body = match is_large {
+        true => Body::from_stream(stream::iter(text.map(Ok::<_, Infallible>))),
+        false => String::from_iter(text).into(),
+    };
+    ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-#[derive(Default)]
-struct Choice {
-    blocks: Blocks,
-    logprobs: Vec<Logprobs>,
-}
-
-impl Completion {
-    pub(super) fn new(options: ReplyOptions) -> Self {
-        Self { choices: (0..options.answers).map(|_| Choice::default()).collect(), options }
-    }
-}
-
-impl WholeReply for Completion {
-    fn add(&mut self, mut output: Output) {
-        if let Output::Token { answer, logprobs, .. } = &mut output {
-            self.choices[*answer].logprobs.extend(logprobs.take());
-        }
-        if let Output::Token { answer, .. } | Output::Finish { answer, .. } = output {
-            self.choices[answer].blocks.add(output);
-        }
-    }
-
-    fn finish(self, head: &Head, summary: &Summary) -> Response {
-        let Self { options, choices } = self;
-        let (usage, timings) = (Some(usage(summary.usage)), Some(timings(summary)));
-        let envelope = json!(Envelope { usage, timings, ..Envelope::new(head, &options) });
-        let is_large = choices.iter().any(|choice| !choice.logprobs.is_empty());
-        let choices =
-            choices.into_iter().enumerate().map(move |(index, choice)| choice.write(index, &options));
-        let text = json_text::object(&envelope, [("choices", json_text::list(choices))]);
-        let body = match is_large {
-            true => Body::from_stream(stream::iter(text.map(Ok::<_, Infallible>))),
-            false => String::from_iter(text).into(),
-        };
-        ([(CONTENT_TYPE, "application/json")], body).into_response()
-    }
-}
-
-impl Choice {
-    fn write(mut self, index: usize, options: &ReplyOptions) -> Pieces {
-        self.blocks.end();
-        let (mut text, mut reasoning, mut calls) = (options.echo.clone(), String::new(), Vec::new());
-        for Block { kind, text: own, .. } in self.blocks.list {
-            match kind {
-                Kind::Text => text += &own,
-                Kind::Reasoning => reasoning += &own,
-                Kind::Call { id, name } => {
-                    calls.push(ToolCall { id, function: FunctionCall { name, arguments: own } })
-                }
+fn choice(index: usize, answer: Blocks, options: &ReplyOptions) -> Pieces {
+    let (mut text, mut reasoning, mut calls) = (options.echo.clone(), String::new(), Vec::new());
+    for Block { kind, text: own, .. } in answer.list {
+        match kind {
+            Kind::Text => text += &own,
+            Kind::Reasoning => reasoning += &own,
+            Kind::Call { id, name } => {
+                calls.push(ToolCall { id, function: FunctionCall { name, arguments: own } })
             }
         }
-        let mut choice = json!({"index": index, "finish_reason": self.blocks.finish.reason});
-        match options.route {
-            Route::Completion => choice["text"] = text.into(),
-            Route::Chat => choice["message"] = message(text, reasoning, &calls),
-        }
-        json_text::object(&choice, [("logprobs", logprobs::write(options.route, self.logprobs, &mut 0))])
     }
+    let mut choice = json!({"index": index, "finish_reason": answer.finish.reason});
+    match options.route {
+        Route::Completion => choice["text"] = text.into(),
+        Route::Chat => choice["message"] = message(text, reasoning, &calls),
+    }
+    json_text::object(&choice, [("logprobs", logprobs::write(options.route, answer.logprobs, &mut 0))])
 }
 
 fn message(text: String, reasoning: String, calls: &[ToolCall]) -> Value {

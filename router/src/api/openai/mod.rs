@@ -21,7 +21,6 @@ use super::intake::{Incoming, find_model};
 use crate::dispatch::pool::Pool;
 use crate::error::ApiError;
 use chunks::Chunks;
-use completion::Completion;
 pub(super) use retrieval::{embeddings, rerank};
 pub(super) use tokens::{detokenize, tokenize};
 
@@ -42,9 +41,9 @@ pub(super) async fn completions(incoming: Incoming) -> Result<Response, ApiError
 async fn answer(route: Route, incoming: Incoming) -> Result<Response, ApiError> {
     let (accepted, options) = incoming.accept(|fields| request::read(route, fields))?;
     let delivery = accepted.submit();
-    Ok(match options.is_streamed {
+    Ok(match delivery.head.is_streamed {
         true => delivery.streamed(Chunks::new(options)).await,
-        false => delivery.whole(Completion::new(options)).await,
+        false => delivery.whole(|head, all| completion::write(head, options, all)).await,
     })
 }
 

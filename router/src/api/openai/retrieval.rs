@@ -3,15 +3,15 @@
 use std::num::NonZeroUsize;
 
 use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use numaserve_protocol::{MOST_INPUT_TOKENS, Output, Request, Summary, Text, TokenIds};
+use numaserve_protocol::{MOST_INPUT_TOKENS, Request, Summary, Text};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, from_str, json};
 
-use crate::api::delivery::{Head, WholeReply};
-use crate::api::fields::Fields;
+use crate::api::delivery::{Collected, Head};
+use crate::api::fields::{Fields, check_length};
 use crate::api::intake::Incoming;
 use crate::error::ApiError;
 
@@ -47,68 +47,70 @@ struct Document {
     text: String,
 }
 
-/// What both routes answer with.
-#[derive(Serialize)]
-struct Answer<T> {
-    model: String,
-    usage: Value,
-    #[serde(flatten)]
-    list: T,
-}
-
 #[derive(Serialize)]
 #[serde(tag = "object", rename = "list")]
 struct Embeddings {
+    model: String,
+    usage: Value,
     data: Vec<Embedding>,
 }
 
+impl Encoding {
+    fn encode(self, vector: Vec<f32>) -> Vector {
+        match self {
+            Self::Float => Vector::Float(vector),
+            Self::Base64 => {
+                let bytes = Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes));
+                Vector::Base64(BASE64_STANDARD.encode(bytes))
+            }
+        }
+    }
+}
+
 pub(in crate::api) async fn embeddings(incoming: Incoming) -> Result<Response, ApiError> {
-    let read = |fields: &mut Fields| {
-        let encoding = fields.take("encoding_format", "`float` or `base64`")?.unwrap_or_default();
-        fields.refuse(
-            "dimensions",
-            "is not supported: few models keep their meaning when cut short; leave it out",
-        )?;
-        Ok((Request::Embed(inputs(fields)?), encoding))
+    let (accepted, encoding) = incoming.accept(|fields| {
+        fields.ignore(&["user"]);
+        let encoding: Encoding = fields.take("encoding_format", "`float` or `base64`")?.unwrap_or_default();
+        let complaint = "is not supported: few models keep their meaning when cut short; leave it out";
+        fields.refuse("dimensions", complaint)?;
+        Ok((Request::Embed(inputs(fields)?).into(), encoding))
+    })?;
+    let write = |head: &Head, all: Collected| {
+        let embedding = |(index, vector)| Embedding { index, embedding: encoding.encode(vector) };
+        let data = all.vectors.into_iter().enumerate().map(embedding).collect();
+        let header = all.token_ids.map(|vocabulary| [(TOKEN_IDS_HEADER, vocabulary.name())]);
+        (header, Json(Embeddings { model: head.model.clone(), usage: usage(all.summary), data }))
     };
-    let present = |vectors: Vec<Vec<f32>>, encoding| {
-        let encoded = |vector: Vec<f32>| match encoding {
-            Encoding::Float => Vector::Float(vector),
-            Encoding::Base64 => Vector::Base64(
-                BASE64_STANDARD.encode(Vec::from_iter(vector.into_iter().flat_map(f32::to_le_bytes))),
-            ),
-        };
-        let data = vectors
-            .into_iter()
-            .map(encoded)
-            .enumerate()
-            .map(|(index, embedding)| Embedding { index, embedding });
-        Embeddings { data: data.collect() }
-    };
-    answer(incoming, read, present).await
+    Ok(accepted.submit().whole(write).await)
 }
 
 pub(in crate::api) async fn rerank(incoming: Incoming) -> Result<Response, ApiError> {
-    let read = |fields: &mut Fields| {
+    let (accepted, (most, shown)) = incoming.accept(|fields| {
+        fields.ignore(&["user"]);
         // An untagged enum would first copy whatever the item holds.
         let text = |item: &str| from_str(item).or_else(|_| from_str(item).map(|Document { text }| text));
         let documents = list(fields, "documents", "a list of strings, or of objects with only `text`", text)?;
         let most =
             fields.take("top_n", "a whole number of at least 1")?.map_or(usize::MAX, NonZeroUsize::get);
         let shown = fields.flag("return_documents")?.then(|| documents.clone());
-        Ok((Request::Rerank { query: fields.require("query", "a string")?, documents }, (most, shown)))
-    };
-    let present = |scores: Vec<Vec<f32>>, (most, shown): (usize, Option<Vec<String>>)| {
-        let mut ranked = Vec::from_iter(scores.into_iter().flatten().map(f64::from).enumerate());
+        Ok((Request::Rerank { query: fields.require("query", "a string")?, documents }.into(), (most, shown)))
+    })?;
+    let write = |head: &Head, all: Collected| {
+        let mut ranked = Vec::from_iter(all.vectors.into_iter().flatten().map(f64::from).enumerate());
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
         let result = |(index, logit): (usize, f64)| {
             let mut result = json!({"index": index, "relevance_score": 1.0 / (1.0 + (-logit).exp())});
             shown.iter().for_each(|texts| result["document"] = json!({"text": texts[index]}));
             result
         };
-        json!({"results": Vec::from_iter(ranked.into_iter().take(most).map(result))})
+        let results = Vec::from_iter(ranked.into_iter().take(most).map(result));
+        Json(json!({"model": head.model, "usage": usage(all.summary), "results": results}))
     };
-    answer(incoming, read, present).await
+    Ok(accepted.submit().whole(write).await)
+}
+
+fn usage(Summary { usage, .. }: Summary) -> Value {
+    json!({"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens})
 }
 
 fn inputs(fields: &mut Fields) -> Result<Vec<Text>, ApiError> {
@@ -138,49 +140,7 @@ fn list<T>(
     parse: impl Fn(&str) -> serde_json::Result<T>,
 ) -> Result<Vec<T>, ApiError> {
     let items: Vec<&RawValue> = fields.require(name, expected)?;
-    if !(1..=MOST_INPUTS).contains(&items.len()) {
-        return Err(
-            fields.invalid(name, format_args!("must hold 1 to {MOST_INPUTS} items, not {}", items.len()))
-        );
-    }
+    check_length(&fields.path(name), items.len(), 1..=MOST_INPUTS)?;
     let parsed = items.into_iter().map(|item| parse(item.get())).collect::<Result<_, _>>();
     parsed.map_err(|_| fields.invalid(name, format_args!("must be {expected}")))
-}
-
-/// `read` gives what to ask, and what `present` must know besides the vectors.
-async fn answer<Options, List: Serialize>(
-    incoming: Incoming,
-    read: impl FnOnce(&mut Fields) -> Result<(Request, Options), ApiError>,
-    present: impl FnOnce(Vec<Vec<f32>>, Options) -> List,
-) -> Result<Response, ApiError> {
-    let (accepted, options) = incoming.accept(|fields| {
-        fields.ignore(&["user"]);
-        read(fields).map(|(request, options)| (request.into(), options))
-    })?;
-    let reply =
-        Vectors { vectors: Vec::new(), token_ids: None, present: |vectors| present(vectors, options) };
-    Ok(accepted.submit().whole(reply).await)
-}
-
-struct Vectors<Present> {
-    vectors: Vec<Vec<f32>>,
-    token_ids: Option<TokenIds>,
-    present: Present,
-}
-
-impl<List: Serialize, Present: FnOnce(Vec<Vec<f32>>) -> List> WholeReply for Vectors<Present> {
-    fn add(&mut self, output: Output) {
-        if let Output::Vector { values, token_ids } = output {
-            self.vectors.push(values);
-            self.token_ids = token_ids;
-        }
-    }
-
-    fn finish(self, head: &Head, summary: &Summary) -> Response {
-        let tokens = summary.usage.prompt_tokens;
-        let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-        let header = self.token_ids.map(|reading| [(TOKEN_IDS_HEADER, reading.name())]);
-        (header, Json(Answer { model: head.model.clone(), usage, list: (self.present)(self.vectors) }))
-            .into_response()
-    }
 }

@@ -6,8 +6,7 @@ use numaserve_protocol::Conversion;
 
 use crate::api::fields::Fields;
 use crate::api::intake::{Incoming, find_model, read_body};
-use crate::dispatch::pool::Checkers;
-use crate::dispatch::run::{WorkerFailures, check};
+use crate::dispatch::run::check;
 use crate::dispatch::worker::Worker;
 use crate::error::ApiError;
 
@@ -43,7 +42,6 @@ async fn convert(
     let (model, conversion) = &read_body(&body.bytes, read)?;
     let pool = find_model(&api, model.as_deref())?;
     let ask = |worker: Worker| async move { worker.convert(conversion).await };
-    let answer =
-        check::read(pool, Checkers::new(pool, caller.tenant), &mut WorkerFailures::default(), ask).await?;
+    let answer = check::read_unqueued(pool, caller.tenant, ask).await?;
     Ok(([(CONTENT_TYPE, "application/json")], answer).into_response())
 }

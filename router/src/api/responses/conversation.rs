@@ -14,7 +14,7 @@ use crate::http::body::MOST_BYTES;
 
 pub(super) const PREVIOUS: &str = "previous_response_id";
 
-/// One that waits for its answer, to be stored with it.
+/// The turns of a running request, kept so that they can be stored with its answer.
 pub(super) struct Conversation {
     shelf: Shelf,
     turns: String,
@@ -55,7 +55,7 @@ fn read_back(turns: &str) -> Vec<Turn> {
     serde_json::from_str(turns).expect("it was written from turns")
 }
 
-/// Gives their size too.
+/// Gives the turns of the previous response, and their size in bytes.
 pub(super) fn earlier_turns(
     fields: &mut Fields,
     shelf: &Shelf,
@@ -63,9 +63,8 @@ pub(super) fn earlier_turns(
 ) -> Result<(Vec<Turn>, usize), ApiError> {
     let Some(id) = fields.take::<String>(PREVIOUS, "a string")? else { return Ok((Vec::new(), 0)) };
     let stored = shelf.get(&id).ok_or_else(|| {
-        let mut error = fields.invalid(PREVIOUS, format_args!("{NOT_STORED}; send the whole conversation"));
-        error.detail.code = Some("previous_response_not_found".into());
-        error
+        let complaint = format_args!("{NOT_STORED}; send the whole conversation");
+        fields.invalid(PREVIOUS, complaint).with_code("previous_response_not_found")
     })?;
     if stored.turns.len() + body_bytes > MOST_BYTES {
         let complaint = format!("makes the conversation larger than the limit of {} MiB", MOST_BYTES >> 20);

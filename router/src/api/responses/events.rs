@@ -6,15 +6,13 @@ use serde_json::{Value, json};
 
 use super::conversation::Conversation;
 use super::tools::Namespaces;
-use crate::api::block_reply::Answer;
-use crate::api::block_reply::BlockWriter;
+use crate::api::block_reply::{Answer, BlockWriter};
 use crate::api::blocks::{Block, Change, Kind};
 use crate::api::opaque_reasoning::encode_reasoning;
 use crate::api::unix_seconds;
 use crate::error::ApiError;
 
 pub(super) struct ResponseWriter {
-    pub is_streamed: bool,
     /// The fields that the response has in every state.
     pub common: Value,
     pub namespaces: Namespaces,

@@ -9,12 +9,8 @@ use crate::api::opaque_reasoning::decode_reasoning;
 use crate::error::ApiError;
 
 pub(super) fn read(fields: &mut Fields) -> Result<Vec<Turn>, ApiError> {
-    text_or_list(
-        fields,
-        "input",
-        |text| Turn::saying(Role::User, vec![Part::Text(text)], "input".into()),
-        item,
-    )
+    let of_text = |text| Turn::saying(Role::User, vec![Part::Text(text)], "input".into());
+    text_or_list(fields, "input", of_text, item)
 }
 
 fn item(fields: &mut Fields) -> Result<Turn, ApiError> {

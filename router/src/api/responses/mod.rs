@@ -17,7 +17,6 @@ use axum::http::header::CONTENT_TYPE;
 use axum::http::{StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use numaserve_protocol::ErrorDetail;
 use serde_json::{Value, json};
 
 use super::Api;
@@ -35,8 +34,7 @@ pub(super) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
     let shelf = Shelf::new(&incoming.api.responses, incoming.caller.tenant.id);
     let body_bytes = incoming.body.as_ref().map_or(0, |body| body.bytes.len());
     let (accepted, writer) = incoming.accept(|fields| request::read(fields, shelf, body_bytes))?;
-    let is_streamed = writer.is_streamed;
-    Ok(BlockReply::new(writer).send(accepted.submit(), is_streamed).await)
+    Ok(BlockReply::new(writer).send(accepted.submit()).await)
 }
 
 pub(super) async fn retrieve(
@@ -67,6 +65,5 @@ pub(super) async fn delete(
 }
 
 fn not_found() -> ApiError {
-    let detail = ErrorDetail::invalid(format!("the path {NOT_STORED}")).with_code("response_not_found");
-    ApiError::new(StatusCode::NOT_FOUND, detail)
+    ApiError::client(StatusCode::NOT_FOUND, format!("the path {NOT_STORED}")).with_code("response_not_found")
 }

@@ -29,7 +29,7 @@ const HARMLESS: &[&str] = &[
     "max_tool_calls",
 ];
 
-/// Features that we lack, each with the value that does not ask for it, and what to do instead.
+/// Unsupported fields, each with the one value that is accepted, and the error for any other.
 const LACKING: &[(&str, &str, &str)] = &[
     ("background", "false", "is not supported by this server; wait for the answer, or stream it"),
     ("truncation", r#""disabled""#, "must be `disabled`: this server never shortens a prompt"),
@@ -78,7 +78,7 @@ pub(super) fn read(
     let namespaces = tools::read(fields, &mut chat)?;
     let encodes_reasoning = includes_opaque_reasoning(fields)?;
     read_options(fields, &mut chat)?;
-    let (is_streamed, max_tokens) = (fields.flag("stream")?, max_tokens(fields, "max_output_tokens")?);
+    let max_tokens = max_tokens(fields, "max_output_tokens")?;
     let generation = Generation { sampling: sampling(fields)?, max_tokens, ..Generation::default() };
     let mut parsed = chat.finish(fields, ("input", turns), generation)?;
     parsed.extra_bytes = earlier_bytes + to_store.as_ref().map_or(0, Conversation::bytes);
@@ -89,10 +89,7 @@ pub(super) fn read(
         common[name] = serde_json::from_str::<Value>(&json)
             .map_err(|error| fields.invalid(name, format_args!("cannot be read: {error}")))?;
     }
-    Ok((
-        parsed,
-        ResponseWriter { is_streamed, common, namespaces, encodes_reasoning, to_store, events_sent: 0 },
-    ))
+    Ok((parsed, ResponseWriter { common, namespaces, encodes_reasoning, to_store, events_sent: 0 }))
 }
 
 fn includes_opaque_reasoning(fields: &mut Fields) -> Result<bool, ApiError> {

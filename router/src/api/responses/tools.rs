@@ -18,10 +18,8 @@ pub(super) fn read(fields: &mut Fields, chat: &mut ChatBuilder) -> Result<Namesp
         for mut tool in functions {
             if let Some(namespace) = &namespace {
                 let flat = flattened(namespace, &tool.function.name);
-                namespaces.insert(
-                    flat.clone(),
-                    (namespace.clone(), std::mem::replace(&mut tool.function.name, flat)),
-                );
+                let own = std::mem::replace(&mut tool.function.name, flat.clone());
+                namespaces.insert(flat, (namespace.clone(), own));
             }
             tools.push(tool);
         }

@@ -1,12 +1,13 @@
 //! Has a worker read the prompt, so that a bad one is refused now and not after a wait.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use numaserve_protocol::ErrorDetail;
 use tokio::time::{sleep, timeout};
 
 use super::WorkerFailures;
+use crate::caller::Tenant;
 use crate::dispatch::pool::{Checkers, Pool};
 use crate::dispatch::worker::{Worker, WorkerError};
 use crate::error::ApiError;
@@ -14,8 +15,17 @@ use crate::error::ApiError;
 const PREPARE_LIMIT: Duration = Duration::from_secs(60);
 const BETWEEN_PROBES: Duration = Duration::from_millis(200);
 
-/// Takes no lease: a worker reads on threads of their own.
-pub(crate) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
+/// [`read`], for a request that never joins the queue.
+pub(crate) async fn read_unqueued<T, F: Future<Output = Result<T, WorkerError>>>(
+    pool: &Arc<Pool>,
+    tenant: Tenant,
+    ask: impl Fn(Worker) -> F,
+) -> Result<T, ApiError> {
+    read(pool, Checkers::new(pool, tenant), &mut WorkerFailures::default(), ask).await
+}
+
+/// Takes no lease, because a worker reads prompts on separate threads.
+pub(super) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
     pool: &Pool,
     checkers: Checkers,
     failures: &mut WorkerFailures,
@@ -55,7 +65,7 @@ pub(crate) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
                 }
                 Err(_) => {
                     let message = format!("the replica did not read the prompt within {PREPARE_LIMIT:?}");
-                    return Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, ErrorDetail::server(message)));
+                    return Err(ApiError::server(StatusCode::GATEWAY_TIMEOUT, message));
                 }
             }
         }

@@ -40,7 +40,7 @@ pub(crate) struct Submission {
     pub id: RequestId,
     pub caller: Caller,
     pub request: Request,
-    /// What it holds while it waits.
+    /// The memory that it holds while it waits.
     pub bytes: usize,
 }
 
@@ -55,7 +55,7 @@ impl Submission {
 
 /// The workers that have died with one request.
 #[derive(Default)]
-pub(crate) struct WorkerFailures(u8);
+struct WorkerFailures(u8);
 
 impl WorkerFailures {
     /// One may be chance, but after a second the request itself is suspect.
@@ -91,11 +91,11 @@ struct Run {
 struct PreparedJob {
     job: Job,
     prompt_tokens: usize,
-    /// Of the replica that prepared it.
+    /// The edition of the replica that prepared it.
     edition: u64,
 }
 
-/// What the log is to say of it.
+/// Facts that are gathered for the request's log line.
 #[derive(Default)]
 struct Trail {
     replica: Option<usize>,
@@ -191,9 +191,9 @@ impl Run {
                 self.pool.metrics().queue_wait.observe(waited.as_secs_f64());
             }
             self.send(Update::Started { replica: lease.replica, model: lease.model.as_str().into() });
-            let mut relay = Relay::new(self, &lease);
+            let mut relay = Relay { run: self, lease: &lease, prepared: &mut prepared, has_output: false };
             // Boxed, or every request that waits would carry room for this.
-            let (answer, report) = match Box::pin(relay.run(&ticket, &mut prepared)).await {
+            let (answer, report) = match Box::pin(relay.run(&ticket)).await {
                 Ok(ended) => ended,
                 Err(WorkerError::Refused(detail)) => {
                     (Err(ApiError::new(StatusCode::BAD_REQUEST, detail)), Report::default())

@@ -23,38 +23,28 @@ const WAIT_FOR_SOCKET: Duration = Duration::from_millis(100);
 type Stopped = (Result<Summary, ApiError>, Report);
 
 pub(super) struct Relay<'a> {
-    run: &'a Run,
-    lease: &'a Lease,
+    pub run: &'a Run,
+    pub lease: &'a Lease,
+    pub prepared: &'a mut PreparedJob,
     pub has_output: bool,
 }
 
-impl<'a> Relay<'a> {
-    pub(super) fn new(run: &'a Run, lease: &'a Lease) -> Self {
-        Self { run, lease, has_output: false }
-    }
-
-    pub(super) async fn run(
-        &mut self,
-        ticket: &Ticket,
-        prepared: &mut PreparedJob,
-    ) -> Result<Stopped, WorkerError> {
+impl Relay<'_> {
+    pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
         let (run, worker, accepted) = (self.run, &self.lease.worker, Notify::new());
         let ended = tokio::select! {
-            stopped = self.pass_on(prepared, &accepted) => stopped,
+            stopped = self.pass_on(&accepted) => stopped,
             failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
         };
         self.lease.tokens_in_use.store(0, Ordering::Relaxed);
         ended
     }
 
-    async fn pass_on(
-        &mut self,
-        prepared: &mut PreparedJob,
-        accepted: &Notify,
-    ) -> Result<Stopped, WorkerError> {
+    async fn pass_on(&mut self, accepted: &Notify) -> Result<Stopped, WorkerError> {
         let (run, Lease { worker, tokens_in_use, .. }) = (self.run, self.lease);
+        let prepared = &mut *self.prepared;
         if prepared.edition != worker.edition {
-            // A reload has come between, and another model has other tokens.
+            // A reload has replaced the model since the job was prepared, so its tokens may differ.
             let Prepared { job, prompt_tokens, .. } = worker.prepare(&run.submission.preparation()).await?;
             *prepared = PreparedJob { job, prompt_tokens, edition: worker.edition };
         }
@@ -65,10 +55,8 @@ impl<'a> Relay<'a> {
         let mut events = pin!(worker.run(&run.submission.id.0, &assignment).await?);
         accepted.notify_one();
         let answers = request.generation().map_or(0, |generation| generation.answers);
-        loop {
-            let event =
-                events.next().await.ok_or_else(|| WorkerError::Broken("its stream ended early".into()));
-            let output = match event?? {
+        while let Some(event) = events.next().await {
+            let output = match event? {
                 Event::Output(output) => output,
                 Event::End(end) => return Ok(conclude(*end)),
             };
@@ -85,6 +73,7 @@ impl<'a> Relay<'a> {
             }
             run.send(Update::Output(output.into()));
         }
+        Err(WorkerError::Broken("its stream ended early".into()))
     }
 }
 

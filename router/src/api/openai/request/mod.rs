@@ -29,7 +29,7 @@ const HARMLESS: &[&str] = &[
     "parallel_tool_calls",
 ];
 
-/// Features that we lack, or that a route does, each with a value that does not ask for it.
+/// Fields that this server or one of its routes does not support, each with the value that is accepted.
 const NEUTRAL: &[(&str, &str)] = &[
     ("best_of", "1"),
     ("echo", "false"),
@@ -52,25 +52,25 @@ const NEUTRAL: &[(&str, &str)] = &[
 pub(super) struct ReplyOptions {
     pub route: Route,
     pub created: u64,
-    pub answers: usize,
     /// What each answer's text begins with.
     pub echo: String,
-    pub is_streamed: bool,
     pub includes_usage: bool,
 }
 
 pub(super) fn read(route: Route, fields: &mut Fields) -> Result<(Parsed, ReplyOptions), ApiError> {
-    let answers = fields.number("n", 1..=MOST_CHOICES)?.unwrap_or(1);
     let generation = Generation {
         max_tokens: max_tokens(fields, "max_completion_tokens")?.or(max_tokens(fields, "max_tokens")?),
-        answers,
+        answers: fields.number("n", 1..=MOST_CHOICES)?.unwrap_or(1),
         top_logprobs: top_logprobs(route, fields)?,
         sampling: sampling(fields)?,
         stop: stops(fields, "stop")?,
     };
     let parsed = match route {
         Route::Chat => chat::read(fields, generation)?,
-        Route::Completion => Request::Complete(raw_prompt(fields)?, generation).into(),
+        Route::Completion => {
+            let request = Request::Complete(raw_prompt(fields)?, generation);
+            Parsed { is_streamed: fields.flag("stream")?, ..request.into() }
+        }
     };
     let echo = match &parsed.request {
         Request::Complete(Text::String(text), Generation { top_logprobs: None, .. })
@@ -85,12 +85,11 @@ pub(super) fn read(route: Route, fields: &mut Fields) -> Result<(Parsed, ReplyOp
         options.flag("include_usage")
     };
     let includes_usage = fields.object("stream_options", stream_options)?.unwrap_or(false);
-    let is_streamed = fields.flag("stream")?;
     fields.ignore(HARMLESS);
     NEUTRAL.iter().for_each(|(name, value)| fields.ignore_if(name, value));
     fields.refuse("echo", "works only with a `prompt` that is a string, and without `logprobs`")?;
     fields.refuse("functions", "is not supported by this server; use `tools`")?;
-    Ok((parsed, ReplyOptions { route, created: unix_seconds(), answers, echo, is_streamed, includes_usage }))
+    Ok((parsed, ReplyOptions { route, created: unix_seconds(), echo, includes_usage }))
 }
 
 fn top_logprobs(route: Route, fields: &mut Fields) -> Result<Option<usize>, ApiError> {
@@ -106,6 +105,7 @@ fn top_logprobs(route: Route, fields: &mut Fields) -> Result<Option<usize>, ApiE
 
 fn raw_prompt(fields: &mut Fields) -> Result<Text, ApiError> {
     const EXPECTED: &str = "one string or one list of token ids";
+    const ADVICE: &str = "send several prompts as several requests";
     let json = fields.require::<&RawValue>("prompt", EXPECTED)?.get();
     // Some clients wrap even a single prompt in a list.
     let text = serde_json::from_str(json)
@@ -113,19 +113,11 @@ fn raw_prompt(fields: &mut Fields) -> Result<Text, ApiError> {
         .or_else(|_| serde_json::from_str(json).map(Text::Tokens))
         .or_else(|_| serde_json::from_str(json).map(|[text]: [String; 1]| Text::String(text)))
         .or_else(|_| serde_json::from_str(json).map(|[tokens]: [Vec<i32>; 1]| Text::Tokens(tokens)))
-        .map_err(|_| {
-            fields.invalid(
-                "prompt",
-                format_args!("must be {EXPECTED}; send several prompts as several requests"),
-            )
-        })?;
-    match text {
-        Text::Tokens(ids) if ids.len() > MOST_TOKEN_IDS => Err(fields.invalid(
-            "prompt",
-            format_args!("has {} token ids, over the limit of {MOST_TOKEN_IDS}", ids.len()),
-        )),
-        text => Ok(text),
+        .map_err(|_| fields.invalid("prompt", format_args!("must be {EXPECTED}; {ADVICE}")))?;
+    if let Text::Tokens(ids) = &text {
+        fields.limit("prompt", ids.len(), "token ids", MOST_TOKEN_IDS)?;
     }
+    Ok(text)
 }
 
 #[cfg(test)]
