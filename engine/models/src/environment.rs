@@ -52,11 +52,11 @@ impl Environment {
 
     /// The cache that is shared with other Hugging Face clients.
     pub fn hub_cache(&self) -> Result<PathBuf> {
-        self.hub_cache.clone().ok_or_else(homeless)
+        self.hub_cache.clone().ok_or_else(no_home_folder)
     }
 
     pub fn own_cache(&self) -> Result<PathBuf> {
-        self.own_cache.clone().ok_or_else(homeless)
+        self.own_cache.clone().ok_or_else(no_home_folder)
     }
 
     pub fn token(&self) -> Option<String> {
@@ -65,7 +65,7 @@ impl Environment {
     }
 }
 
-fn homeless() -> ModelError {
+fn no_home_folder() -> ModelError {
     ModelError::permanent("this user has no home folder to keep models in; set XDG_CACHE_HOME")
 }
 

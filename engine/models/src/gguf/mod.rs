@@ -16,7 +16,7 @@ pub use header::Header;
 pub use name::{Part, has_extension, is_drafter_name, is_model_name, is_projector_name, model_stem};
 pub use outline::write_outline;
 pub use tensor::is_foreign;
-pub use writer::{Float, Metadata, TensorEntry, Value, Writer};
+pub use writer::{Float, Metadata, TensorEntry, Value, write_header, write_padded};
 
 use crate::error::{ModelError, Result};
 

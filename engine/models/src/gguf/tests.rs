@@ -1,4 +1,4 @@
-use super::{Metadata, Writer};
+use super::{Metadata, write_header};
 use crate::testing::{Home, assert_refused, gguf, gguf_part};
 
 #[test]
@@ -32,7 +32,7 @@ fn a_huge_number_anywhere_in_the_header_gives_no_panic_and_no_passing_error() {
 fn what_is_not_a_model_is_told_apart() {
     let home = Home::new();
     let mut weightless = Vec::new();
-    Writer::start(&mut weightless, &Metadata::default(), &[]).unwrap();
+    write_header(&mut weightless, &Metadata::default(), &[]).unwrap();
     for (bytes, words) in [
         (&b""[..], "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -1,7 +1,7 @@
 //! Writes a GGUF of float tensors, front to back.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 
 use super::{DEFAULT_ALIGNMENT, MAGIC, kind};
 
@@ -58,42 +58,33 @@ impl TensorEntry {
     }
 }
 
-pub struct Writer<W> {
-    sink: W,
-    written: u64,
+/// The data of each of `tensors` must follow, in order, through [`write_padded`].
+pub fn write_header(sink: impl Write, metadata: &Metadata, tensors: &[TensorEntry]) -> io::Result<()> {
+    let mut header = [*MAGIC, VERSION.to_le_bytes()].concat();
+    put_length(&mut header, tensors.len());
+    put_length(&mut header, metadata.0.len());
+    for (key, value) in &metadata.0 {
+        put_text(&mut header, key);
+        put_value(&mut header, value);
+    }
+    let mut offset = 0u64;
+    for tensor in tensors {
+        put_text(&mut header, &tensor.name);
+        header.extend(u32::try_from(tensor.shape.len()).map_err(io::Error::other)?.to_le_bytes());
+        tensor.shape.iter().rev().for_each(|&extent| put_length(&mut header, extent));
+        header.extend((tensor.format as u32).to_le_bytes());
+        header.extend(offset.to_le_bytes());
+        offset += tensor.bytes().next_multiple_of(DEFAULT_ALIGNMENT);
+    }
+    write_padded(sink, &header)
 }
 
-impl<W: Write> Writer<W> {
-    /// Writes the header. Each of `tensors` must then be given to [`Self::append`], in order.
-    pub fn start(sink: W, metadata: &Metadata, tensors: &[TensorEntry]) -> io::Result<Self> {
-        let mut header = [*MAGIC, VERSION.to_le_bytes()].concat();
-        put_length(&mut header, tensors.len());
-        put_length(&mut header, metadata.0.len());
-        for (key, value) in &metadata.0 {
-            put_text(&mut header, key);
-            put_value(&mut header, value);
-        }
-        let mut offset = 0u64;
-        for tensor in tensors {
-            put_text(&mut header, &tensor.name);
-            header.extend(u32::try_from(tensor.shape.len()).map_err(io::Error::other)?.to_le_bytes());
-            tensor.shape.iter().rev().for_each(|&extent| put_length(&mut header, extent));
-            header.extend((tensor.format as u32).to_le_bytes());
-            header.extend(offset.to_le_bytes());
-            offset += tensor.bytes().next_multiple_of(DEFAULT_ALIGNMENT);
-        }
-        let mut writer = Self { sink, written: 0 };
-        writer.append(&header)?;
-        Ok(writer)
-    }
-
-    /// Writes `bytes`, padded to the alignment.
-    pub fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.sink.write_all(bytes)?;
-        let end = self.written + bytes.len() as u64;
-        self.written = end.next_multiple_of(DEFAULT_ALIGNMENT);
-        self.sink.write_all(&(end..self.written).map(|_| 0).collect::<Vec<u8>>())
-    }
+/// Writes `bytes`, padded to the alignment.
+pub fn write_padded(mut sink: impl Write, bytes: &[u8]) -> io::Result<()> {
+    let length = bytes.len() as u64;
+    let padding = length.next_multiple_of(DEFAULT_ALIGNMENT) - length;
+    sink.write_all(bytes)?;
+    io::copy(&mut io::repeat(0).take(padding), &mut sink).map(drop)
 }
 
 fn put_value(header: &mut Vec<u8>, value: &Value) {

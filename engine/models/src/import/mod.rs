@@ -20,7 +20,7 @@ pub use shards::{has_weights, shard_names};
 pub use store::Slot;
 
 use crate::error::{FileContext, ModelError, Result};
-use crate::gguf::{Metadata, Value, Writer};
+use crate::gguf::{Metadata, Value, write_header, write_padded};
 use crate::progress;
 
 pub const CONFIG: &str = "config.json";
@@ -120,10 +120,10 @@ impl ImportPlan {
             entries.iter().map(|entry| entry.bytes()).sum(),
         );
         let file = File::create(path).writing(path)?;
-        let mut writer = Writer::start(file, &self.metadata, &entries).writing(path)?;
+        write_header(&file, &self.metadata, &entries).writing(path)?;
         for step in steps {
             let data = step.data()?;
-            writer.append(&data).writing(path)?;
+            write_padded(&file, &data).writing(path)?;
             bar.inc(data.len() as u64);
         }
         Ok(())

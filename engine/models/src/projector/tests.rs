@@ -5,7 +5,7 @@ use super::candidates;
 use crate::ModelSource;
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::gguf::{Metadata, Value, Writer};
+use crate::gguf::{Metadata, Value, write_header};
 use crate::testing::{COMMIT, Checkpoint, Home, MockHub, assert_may_mend, assert_refused, environment, gguf};
 
 fn online(home: &Home, hub: &MockHub) -> Environment {
@@ -148,7 +148,7 @@ fn a_projector_is_never_taken_for_the_model() {
     }
     let (mut metadata, mut renamed) = (Metadata::default(), Vec::new());
     metadata.set("clip.vision.block_count", Value::U32(1));
-    Writer::start(&mut renamed, &metadata, &[]).unwrap();
+    write_header(&mut renamed, &metadata, &[]).unwrap();
     home.write("eyes.gguf", renamed);
     assert_refused(home.resolve_local("eyes.gguf"), "is a projector");
 }

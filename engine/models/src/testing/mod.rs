@@ -14,7 +14,7 @@ pub use hub::{COMMIT, MockHub};
 use crate::ModelSource;
 use crate::environment::Environment;
 use crate::error::Result;
-use crate::gguf::{Float, Metadata, TensorEntry, Value, Writer};
+use crate::gguf::{Float, Metadata, TensorEntry, Value, write_header, write_padded};
 
 pub fn environment(variables: &[(&str, &str)], home: impl AsRef<Path>) -> Environment {
     let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
@@ -72,7 +72,8 @@ pub fn gguf_part(index: u32, count: u32) -> Vec<u8> {
     metadata.set("words", Value::Texts(vec!["one".to_owned(), "two".to_owned()]));
     let entry = TensorEntry { name: format!("tensor{index}"), shape: vec![8, 8], format: Float::F32 };
     let mut bytes = Vec::new();
-    Writer::start(&mut bytes, &metadata, &[entry]).unwrap().append(&Vec::from_iter(0..=255)).unwrap();
+    write_header(&mut bytes, &metadata, &[entry]).unwrap();
+    write_padded(&mut bytes, &Vec::from_iter(0..=255)).unwrap();
     bytes
 }
 

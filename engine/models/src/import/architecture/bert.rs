@@ -57,9 +57,8 @@ fn is_index_buffer(name: &str) -> bool {
 }
 
 fn with_bias(name: &str, source: &str, shape: &[usize]) -> [Tensor; 2] {
-    [("weight", shape), ("bias", &shape[..1])].map(|(role, shape)| {
-        Tensor::stored(format!("{name}.{role}"), format!("{source}.{role}"), shape, AsStored)
-    })
+    [("weight", shape), ("bias", &shape[..1])]
+        .map(|(role, shape)| Tensor::stored(role, name, source, shape, AsStored))
 }
 
 impl Bert {
@@ -123,8 +122,8 @@ impl Bert {
 
     fn add_embeddings(&self, prefix: &str, architecture: &mut Architecture) {
         let table = |name, source, rows: u32| {
-            let source = format!("{prefix}embeddings.{source}_embeddings.weight");
-            Tensor::stored(format!("{name}.weight"), source, &[rows as usize, self.width()], AsStored)
+            let source = format!("{prefix}embeddings.{source}_embeddings");
+            Tensor::stored("weight", name, &source, &[rows as usize, self.width()], AsStored)
         };
         architecture.tensors.extend([
             table("token_embd", "word", self.vocab_size.get()),

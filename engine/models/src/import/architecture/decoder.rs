@@ -100,9 +100,7 @@ impl Decoder {
     }
 
     fn add_ends(&self, architecture: &mut Architecture) {
-        let tensor = |name, source, shape: &[usize]| {
-            Tensor::stored(format!("{name}.weight"), format!("{source}.weight"), shape, AsStored)
-        };
+        let tensor = |name, source, shape: &[usize]| Tensor::stored("weight", name, source, shape, AsStored);
         let table = [self.vocab_size.get() as usize, self.width()];
         architecture.tensors.extend([
             tensor("token_embd", "model.embed_tokens", &table),
@@ -139,27 +137,18 @@ pub struct Layer(u32);
 
 impl Layer {
     pub fn weight(self, name: &str, source: &str, shape: &[usize], arrangement: Arrangement) -> Tensor {
-        self.tensor("weight", name, source, shape, arrangement)
+        Tensor::stored("weight", &self.name(name), &self.source(source), shape, arrangement)
     }
 
     pub fn bias(self, name: &str, source: &str, length: usize, arrangement: Arrangement) -> Tensor {
-        self.tensor("bias", name, source, &[length], arrangement)
+        Tensor::stored("bias", &self.name(name), &self.source(source), &[length], arrangement)
     }
 
-    fn tensor(
-        self,
-        role: &str,
-        name: &str,
-        source: &str,
-        shape: &[usize],
-        arrangement: Arrangement,
-    ) -> Tensor {
-        let Self(index) = self;
-        Tensor::stored(
-            format!("blk.{index}.{name}.{role}"),
-            format!("model.layers.{index}.{source}.{role}"),
-            shape,
-            arrangement,
-        )
+    fn name(self, name: &str) -> String {
+        format!("blk.{}.{name}", self.0)
+    }
+
+    fn source(self, source: &str) -> String {
+        format!("model.layers.{}.{source}", self.0)
     }
 }

@@ -119,8 +119,10 @@ impl Architecture {
 }
 
 impl Tensor {
-    fn stored(name: String, source: String, shape: &[usize], arrangement: Arrangement) -> Self {
-        let origin = Origin::Stored { name: source, arrangement };
+    /// `role` is "weight" or "bias", which ends both its name and its name in the checkpoint.
+    fn stored(role: &str, name: &str, source: &str, shape: &[usize], arrangement: Arrangement) -> Self {
+        let name = format!("{name}.{role}");
+        let origin = Origin::Stored { name: format!("{source}.{role}"), arrangement };
         Self { name, shape: shape.to_vec(), origin, optional: false, needs_f32: shape.len() == 1 }
     }
 

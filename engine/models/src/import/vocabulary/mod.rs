@@ -61,7 +61,7 @@ pub fn describe(folder: &Path, size: u32, mut metadata: Metadata, scratch: &Path
     };
     tokens.describe(&mut metadata)?;
     template::describe(folder, &settings, &mut metadata)?;
-    verify::Expectations::of(&tokenizer, &edges)?.first_variant_met(metadata, variants, scratch)
+    verify::first_variant_met(&verify::expectations(&tokenizer, &edges)?, metadata, variants, scratch)
 }
 
 fn unusable(error: impl std::fmt::Display) -> ModelError {

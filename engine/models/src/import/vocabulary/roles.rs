@@ -65,13 +65,10 @@ pub fn describe(
     }
     metadata.set("tokenizer.ggml.add_bos_token", Value::Bool(edges.start.is_some()));
     metadata.set("tokenizer.ggml.add_eos_token", Value::Bool(edges.end.is_some()));
-    edges
-        .start
-        .iter()
-        .chain(&edges.end)
-        .all(|&id| id < size)
-        .then_some(edges)
-        .ok_or_else(|| unusable("it adds a token that the model lacks"))
+    if edges.start.iter().chain(&edges.end).any(|&id| id >= size) {
+        return Err(unusable("it adds a token that the model lacks"));
+    }
+    Ok(edges)
 }
 
 /// One number, or a list of them.

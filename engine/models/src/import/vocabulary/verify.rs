@@ -9,7 +9,7 @@ use tokenizers::Tokenizer;
 use super::roles::Edges;
 use super::{Variant, unusable};
 use crate::error::{FileContext, ModelError, Result};
-use crate::gguf::{Metadata, Writer};
+use crate::gguf::{Metadata, write_header};
 
 /// Where tokenizers tend to disagree.
 const AWKWARD_TEXTS: &[&str] = &[
@@ -38,58 +38,49 @@ const LONG_WORD: usize = 101;
 /// How many added tokens are tried from each end of their list.
 const ADDED_TOKENS_TRIED: usize = 16;
 
-/// Texts, and the ids that they must have.
-pub struct Expectations(Vec<(String, Vec<u32>)>);
+/// A text, and the ids that it must have.
+type Expectation = (String, Vec<u32>);
 
-impl Expectations {
-    pub fn of(tokenizer: &Tokenizer, edges: &Edges) -> Result<Self> {
-        let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
-        added.sort_by_key(|(id, _)| *id);
-        let sample = added.iter().take(ADDED_TOKENS_TRIED).chain(added.iter().rev().take(ADDED_TOKENS_TRIED));
-        let in_context = sample.map(|(_, token)| format!("{0}user\nHi {0} there{0}{0}\n", token.content));
-        let expect = |text: String| {
-            let encoding = tokenizer.encode(text.as_str(), false).map_err(unusable)?;
-            Ok((text, edges.start.iter().chain(encoding.get_ids()).chain(&edges.end).copied().collect()))
+pub fn expectations(tokenizer: &Tokenizer, edges: &Edges) -> Result<Vec<Expectation>> {
+    let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
+    added.sort_by_key(|(id, _)| *id);
+    let sample = added.iter().take(ADDED_TOKENS_TRIED).chain(added.iter().rev().take(ADDED_TOKENS_TRIED));
+    let in_context = sample.map(|(_, token)| format!("{0}user\nHi {0} there{0}{0}\n", token.content));
+    let expect = |text: String| {
+        let encoding = tokenizer.encode(text.as_str(), false).map_err(unusable)?;
+        Ok((text, edges.start.iter().chain(encoding.get_ids()).chain(&edges.end).copied().collect()))
+    };
+    let awkward = AWKWARD_TEXTS.iter().map(|&text| text.to_owned()).chain(["a".repeat(LONG_WORD)]);
+    awkward.chain(in_context).map(expect).collect()
+}
+
+/// Gives `metadata` with the first variant that meets every expectation.
+pub fn first_variant_met(
+    expectations: &[Expectation],
+    mut metadata: Metadata,
+    variants: Vec<Variant>,
+    scratch: &Path,
+) -> Result<Metadata> {
+    let mut most_met = 0;
+    for (key, value) in variants {
+        metadata.set(key, value);
+        let model = load(&metadata, scratch)?;
+        let differs = |(text, expected): &Expectation| {
+            let same = |ids: Vec<i32>| ids.into_iter().map(i32::cast_unsigned).eq(expected.iter().copied());
+            !model.tokenize(text, true, true).is_ok_and(same)
         };
-        AWKWARD_TEXTS
-            .iter()
-            .map(|&text| text.to_owned())
-            .chain(["a".repeat(LONG_WORD)])
-            .chain(in_context)
-            .map(expect)
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-
-    /// Gives `metadata` with the first variant that meets every expectation.
-    pub fn first_variant_met(
-        &self,
-        mut metadata: Metadata,
-        variants: Vec<Variant>,
-        scratch: &Path,
-    ) -> Result<Metadata> {
-        let mut most_met = 0;
-        for (key, value) in variants {
-            metadata.set(key, value);
-            let model = load(&metadata, scratch)?;
-            let differs = |(text, expected): &(String, Vec<u32>)| {
-                let same =
-                    |ids: Vec<i32>| ids.into_iter().map(i32::cast_unsigned).eq(expected.iter().copied());
-                !model.tokenize(text, true, true).is_ok_and(same)
-            };
-            match self.0.iter().position(differs) {
-                Some(met) => most_met = most_met.max(met),
-                None => return Ok(metadata),
-            }
+        match expectations.iter().position(differs) {
+            Some(met) => most_met = most_met.max(met),
+            None => return Ok(metadata),
         }
-        let (text, _) = &self.0[most_met];
-        Err(ModelError::unsupported(format!("llama.cpp would not give its tokenizer's ids for {text:?}")))
     }
+    let (text, _) = &expectations[most_met];
+    Err(ModelError::unsupported(format!("llama.cpp would not give its tokenizer's ids for {text:?}")))
 }
 
 fn load(metadata: &Metadata, scratch: &Path) -> Result<Model> {
     // A file without a name cannot be left behind.
     let file = tempfile::tempfile_in(scratch).writing(scratch)?;
-    Writer::start(&file, metadata, &[]).writing(scratch)?;
+    write_header(&file, metadata, &[]).writing(scratch)?;
     Model::load_vocabulary(Path::new(&format!("/proc/self/fd/{}", file.as_raw_fd()))).map_err(unusable)
 }
