@@ -1,10 +1,8 @@
 //! Sizes, lists and tables as a person reads them.
 
-use std::io::Write;
-
 use bytesize::ByteSize;
 use hwlocality::bitmap::Bitmap;
-use tabwriter::TabWriter;
+pub use numaserve_bench::table;
 
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).to_string()
@@ -30,13 +28,4 @@ pub fn listed(noun: &str, indexes: &[usize]) -> String {
 /// Such as `1 core` or `20 cores`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut columns = TabWriter::new(Vec::new());
-    for row in rows {
-        let cells: Vec<_> = row.iter().map(|cell| cell.replace(char::is_control, " ")).collect();
-        writeln!(columns, "{}", cells.join("\t")).expect("a vector takes every write");
-    }
-    String::from_utf8_lossy(&columns.into_inner().expect("a vector takes every write")).into_owned()
 }

@@ -44,6 +44,11 @@ pub enum Error {
     Host(&'static str, std::io::Error),
 }
 
+/// For `map_err`: makes the error "cannot {task}: ...".
+pub fn cannot(task: &'static str) -> impl FnOnce(std::io::Error) -> Error {
+    move |error| Error::Host(task, error)
+}
+
 /// A failed reload, as the control socket reports it.
 #[derive(Debug, Serialize, Deserialize, thiserror::Error)]
 #[error("{reason}")]

@@ -1,19 +1,19 @@
-//! The command lines of `bench` and `tune`.
+//! The command lines of `bench` and `tune`, and the values that `serve` shares with them.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{EnumValueParser, TypedValueParser};
 use clap::{Args, Subcommand, ValueEnum};
-use numaserve_protocol::KernelChoice;
+use numaserve_protocol::{KernelChoice, KvCache};
 
 use crate::Setting;
 
 /// In place of a runtime's path.
 pub(crate) const BUILT_IN: &str = "builtin";
-const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
-const KV_CACHES: [&str; 6] = ["f16", "q8_0", "q4_0", "turbo2", "turbo3", "turbo4"];
+pub const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
+pub const KV_CACHES: [KvCache; 6] =
+    [KvCache::F16, KvCache::Q8_0, KvCache::Q4_0, KvCache::Turbo2, KvCache::Turbo3, KvCache::Turbo4];
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
@@ -55,15 +55,15 @@ pub struct RatesArguments {
     #[arg(long)]
     pub profile: bool,
     /// Whose arithmetic to use
-    #[arg(long, ignore_case = true, default_value = "auto", value_parser = kernels())]
-    pub kernels: KernelChoice,
+    #[arg(long, ignore_case = true, default_value = "auto")]
+    pub kernels: Kernels,
     /// Print the report as JSON
     #[arg(long)]
     pub json: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Kernels {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Kernels {
     /// The fastest of our kernels that this CPU can run
     Auto,
     /// Our AVX2 kernels, even where AVX-512 is there
@@ -72,12 +72,19 @@ enum Kernels {
     Off,
 }
 
-fn kernels() -> impl TypedValueParser<Value = KernelChoice> {
-    EnumValueParser::new().map(|kernels| match kernels {
-        Kernels::Auto => KernelChoice::Auto,
-        Kernels::Avx2 => KernelChoice::Avx2,
-        Kernels::Off => KernelChoice::Off,
-    })
+impl From<Kernels> for KernelChoice {
+    fn from(kernels: Kernels) -> Self {
+        match kernels {
+            Kernels::Auto => Self::Auto,
+            Kernels::Avx2 => Self::Avx2,
+            Kernels::Off => Self::Off,
+        }
+    }
+}
+
+/// A flag's value as it is typed.
+pub fn value_name(value: &impl ValueEnum) -> String {
+    value.to_possible_value().expect("no value is hidden").get_name().into()
 }
 
 #[derive(Args)]
@@ -133,7 +140,7 @@ pub struct SweepArguments {
     pub depth: Vec<NonZeroUsize>,
     /// How keys and values are stored
     #[arg(long, value_name = "TYPE", value_delimiter = ',', ignore_case = true, default_value = "f16")]
-    #[arg(value_parser = KV_CACHES)]
+    #[arg(value_parser = KV_CACHES.map(KvCache::name))]
     pub kv_cache: Vec<String>,
     /// The tokens of a prompt that are computed together
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "512")]

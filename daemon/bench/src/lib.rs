@@ -16,13 +16,17 @@ mod sweep;
 mod trial;
 mod tune;
 
-pub use arguments::{BenchArguments, Mode, RatesArguments, Subject, SweepArguments, TuneArguments};
+pub use arguments::{
+    BenchArguments, KV_CACHES, Kernels, MODEL_HELP, Mode, RatesArguments, Subject, SweepArguments,
+    TuneArguments, value_name,
+};
 use digest::digest;
 pub use error::BenchError;
 pub use output::present;
 pub use race::report::Report;
 pub use race::{Settings, run};
 pub use results::Results;
+pub use results::tables::table;
 pub use server::peer::Peer;
 pub use server::process::{Host, answer, ask};
 pub use server::workload::context_for;

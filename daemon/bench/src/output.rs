@@ -1,7 +1,7 @@
 //! Where a run's measurements, results and config go. A path that will not do is refused before the run.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use tempfile::NamedTempFile;
 
@@ -9,32 +9,24 @@ use crate::arguments::{Formats, RunFlags};
 use crate::results::journal::Journal;
 use crate::{BenchError, Results};
 
-pub(crate) struct ConfigOutput {
-    path: PathBuf,
-    may_replace: bool,
+pub(crate) fn check_config_path(path: &Path, may_replace: bool) -> Result<(), BenchError> {
+    if path.symlink_metadata().is_ok() && !may_replace {
+        return Err(BenchError::WouldReplace(path.into()));
+    }
+    check_folder_of(path)
 }
 
-impl ConfigOutput {
-    pub(crate) fn reserve(path: PathBuf, may_replace: bool) -> Result<Self, BenchError> {
-        if path.symlink_metadata().is_ok() && !may_replace {
-            return Err(BenchError::WouldReplace(path));
-        }
-        check_folder_of(&path)?;
-        Ok(Self { path, may_replace })
-    }
-
-    /// Whole or not at all, and for its owner alone: it may hold the user's keys.
-    pub(crate) fn write(&self, text: &str) -> Result<(), BenchError> {
-        let write = || -> io::Result<()> {
-            let mut file = beside(&self.path)?;
-            file.write_all(text.as_bytes())?;
-            if self.may_replace { file.persist(&self.path) } else { file.persist_noclobber(&self.path) }?;
-            Ok(())
-        };
-        write().map_err(|error| BenchError::File("write", self.path.clone(), error))?;
-        eprintln!("wrote {}", self.path.display());
+/// Writes atomically, and only its owner can read the file: it may hold the user's keys.
+pub(crate) fn write_config(path: &Path, may_replace: bool, text: &str) -> Result<(), BenchError> {
+    let write = || -> io::Result<()> {
+        let mut file = beside(path)?;
+        file.write_all(text.as_bytes())?;
+        if may_replace { file.persist(path) } else { file.persist_noclobber(path) }?;
         Ok(())
-    }
+    };
+    write().map_err(|error| BenchError::File("write", path.into(), error))?;
+    eprintln!("wrote {}", path.display());
+    Ok(())
 }
 
 fn beside(path: &Path) -> io::Result<NamedTempFile> {

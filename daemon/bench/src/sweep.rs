@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use clap::ValueEnum;
 use numaserve_protocol::measure::{Measurement, Vocabulary};
 
-use crate::arguments::{BUILT_IN, Placement, SweepArguments};
+use crate::arguments::{BUILT_IN, Placement, SweepArguments, value_name};
 use crate::output::journaled;
 use crate::results::{Figure, Results, Row};
 use crate::server::workload::{Rates, Workload};
@@ -68,7 +67,7 @@ fn points<'a>(
             Placement::Unbound => &["--unbind", "all"],
         };
         let nodes = (!matches!(placement, Placement::Node)).then(|| Setting::new("nodes", nodes));
-        (placement.to_possible_value().expect("none is hidden").get_name().into(), Vec::from_iter(nodes))
+        (value_name(placement), Vec::from_iter(nodes))
     });
     points = across(points, "depth", &sweep.depth, |point, depth| {
         point.depth = depth.get();

@@ -7,12 +7,12 @@ use numaserve_bench::{
     BenchArguments, BenchError, Mode, Peer, RatesArguments, Results, Settings, SweepArguments, context_for,
 };
 use numaserve_models::{ModelSource, cache_folder};
-use numaserve_protocol::{EngineSpec, KernelChoice};
+use numaserve_protocol::EngineSpec;
 
 use super::trials::{BoundHost, prepare, until_stopped};
-use crate::config::{EngineConfig, Overrides};
+use crate::config::{EngineConfig, Kernels, Overrides};
 use crate::display::ranges;
-use crate::error::Error;
+use crate::error::{Error, cannot};
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
 use crate::plan::{Plan, ReplicaPlan};
@@ -48,7 +48,7 @@ fn sweep(mut arguments: SweepArguments, scratch: PathBuf) -> Result<String, Erro
 /// Measures in the place that the plan gives the first replica.
 fn rates(arguments: RatesArguments, scratch: PathBuf) -> Result<String, Error> {
     let RatesArguments { model, depth, rounds, against, profile, kernels, json } = arguments;
-    if profile && kernels == KernelChoice::Off {
+    if profile && kernels == Kernels::Off {
         return Err(BenchError::NothingToProfile.into());
     }
     let (binder, machine) = (Binder::new()?, Machine::detect()?);
@@ -62,10 +62,9 @@ fn rates(arguments: RatesArguments, scratch: PathBuf) -> Result<String, Error> {
     let peers = Peer::ask_all(&anywhere, &against)?;
 
     let source = model.unwrap_or_default().parse::<ModelSource>()?;
-    let engine =
-        EngineConfig { spec: EngineSpec { kernels, ..EngineSpec::default() }, ..EngineConfig::default() };
-    let (files, depths) =
-        (ModelFiles::fetch(&source, &engine)?, Vec::from_iter(depth.into_iter().map(usize::from)));
+    let spec = EngineSpec { kernels: kernels.into(), ..EngineSpec::default() };
+    let files = ModelFiles::fetch(&source, &EngineConfig { spec, draft_model: None })?;
+    let depths = Vec::from_iter(depth.into_iter().map(usize::from));
     let overrides =
         Overrides { replicas: Some(NonZeroUsize::MIN), prompt_cache_bytes: Some(0), ..Overrides::default() };
     let mut demand = demand(&source.name(), &files, overrides)?;
@@ -78,8 +77,7 @@ fn rates(arguments: RatesArguments, scratch: PathBuf) -> Result<String, Error> {
     if let Some(error) = &host.launcher.unbound {
         tracing::warn!("the benchmark runs on, but {error}");
     }
-    let model = std::path::absolute(&files.model.parts[0]);
-    let model = model.map_err(|error| Error::Host("find the working directory", error))?;
+    let model = std::path::absolute(&files.model.parts[0]).map_err(cannot("find the working directory"))?;
     let ReplicaPlan { threads, nodes, .. } = replica;
     let settings = Settings { model, kernels, threads, nodes, depths, rounds, peers, profile };
     let report = numaserve_bench::run(&host, &settings)?;

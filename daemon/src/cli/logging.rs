@@ -7,7 +7,7 @@ use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
 
 use crate::config::LogFormat;
-use crate::error::Error;
+use crate::error::{Error, cannot};
 
 pub fn start(format: LogFormat) -> Result<(), Error> {
     let lines = fmt::layer().with_target(false).with_writer(stderr);
@@ -15,7 +15,7 @@ pub fn start(format: LogFormat) -> Result<(), Error> {
         LogFormat::Text => lines.with_ansi(stderr().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
         LogFormat::Journald => {
-            let journal = tracing_journald::layer().map_err(|error| Error::Host("log to journald", error))?;
+            let journal = tracing_journald::layer().map_err(cannot("log to journald"))?;
             // Its default is a step higher, at which `journalctl` prints every line in bold.
             let priorities = tracing_journald::PriorityMappings {
                 info: tracing_journald::Priority::Informational,

@@ -19,12 +19,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
-use numaserve_bench::{BenchArguments, TuneArguments};
+use numaserve_bench::{BenchArguments, MODEL_HELP, TuneArguments};
 use numaserve_protocol::WorkerSpec;
 use numaserve_protocol::measure::Measurement;
 
-use crate::config::{DaemonArguments, MODEL_HELP, ServeArguments};
-use crate::error::Error;
+use crate::config::{DaemonArguments, ServeArguments};
+use crate::error::{Error, cannot};
 use doctor::DoctorArguments;
 use plan::PlanArguments;
 
@@ -82,9 +82,7 @@ impl Command {
             Self::Pull { model } => print(&pull::pull(&model)?)?,
             Self::Bench(arguments) => print(&bench::bench(arguments)?)?,
             Self::Tune(arguments) => print(&tune::tune(arguments)?)?,
-            Self::Manual { folder } => {
-                manual::write(&folder).map_err(|error| Error::Host("write the manual", error))?
-            }
+            Self::Manual { folder } => manual::write(&folder).map_err(cannot("write the manual"))?,
             Self::Measure { measurement } => return Ok(numaserve_worker::run_measurement(&measurement)),
             Self::Worker { spec } => {
                 // Started as /proc/self/exe, it would be "exe" in `top`.
@@ -99,8 +97,7 @@ impl Command {
 }
 
 fn print(report: &str) -> Result<(), Error> {
-    writeln!(std::io::stdout(), "{}", report.trim_end())
-        .map_err(|error| Error::Host("print the report", error))
+    writeln!(std::io::stdout(), "{}", report.trim_end()).map_err(cannot("print the report"))
 }
 
 #[cfg(test)]

@@ -7,7 +7,8 @@ use clap::Args;
 use crate::config::{Config, ModelFlags, Sources};
 use crate::error::Error;
 use crate::host::Machine;
-use crate::serve::SizedModels;
+use crate::plan::Plan;
+use crate::serve::demands;
 
 #[derive(Args)]
 pub struct PlanArguments {
@@ -26,6 +27,6 @@ pub struct PlanArguments {
 pub fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {
     let config = Config::without_secrets(sources, flags)?;
     let machine = topology.as_deref().map_or_else(Machine::detect, Machine::from_xml_file)?;
-    let plan = SizedModels::outline(&config)?.plan(&machine)?;
+    let plan = Plan::new(&machine, &demands(&config)?)?;
     Ok(if json { format!("{:#}", plan.to_json()) } else { plan.to_string() })
 }

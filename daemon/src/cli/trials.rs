@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use numaserve_bench::{BenchError, Host, Setting, Setup, Subject};
 
 use crate::config::{Config, ConfigText, LogFormat, ModelFlags, Secrets, ServeArguments, Sources};
-use crate::error::Error;
+use crate::error::{Error, cannot};
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
 use crate::serve::{ModelFiles, StopSignals};
@@ -48,11 +48,11 @@ pub fn until_stopped(
 ) -> Result<String, Error> {
     super::logging::start(LogFormat::Text)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
+    let runtime = runtime.map_err(cannot("start threads"))?;
     let scratch = tempfile::Builder::new().prefix("numaserve-").tempdir();
-    let scratch = scratch.map_err(|error| Error::Host("make a temporary folder", error))?;
+    let scratch = scratch.map_err(cannot("make a temporary folder"))?;
     let report = runtime.block_on(async {
-        let mut signals = StopSignals::listen().map_err(|error| Error::Host("handle signals", error))?;
+        let mut signals = StopSignals::listen().map_err(cannot("handle signals"))?;
         let folder = scratch.path().into();
         tokio::select! {
             report = tokio::task::spawn_blocking(move || work(folder)) => {

@@ -6,7 +6,8 @@ use numaserve_models::{ModelSource, cache_folder};
 use super::trials::{BoundHost, config_of, prepare, until_stopped};
 use crate::error::Error;
 use crate::host::Machine;
-use crate::serve::SizedModels;
+use crate::plan::Plan;
+use crate::serve::demands;
 
 pub fn tune(arguments: TuneArguments) -> Result<String, Error> {
     until_stopped(move |scratch| {
@@ -17,7 +18,7 @@ pub fn tune(arguments: TuneArguments) -> Result<String, Error> {
             for model in &arguments.draft_model {
                 model.parse::<ModelSource>()?.resolve()?;
             }
-            Ok((setup, SizedModels::outline(&config)?.plan(&machine)?.replicas.swap_remove(0).threads))
+            Ok((setup, Plan::new(&machine, &demands(&config)?)?.replicas.swap_remove(0).threads))
         })
     })
 }

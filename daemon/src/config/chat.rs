@@ -3,8 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use numaserve_protocol::{ChatSpec, Effort, Reasoning};
-use serde::Deserialize;
+use numaserve_protocol::{ChatSpec, Reasoning};
 
 use super::ConfigError;
 use super::file::ModelTable;
@@ -12,26 +11,12 @@ use super::file::ModelTable;
 /// A worker gets the template in a command-line argument, which Linux limits to 128 KiB.
 const MOST_TEMPLATE_BYTES: usize = 64 << 10;
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub struct EffortName(Effort);
-
-impl TryFrom<String> for EffortName {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        serde_json::from_value(name.to_ascii_lowercase().into()).map(Self).map_err(|_| {
-            format!(r#"unknown effort {name:?}; use "none", "minimal", "low", "medium", "high" or "xhigh""#)
-        })
-    }
-}
-
 pub(super) fn resolve(table: &ModelTable) -> Result<ChatSpec, ConfigError> {
     let read = |path: &Path| read_template(path).map_err(|error| ConfigError::Template(path.into(), error));
     Ok(ChatSpec {
         template: table.chat_template_file.as_deref().map(read).transpose()?,
         reasoning: Reasoning {
-            reasoning_effort: table.reasoning_effort.map(|name| name.0),
+            reasoning_effort: table.reasoning_effort,
             reasoning_budget: table.reasoning_budget,
             chat_template_kwargs: table.chat_template_kwargs.clone(),
         },

@@ -39,11 +39,11 @@ impl Credentials {
     pub fn renew(&mut self, newer: Self) -> bool {
         let copies =
             copies_folder().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
-        let is_due = self.0.is_some()
+        let needs_renewal = self.0.is_some()
             || copies.map(|copy| copy.file_name()).any(|name| name.to_string_lossy().starts_with(PREFIX));
         let is_renewed = newer.0.is_some();
         self.0 = newer.0.or(self.0.take());
-        is_renewed || !is_due
+        is_renewed || !needs_renewal
     }
 
     /// Reads a secret's file, or the newer text if the file is one of systemd's copies.

@@ -3,12 +3,11 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use numaserve_protocol::{KvCache, Speculation, TokenIds};
+use numaserve_protocol::{Effort, KvCache, Speculation, TokenIds};
 use numaserve_router::Key;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::chat::EffortName;
 use super::indexes::Indexes;
 use super::keys::{self, KeyTable};
 use super::origin::Origin;
@@ -79,7 +78,8 @@ pub struct ModelTable {
     #[serde(default, deserialize_with = "names::token_ids")]
     pub token_ids: Option<TokenIds>,
     pub chat_template_file: Option<PathBuf>,
-    pub reasoning_effort: Option<EffortName>,
+    #[serde(default, deserialize_with = "names::effort")]
+    pub reasoning_effort: Option<Effort>,
     pub reasoning_budget: Option<usize>,
     #[serde(default)]
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,

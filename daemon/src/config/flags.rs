@@ -4,10 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
+use numaserve_bench::MODEL_HELP;
 
 use super::{Kernels, LogFormat, Unbind};
-
-pub const MODEL_HELP: &str = "A .gguf file, a checkpoint folder, or org/repo[:QUANT] on Hugging Face";
 
 #[derive(Args, Clone, Default)]
 pub struct Sources {

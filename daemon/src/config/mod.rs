@@ -1,5 +1,5 @@
 //! Turns flags, variables and the file into one checked [`Config`]. A flag or variable wins over the file.
-//! It uses no other folder, only the types that the protocol, models and router crates take as settings.
+//! It uses no other folder, only the types that the other crates take as settings.
 
 mod chat;
 mod credentials;
@@ -24,10 +24,11 @@ pub use credentials::{Credentials, SECRETS_FOLDER};
 pub use engine::EngineConfig;
 use file::ConfigFile;
 pub use file::ConfigText;
-pub use flags::{DaemonArguments, MODEL_HELP, ModelFlags, ServeArguments, Sources};
+pub use flags::{DaemonArguments, ModelFlags, ServeArguments, Sources};
 pub use keys::secrets_in;
 pub use model::{ModelConfig, Overrides};
-pub use names::{Kernels, LogFormat, Placement, Unbind};
+pub use names::{LogFormat, Placement, Unbind};
+pub use numaserve_bench::Kernels;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {

@@ -1,7 +1,8 @@
 //! The settings that are one of a few words, in any letter case.
 
 use clap::ValueEnum;
-use numaserve_protocol::{KernelChoice, KvCache, Speculation, TokenIds};
+use numaserve_bench::{KV_CACHES, Kernels, value_name};
+use numaserve_protocol::{Effort, KvCache, Speculation, TokenIds};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -21,8 +22,7 @@ fn one_of<'de, D: Deserializer<'de>, T: Copy>(
 
 /// The words of a setting that is a flag too.
 fn flag_values<T: ValueEnum + Copy>() -> Vec<(String, T)> {
-    let named = |value: &T| Some((value.to_possible_value()?.get_name().into(), *value));
-    T::value_variants().iter().filter_map(named).collect()
+    T::value_variants().iter().map(|value| (value_name(value), *value)).collect()
 }
 
 pub fn kernels<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Kernels>, D::Error> {
@@ -38,8 +38,7 @@ pub fn placement<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Placement
 }
 
 pub fn kv_cache<'de, D: Deserializer<'de>>(input: D) -> Result<Option<KvCache>, D::Error> {
-    use KvCache::*;
-    one_of(input, "KV cache", &[F16, Q8_0, Q4_0, Turbo2, Turbo3, Turbo4].map(|kind| (kind.name(), kind)))
+    one_of(input, "KV cache", &KV_CACHES.map(|kind| (kind.name(), kind)))
 }
 
 /// The inner `None` is "off".
@@ -48,28 +47,13 @@ pub fn speculation<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Option<
     one_of(input, "speculation", &[("off", None), ("ngram", ngram), ("draft", draft), ("mtp", mtp)])
 }
 
+pub fn effort<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Effort>, D::Error> {
+    let efforts = [Effort::None, Effort::Minimal, Effort::Low, Effort::Medium, Effort::High, Effort::Xhigh];
+    one_of(input, "effort", &efforts.map(|effort| (format!("{effort:?}").to_lowercase(), effort)))
+}
+
 pub fn token_ids<'de, D: Deserializer<'de>>(input: D) -> Result<Option<TokenIds>, D::Error> {
     one_of(input, "token ids", &[TokenIds::Cl100k, TokenIds::Model].map(|ids| (ids.name(), ids)))
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Kernels {
-    /// The fastest of our kernels that this CPU can run
-    Auto,
-    /// Our AVX2 kernels, even where AVX-512 is there
-    Avx2,
-    /// llama.cpp's own code, for comparison
-    Off,
-}
-
-impl From<Kernels> for KernelChoice {
-    fn from(kernels: Kernels) -> Self {
-        match kernels {
-            Kernels::Auto => Self::Auto,
-            Kernels::Avx2 => Self::Avx2,
-            Kernels::Off => Self::Off,
-        }
-    }
 }
 
 /// What becomes of a replica that is not where it should be.

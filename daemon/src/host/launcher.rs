@@ -38,10 +38,19 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn new(binder: &Binder, cpus: &[usize], nodes: &[usize]) -> Self {
-        let ((jobs, next_job), (report, bound)) = (mpsc::channel::<Job>(), mpsc::channel());
         let (binder, cpus, nodes) = (binder.clone(), cpus.to_vec(), nodes.to_vec());
+        Self::start(move || binder.bind_this_thread(&cpus, &nodes))
+    }
+
+    /// Its processes may run wherever the calling thread may.
+    pub fn without_binding() -> Self {
+        Self::start(|| Ok(()))
+    }
+
+    fn start(bind: impl FnOnce() -> Result<(), BindError> + Send + 'static) -> Self {
+        let ((jobs, next_job), (report, bound)) = (mpsc::channel::<Job>(), mpsc::channel());
         std::thread::spawn(move || {
-            drop(report.send(binder.bind_this_thread(&cpus, &nodes)));
+            drop(report.send(bind()));
             next_job.into_iter().for_each(|job| job());
         });
         Self { jobs, unbound: bound.recv().expect("the thread reports first").err() }
@@ -73,20 +82,6 @@ impl numaserve_bench::Host for Launcher {
     fn spawn(&self, mut command: Command) -> io::Result<Child> {
         die_with_parent(&mut command);
         self.submit(move || command.spawn()).blocking_recv().map_err(launcher_ended)?
-    }
-}
-
-/// For a process that needs no binding, and that the calling thread waits for.
-pub struct ThisThread;
-
-impl numaserve_bench::Host for ThisThread {
-    fn numaserve(&self) -> Command {
-        own_command()
-    }
-
-    fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        die_with_parent(&mut command);
-        command.spawn()
     }
 }
 

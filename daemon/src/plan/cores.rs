@@ -41,8 +41,8 @@ impl ReplicaCores {
 
 /// On each node, the cores that a model named are its alone, and the other models share the rest.
 pub struct Pools<'a> {
-    machine: &'a Machine,
-    demands: &'a [Demand],
+    pub machine: &'a Machine,
+    pub demands: &'a [Demand],
     /// By node: each core, and the model that named it.
     cores: Vec<Vec<(Option<usize>, Core)>>,
 }

@@ -31,6 +31,8 @@ pub struct Demand {
     /// At each context that it may get, shortest first. Empty if no model was named.
     pub footprints: Vec<Footprint>,
     pub file_bytes: u64,
+    /// The weights that decoding one token reads.
+    pub active_bytes: u64,
     pub overrides: Overrides,
 }
 
@@ -92,7 +94,7 @@ impl Plan {
 
     fn attempt(machine: &Machine, demands: &[Demand]) -> Result<Self, PlanError> {
         let pools = Pools::new(machine, demands)?;
-        let Seating { mut seats, mut room, .. } = Seating::fill(machine, demands, &pools)?;
+        let Seating { mut seats, mut room, .. } = Seating::fill(&pools)?;
         seats.sort_by(|a, b| (a.model, &a.span.nodes).cmp(&(b.model, &b.span.nodes)));
         let mut footprints = memory::grow_contexts(demands, &mut seats, &mut room);
         memory::grow_batches(&mut footprints, &mut seats, &mut room);

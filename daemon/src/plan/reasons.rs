@@ -114,7 +114,7 @@ pub fn of_machine(machine: &Machine, replicas: &[ReplicaPlan], router_has_spare_
         let ids: Vec<_> = machine.nodes.iter().filter(|node| chosen(node)).map(|node| node.id).collect();
         (!ids.is_empty()).then(|| format!("{}: {note}", listed("node", &ids)))
     };
-    let homeless = &machine.cpus_without_memory;
+    let without_memory = &machine.cpus_without_memory;
     let notes = [
         machine
             .simulated
@@ -133,8 +133,8 @@ pub fn of_machine(machine: &Machine, replicas: &[ReplicaPlan], router_has_spare_
             &|node| is_unused(node) && !node.cores.is_empty(),
             "unused, because no further replica fits there or is wanted",
         ),
-        (!homeless.is_empty()).then(|| {
-            format!("{}: no replica, having no local memory that we may use", listed("CPU", homeless))
+        (!without_memory.is_empty()).then(|| {
+            format!("{}: no replica, having no local memory that we may use", listed("CPU", without_memory))
         }),
         machine.cpu_quota.map(|quota| {
             format!(

@@ -28,11 +28,8 @@ pub struct Seating<'a> {
 }
 
 impl<'a> Seating<'a> {
-    pub fn fill(
-        machine: &'a Machine,
-        demands: &'a [Demand],
-        pools: &'a Pools<'a>,
-    ) -> Result<Self, PlanError> {
+    pub fn fill(pools: &'a Pools<'a>) -> Result<Self, PlanError> {
+        let Pools { machine, demands, .. } = *pools;
         let asked = |model: usize| demands[model].overrides.replicas.map_or(1, usize::from);
         let (replicas, cores) =
             ((0..demands.len()).map(asked).fold(0, usize::saturating_add), machine.most_threads());

@@ -21,7 +21,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::config::{Credentials, SECRETS_FOLDER};
-use crate::error::{Error, NotReloaded};
+use crate::error::{Error, NotReloaded, cannot};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const WAIT_FOR_DESCRIPTOR: Duration = Duration::from_millis(50);
@@ -142,8 +142,7 @@ fn credentials_for(stream: &unix::UnixStream) -> io::Result<Credentials> {
 pub fn reload(address: &str) -> Result<Reloaded, Error> {
     let no_control = |error| Error::NoControl(address.into(), error);
     let stream = connect(address).map_err(no_control)?;
-    let credentials =
-        credentials_for(&stream).map_err(|error| Error::Host("read the service's secrets", error))?;
+    let credentials = credentials_for(&stream).map_err(cannot("read the service's secrets"))?;
     let question = format!("reload{}\n", serde_json::json!(credentials));
     Ok(ask::<Result<Reloaded, NotReloaded>>(stream, &question).map_err(no_control)??)
 }

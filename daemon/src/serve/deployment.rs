@@ -12,7 +12,7 @@ use procfs::process::Process;
 use super::model_files::ModelFiles;
 use super::sizing::demand;
 use crate::config::{Config, ModelConfig, Unbind};
-use crate::error::Error;
+use crate::error::{Error, cannot};
 use crate::host::Machine;
 use crate::plan::{Demand, Plan};
 use crate::supervisor::HeldFiles;
@@ -36,8 +36,7 @@ struct Model {
 
 impl Model {
     fn of(config: &ModelConfig, files: ModelFiles, edition: u64) -> Result<Self, Error> {
-        let held =
-            HeldFiles::open(files.paths()).map_err(|error| Error::Host("open the model's files", error))?;
+        let held = HeldFiles::open(files.paths()).map_err(cannot("open the model's files"))?;
         let demand = demand(&config.names[0], &files, config.overrides.clone())?;
         Ok(Self { edition, held: held.into(), files: files.into(), demand })
     }
@@ -67,7 +66,7 @@ impl Deployment {
         Self::new(config, kept, edition, || self.machine_without(workers))
     }
 
-    /// Plans before a download, which may be in vain, and again with the memory that is free after it.
+    /// Plans before a download, so as not to fetch a model that cannot fit, and again with the memory that is free after it.
     fn new(
         config: Arc<Config>,
         kept: Vec<Option<Model>>,

@@ -19,24 +19,24 @@ use std::time::Duration;
 use nix::sys::resource::Resource::RLIMIT_NOFILE;
 use nix::sys::resource::{getrlimit, setrlimit};
 use numaserve_router::{App, Fleet};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::config::{Config, Credentials, ServeArguments};
-use crate::error::Error;
+use crate::error::{Error, cannot};
 use crate::host::Machine;
 use crate::supervisor::Backoff;
-use control::{Answer, ReloadRequest};
+use control::Answer;
 use deployment::Deployment;
 use keyring::Keyring;
 pub use model_files::ModelFiles;
 use ports::Ports;
-use reload::{Begun, LiveConfig};
+use reload::{LiveConfig, PendingReload};
 use replicas::Replicas;
 pub use signals::StopSignals;
-pub use sizing::{SizedModels, demand};
+pub use sizing::{demand, demands};
 use systemd::{Phase, ServiceManager, feed_watchdog};
 
 /// Once the workers are gone, how long requests get to tell their clients so.
@@ -51,7 +51,7 @@ pub fn serve(arguments: ServeArguments, config: Config) -> Result<(), Error> {
     let _best_effort = getrlimit(RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(RLIMIT_NOFILE, hard, hard));
     // The router needs little, and a second thread costs each request more in wake-ups than it saves.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = runtime.map_err(|error| Error::Host("start threads", error))?;
+    let runtime = runtime.map_err(cannot("start threads"))?;
     let result = runtime.block_on(run(arguments, Arc::new(config), inherited));
     // A download or an import may still be under way. What it leaves is never taken for a model.
     runtime.shutdown_background();
@@ -74,9 +74,8 @@ async fn run(
     config: Arc<Config>,
     inherited: Option<std::net::TcpListener>,
 ) -> Result<(), Error> {
-    let cannot_handle = |error| Error::Host("handle signals", error);
-    let mut signals = StopSignals::listen().map_err(cannot_handle)?;
-    let hangups = signal(SignalKind::hangup()).map_err(cannot_handle)?;
+    let mut signals = StopSignals::listen().map_err(cannot("handle signals"))?;
+    let mut hangups = signal(SignalKind::hangup()).map_err(cannot("handle signals"))?;
     let fleet = Fleet::new(config.models.iter().map(|model| model.names.clone()), config.queue);
     let settings = config.router_settings(Keyring::new(&config.keys).served());
     let (app, manager) = (App::new(fleet, settings), ServiceManager::new());
@@ -90,11 +89,12 @@ async fn run(
     let (mut background, mut controls, mut router) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
     background.spawn(manager.clone().report(Arc::clone(&app)));
     background.spawn(feed_watchdog(Arc::clone(&app)));
-    agent.into_iter().for_each(|listener| _ = background.spawn(Arc::clone(&app).serve_agent(listener)));
-    control.into_iter().for_each(|listener| {
-        _ = controls.spawn(control::serve(listener, Arc::clone(&app), requests.clone()))
-    });
-    background.spawn(reload_on_hangup(hangups, requests));
+    if let Some(listener) = agent {
+        background.spawn(Arc::clone(&app).serve_agent(listener));
+    }
+    if let Some(listener) = control {
+        controls.spawn(control::serve(listener, Arc::clone(&app), requests));
+    }
     let (close_port, told_to_close) = oneshot::channel::<()>();
     let (serving, starting) = (Arc::clone(&app), manager.clone());
     router.spawn(async move {
@@ -106,12 +106,15 @@ async fn run(
 
     let live = LiveConfig::new(arguments, config, Arc::clone(&app), address);
     let result = {
-        let mut life = pin!(live_until_failure(&live, &mut replicas, &manager, next_reload));
+        let mut running = pin!(run_replicas(&live, &mut replicas, &manager, next_reload));
         let revoke_at_once = async {
-            while let Some(ReloadRequest { credentials, answer }) = next_request.recv().await {
+            loop {
+                let (credentials, answer) = tokio::select! {
+                    Some(request) = next_request.recv() => (request.credentials, request.answer),
+                    _ = hangups.recv() => (Credentials::default(), oneshot::channel().0),
+                };
                 drop(reloads.send((live.begin(credentials).await, answer)));
             }
-            std::future::pending().await
         };
         let drain = async {
             signals.next().await;
@@ -136,7 +139,7 @@ async fn run(
         };
         // A reload continues during the drain, because queued requests may need the replica that it replaces.
         tokio::select! {
-            Err(error) = &mut life => Err(error),
+            Err(error) = &mut running => Err(error),
             () = drain => Ok(()),
             never = revoke_at_once => never,
         }
@@ -148,11 +151,11 @@ async fn run(
 }
 
 /// Starts the replicas, and then carries out reloads, one at a time.
-async fn live_until_failure(
+async fn run_replicas(
     live: &LiveConfig,
     replicas: &mut Replicas,
     manager: &ServiceManager,
-    mut reloads: mpsc::UnboundedReceiver<(Begun, Answer)>,
+    mut reloads: mpsc::UnboundedReceiver<(PendingReload, Answer)>,
 ) -> Result<std::convert::Infallible, Error> {
     let config = live.current();
     let mut deployment = blocking(move || Deployment::first(config, Machine::detect()?)).await?;
@@ -167,37 +170,27 @@ async fn live_until_failure(
     replicas.until_ready().await?;
     manager.enter(Phase::Serving);
     let mut backoff = Backoff::default();
-    let (files_changed, mut next_look) = (Arc::clone(&replicas.files_changed), Instant::now());
+    let (files_changed, mut next_check) = (Arc::clone(&replicas.files_changed), Instant::now());
     loop {
         let reload = tokio::select! {
             error = replicas.failure() => return Err(error),
             Some(reload) = reloads.recv() => Some(reload),
-            () = async { sleep_until(next_look).await; files_changed.notified().await } => None,
+            () = async { sleep_until(next_check).await; files_changed.notified().await } => None,
         };
         match reload {
             _ if manager.phase() == Phase::Stopping => {}
-            Some((begun, answer)) => {
+            Some((pending, answer)) => {
                 manager.enter(Phase::Reloading);
-                let outcome = live.reload(&mut deployment, replicas, begun).await;
+                let outcome = live.reload(&mut deployment, replicas, pending).await;
                 // Before the answer, so that systemd has heard when its reload command returns.
                 manager.enter(Phase::Serving);
                 drop(answer.send(outcome));
             }
             None => {
                 let has_worked = live.follow_files(&mut deployment, replicas).await;
-                next_look = Instant::now() + backoff.after_serving(Duration::ZERO, has_worked);
+                next_check = Instant::now() + backoff.after_serving(Duration::ZERO, has_worked);
             }
         }
-    }
-}
-
-async fn reload_on_hangup(mut hangups: Signal, requests: mpsc::Sender<ReloadRequest>) {
-    while hangups.recv().await.is_some() {
-        drop(
-            requests
-                .send(ReloadRequest { credentials: Credentials::default(), answer: oneshot::channel().0 })
-                .await,
-        );
     }
 }
 

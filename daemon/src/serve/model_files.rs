@@ -7,7 +7,7 @@ use numaserve_protocol::{EngineSpec, IMAGE_DECODING_BYTES};
 use tempfile::TempDir;
 
 use crate::config::EngineConfig;
-use crate::error::Error;
+use crate::error::{Error, cannot};
 
 pub struct ModelFiles {
     pub model: GgufFiles,
@@ -59,8 +59,7 @@ impl ModelFiles {
                 )));
             }
             (Some(_), Some(_)) => {
-                let folder =
-                    tempfile::tempdir().map_err(|error| Error::Host("make a temporary folder", error))?;
+                let folder = tempfile::tempdir().map_err(cannot("make a temporary folder"))?;
                 Some((model.write_outline(folder.path())?, folder))
             }
         };

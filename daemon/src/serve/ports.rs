@@ -7,13 +7,11 @@ use tokio::net::{TcpListener, UnixListener, lookup_host};
 
 use super::control;
 use crate::config::Config;
-use crate::error::Error;
+use crate::error::{Error, cannot};
 
 /// The socket that systemd holds for us, if it does.
 pub fn inherited() -> Result<Option<std::net::TcpListener>, Error> {
-    ListenFd::from_env()
-        .take_tcp_listener(0)
-        .map_err(|error| Error::Host("use the socket that was passed in", error))
+    ListenFd::from_env().take_tcp_listener(0).map_err(cannot("use the socket that was passed in"))
 }
 
 pub struct Ports {

@@ -27,7 +27,8 @@ pub struct LiveConfig {
     pub address: PublicAddress,
 }
 
-pub struct Begun {
+/// A reload that has read the file and revoked keys, and waits for its turn to apply the rest.
+pub struct PendingReload {
     /// The names of the keys that are no longer in the file.
     revoked_keys: Vec<String>,
     has_old_secrets: bool,
@@ -57,13 +58,13 @@ impl LiveConfig {
     }
 
     /// Reads the file and revokes the keys that it has lost, without waiting for an earlier reload.
-    pub async fn begin(&self, credentials: Credentials) -> Begun {
+    pub async fn begin(&self, credentials: Credentials) -> PendingReload {
         let mut access = self.access.lock().await;
         let has_old_secrets = !access.credentials.renew(credentials);
         let path = self.arguments.sources.config.clone();
         let read = blocking(move || Ok(path.as_deref().map(ConfigText::read)));
         access.text = read.await.expect("reading a file cannot panic");
-        Begun { revoked_keys: self.revoke_in(&mut access).await, has_old_secrets }
+        PendingReload { revoked_keys: self.revoke_in(&mut access).await, has_old_secrets }
     }
 
     async fn revoke_in(&self, access: &mut Access) -> Vec<String> {
@@ -80,7 +81,7 @@ impl LiveConfig {
         &self,
         running: &mut Deployment,
         replicas: &mut Replicas,
-        Begun { mut revoked_keys, has_old_secrets }: Begun,
+        PendingReload { mut revoked_keys, has_old_secrets }: PendingReload,
     ) -> Result<Reloaded, NotReloaded> {
         let outcome = match self.apply_settings(running, replicas, &mut revoked_keys).await {
             Ok(config) => self.change_models(running, replicas, config, HeldFiles::are_current).await,

@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 
 use super::deployment::Deployment;
 use crate::config::{Placement, Supervision};
-use crate::error::Error;
+use crate::error::{Error, cannot};
 use crate::host::Binder;
 use crate::host::launcher::Launcher;
 use crate::supervisor::{Siblings, Stop, Supervisor};
@@ -38,7 +38,7 @@ impl Replicas {
         Ok(Self {
             app,
             binder: Binder::new()?,
-            sockets: sockets.map_err(|error| Error::Host("make a folder for the workers' sockets", error))?,
+            sockets: sockets.map_err(cannot("make a folder for the workers' sockets"))?,
             supervision: watch::Sender::new(supervision),
             siblings: Vec::new(),
             slots: Vec::new(),

@@ -13,8 +13,8 @@ pub enum Failure {
     Process(#[from] std::io::Error),
     #[error("its model's file has been written to, and no longer holds what the other replicas loaded")]
     FileChanged,
-    #[error("the worker ended ({status}){last_words}")]
-    Exited { status: ExitStatus, last_words: String },
+    #[error("the worker ended ({status}){stderr_tail}")]
+    Exited { status: ExitStatus, stderr_tail: String },
     #[error(
         "the kernel killed the worker because its node or its control group ran out of memory; free some, or \
          choose a smaller --context"

@@ -35,7 +35,7 @@ use stall::{Sign, sign_of_loading, stalled};
 /// A dying worker's socket closes before its exit status is known, and the status explains more.
 const WAIT_FOR_EXIT: Duration = Duration::from_millis(500);
 const WAIT_FOR_SAVING: Duration = Duration::from_secs(5);
-const LOOK_AT_SAVING: Duration = Duration::from_millis(20);
+const SAVING_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Supervisor {
     pub id: usize,
@@ -126,7 +126,7 @@ impl Supervisor {
         }
         let saved = async {
             while matches!(handle.probe(&self.spec.socket).await, Probe::Answer(Progress::Saving)) {
-                sleep(LOOK_AT_SAVING).await;
+                sleep(SAVING_POLL_INTERVAL).await;
             }
         };
         if self.spec.prompt_cache.disk.is_some() {
@@ -187,7 +187,7 @@ impl Supervisor {
             failure = worker.ending() => match failure {
                 // A runtime's log may quote a prompt.
                 Failure::Exited { status, .. } if self.spec.engine.runtime.is_some() => {
-                    Failure::Exited { status, last_words: String::new() }
+                    Failure::Exited { status, stderr_tail: String::new() }
                 }
                 failure => failure,
             },

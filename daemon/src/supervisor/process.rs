@@ -68,7 +68,7 @@ impl WorkerProcess {
             Ok(status) if status.signal() == Some(SIGKILL) => Failure::Killed,
             Ok(status) => {
                 let lines = (&mut self.last_errors).await.unwrap_or_default();
-                Failure::Exited { status, last_words: lines.iter().flat_map(|line| ["; ", line]).collect() }
+                Failure::Exited { status, stderr_tail: lines.iter().flat_map(|line| ["; ", line]).collect() }
             }
         }
     }

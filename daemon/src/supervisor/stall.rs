@@ -6,7 +6,7 @@ use procfs::process::Process;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 /// A stall is this many checks without progress. Counting time would kill workers after a suspend.
-const LOOKS: u32 = 4;
+const CHECKS: u32 = 4;
 
 pub enum Sign<T> {
     /// It has nothing to do, or cannot be blamed.
@@ -16,20 +16,20 @@ pub enum Sign<T> {
     Silence,
 }
 
-/// Completes once `look` has seen no progress for `limit`.
+/// Completes once `check` has seen no progress for `limit`.
 pub async fn stalled<T: PartialEq, F: Future<Output = Sign<T>>>(
     limit: Duration,
-    mut look: impl FnMut() -> F,
+    mut check: impl FnMut() -> F,
 ) {
-    let (mut last, mut in_vain) = (None, 0);
-    while in_vain < LOOKS {
-        let next_look = Instant::now() + limit / LOOKS;
-        match timeout_at(next_look, look()).await {
-            Ok(Sign::Resting) => (last, in_vain) = (None, 0),
-            Ok(Sign::Mark(mark)) if last.as_ref() != Some(&mark) => (last, in_vain) = (Some(mark), 0),
-            Ok(Sign::Mark(_) | Sign::Silence) | Err(_) => in_vain += 1,
+    let (mut last, mut failed_checks) = (None, 0);
+    while failed_checks < CHECKS {
+        let next_check = Instant::now() + limit / CHECKS;
+        match timeout_at(next_check, check()).await {
+            Ok(Sign::Resting) => (last, failed_checks) = (None, 0),
+            Ok(Sign::Mark(mark)) if last.as_ref() != Some(&mark) => (last, failed_checks) = (Some(mark), 0),
+            Ok(Sign::Mark(_) | Sign::Silence) | Err(_) => failed_checks += 1,
         }
-        sleep_until(next_look).await;
+        sleep_until(next_check).await;
     }
 }
 

@@ -31,7 +31,7 @@ pub(crate) struct Case {
 #[derive(Deserialize)]
 struct Line {
     #[serde(default, rename = "id")]
-    _for_people: Value,
+    _id: Value,
     category: Option<String>,
     expected_calls: Option<Vec<Call>>,
     expected_text: Option<String>,

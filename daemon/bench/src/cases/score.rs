@@ -59,13 +59,13 @@ impl Expected {
         [has_calls, has_text, has_any_call].into_iter().flatten().reduce(|a, b| a && b)
     }
 
-    /// A call may suit several that are expected, so earlier pairs give way where they can.
+    /// Bipartite matching: a call may suit several expected ones, so an earlier call is reassigned if need be.
     fn can_pair(&self, expected: &[Call], calls: &[(String, String)]) -> bool {
-        fn seat(call: usize, suits: &[Vec<bool>], taken: &mut [Option<usize>], tried: &mut [bool]) -> bool {
+        fn assign(call: usize, suits: &[Vec<bool>], taken: &mut [Option<usize>], tried: &mut [bool]) -> bool {
             (0..taken.len()).any(|place| {
                 let is_free = suits[call][place]
                     && !std::mem::replace(&mut tried[place], true)
-                    && taken[place].is_none_or(|other| seat(other, suits, taken, tried));
+                    && taken[place].is_none_or(|other| assign(other, suits, taken, tried));
                 taken[place] = if is_free { Some(call) } else { taken[place] };
                 is_free
             })
@@ -77,7 +77,7 @@ impl Expected {
         };
         let (suits, mut taken) = (Vec::from_iter(calls.iter().map(suited)), vec![None; expected.len()]);
         expected.len() == calls.len()
-            && (0..calls.len()).all(|call| seat(call, &suits, &mut taken, &mut vec![false; calls.len()]))
+            && (0..calls.len()).all(|call| assign(call, &suits, &mut taken, &mut vec![false; calls.len()]))
     }
 
     fn has_fields(&self, expected: &super::Object, found: &Value) -> bool {

@@ -10,11 +10,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use numaserve_protocol::measure::{Inspection, Measurement, Subject};
-use numaserve_protocol::{EngineSpec, KernelChoice, Threads};
+use numaserve_protocol::{EngineSpec, Threads};
 
 use crate::server::Server;
 use crate::server::workload::{DECODED_TOKENS, NEW_TOKENS, Workload};
-use crate::{BenchError, Host, Peer, ask, context_for};
+use crate::{BenchError, Host, Kernels, Peer, ask, context_for};
 use check::Check;
 use report::{Measured, Report};
 
@@ -24,7 +24,7 @@ const MANY_THREADS: [usize; 2] = [16, 64];
 pub struct Settings {
     /// An absolute path.
     pub model: PathBuf,
-    pub kernels: KernelChoice,
+    pub kernels: Kernels,
     pub nodes: Vec<usize>,
     /// Every server gets as many.
     pub threads: Threads,
@@ -47,7 +47,7 @@ impl Settings {
     fn subject(&self, batch_tokens: usize) -> Subject {
         Subject {
             model: self.model.clone(),
-            kernels: self.kernels,
+            kernels: self.kernels.into(),
             threads: self.threads.clone(),
             batch_tokens,
         }

@@ -2,23 +2,17 @@
 
 use std::process::Command;
 
-use numaserve_protocol::KernelChoice;
 use numaserve_protocol::runtime::set_environment;
 
 use super::Settings;
 use crate::server::Server;
-use crate::{BenchError, Host, Peer};
+use crate::{BenchError, Host, Peer, value_name};
 
 pub(super) fn start_ours(host: &dyn Host, settings: &Settings) -> Result<Server, BenchError> {
-    let kernels = match settings.kernels {
-        KernelChoice::Auto => "auto",
-        KernelChoice::Avx2 => "avx2",
-        KernelChoice::Off => "off",
-    };
     eprintln!("loading numaserve");
     Server::start(host, "numaserve".into(), None, |port| {
         let mut command = host.numaserve();
-        command.args(["serve", "--replicas", "1", "--kernels", kernels]);
+        command.args(["serve", "--replicas", "1", "--kernels", &value_name(&settings.kernels)]);
         // The peers run without theirs too.
         command.args(["--prompt-cache-mib", "0"]);
         command.args(["--context", &settings.context().to_string()]);

@@ -3,7 +3,7 @@
 
 mod html;
 pub(crate) mod journal;
-mod tables;
+pub(crate) mod tables;
 
 use std::path::Path;
 

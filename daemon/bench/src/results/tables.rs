@@ -15,13 +15,14 @@ fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
-fn write_table(out: &mut fmt::Formatter, lines: impl Iterator<Item = Vec<String>>) -> fmt::Result {
-    let mut table = TabWriter::new(Vec::new());
-    for cells in lines {
+/// Aligns the cells of `rows` in columns.
+pub fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut columns = TabWriter::new(Vec::new());
+    for cells in rows {
         let line = Vec::from_iter(cells.iter().map(|cell| printable(cell))).join("\t");
-        writeln!(table, "{}", line.trim_end()).map_err(|_| fmt::Error)?;
+        writeln!(columns, "{}", line.trim_end()).expect("a vector takes every write");
     }
-    writeln!(out, "{}", String::from_utf8_lossy(&table.into_inner().map_err(|_| fmt::Error)?))
+    String::from_utf8_lossy(&columns.into_inner().expect("a vector takes every write")).into_owned()
 }
 
 impl fmt::Display for Results {
@@ -37,17 +38,17 @@ impl fmt::Display for Results {
         let about = |row: &Row| {
             vec![row.id.clone(), row.repetitions.to_string(), row.runtime.clone(), row.settings.clone()]
         };
-        write_table(out, [head].into_iter().chain(self.rows.iter().map(about)))?;
+        writeln!(out, "{}", table([head].into_iter().chain(self.rows.iter().map(about))))?;
         for names in self.figure_names().chunks(MOST_FIGURES_ACROSS) {
             let head = ["id".into()].into_iter().chain(names.iter().map(|name| heading(name))).collect();
             let cells = |row: &Row| {
                 let figures = names.iter().map(|name| row.figure(name).map_or("-".into(), Figure::to_string));
                 [row.id.clone()].into_iter().chain(figures).collect()
             };
-            write_table(out, [head].into_iter().chain(self.rows.iter().map(cells)))?;
+            writeln!(out, "{}", table([head].into_iter().chain(self.rows.iter().map(cells))))?;
         }
         let remarks = self.rows.iter().map(|row| vec![row.id.clone(), row.remark()]);
-        write_table(out, remarks.filter(|cells| !cells[1].is_empty()))?;
+        writeln!(out, "{}", table(remarks.filter(|cells| !cells[1].is_empty())))?;
         writeln!(out, "{}", printable(self.conclusion.as_deref().unwrap_or_default()))
     }
 }
@@ -75,7 +76,7 @@ impl Results {
         let of_figures = names.iter().flat_map(|name| [name.to_string(), format!("{name}_deviation")]);
         csv.write_record(head.chain(of_figures)).expect("a vector takes every write");
         for row in &self.rows {
-            let texts = TEXT_COLUMNS.iter().map(|(_, text)| inert(text(row)));
+            let texts = TEXT_COLUMNS.iter().map(|(_, text)| escape_formula(text(row)));
             let numbers = names.iter().map(|name| row.figure(name)).flat_map(|figure| {
                 [figure.map(|figure| figure.value), figure.and_then(|figure| figure.deviation)]
             });
@@ -88,6 +89,6 @@ impl Results {
 }
 
 /// A spreadsheet would run a cell that begins as a formula does.
-fn inert(text: &str) -> String {
+fn escape_formula(text: &str) -> String {
     if text.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{text}") } else { text.into() }
 }

@@ -58,14 +58,14 @@ impl Process {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// How it ended and its last words, if it has ended.
+    /// How it ended and the last lines that it printed, if it has ended.
     pub(crate) fn ending(&mut self) -> Option<String> {
         let status: ExitStatus = self.child.try_wait().ok()??;
         let output = self.output().unwrap_or_default();
         let lines: Vec<_> = output.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        let last_words: String =
+        let tail: String =
             lines[lines.len().saturating_sub(KEPT_LINES)..].iter().flat_map(|line| ["; ", line]).collect();
-        Some(format!("it ended ({status}){last_words}"))
+        Some(format!("it ended ({status}){tail}"))
     }
 }
 
@@ -96,7 +96,7 @@ pub(crate) fn peak_memory_bytes(pid: u32) -> Option<u64> {
     Some(kibibytes.trim().parse::<u64>().ok()? * 1024)
 }
 
-/// `task` completes the sentence "could not".
+/// `task` completes the sentence "cannot".
 pub fn ask<T: DeserializeOwned>(
     host: &dyn Host,
     task: &'static str,

@@ -11,7 +11,7 @@ use numaserve_protocol::Threads;
 
 use crate::arguments::{Subject, TuneArguments};
 use crate::cases::{Case, read_cases};
-use crate::output::{ConfigOutput, journaled};
+use crate::output::{check_config_path, journaled, write_config};
 use crate::results::{Figure, Results, Row};
 use crate::trial::Turn;
 use crate::{BenchError, Host, Peer, Setup, serving};
@@ -37,7 +37,7 @@ pub fn tune<E: From<BenchError>>(
     check: Check,
     prepare: impl FnOnce(&Subject) -> Result<(Setup, Threads), E>,
 ) -> Result<String, E> {
-    let output = ConfigOutput::reserve(arguments.output.clone(), arguments.force)?;
+    check_config_path(&arguments.output, arguments.force)?;
     let cases = &read_cases(&arguments.subject.workload, None)?;
     let baseline = Peer::ask_all(host, arguments.baseline.as_slice())?.pop();
     let runtimes = Peer::ask_all(host, &arguments.runtime)?;
@@ -45,20 +45,13 @@ pub fn tune<E: From<BenchError>>(
     let options = Options { arguments, baseline, runtimes, planned };
     Ok(journaled(&arguments.run, cache, |journal| {
         let search = Search { host, journal, cases, seconds_left: arguments.budget.as_secs_f64() };
-        let (results, config) = Tuning { arguments, cases, check }.run(search, &options, &setup)?;
-        config.map_or(Ok(()), |config| output.write(&config))?;
-        Ok(results)
+        Tuning { arguments, cases, check }.run(search, &options, &setup)
     })?)
 }
 
 impl Tuning<'_> {
-    /// Gives the winner's whole config too, if there is one.
-    fn run(
-        &self,
-        mut search: Search,
-        options: &Options,
-        setup: &Setup,
-    ) -> Result<(Results, Option<String>), BenchError> {
+    /// Writes the winner's config too, if there is a winner.
+    fn run(&self, mut search: Search, options: &Options, setup: &Setup) -> Result<Results, BenchError> {
         let mut entrants = vec![Entrant::new(options.baseline(setup))];
         entrants.extend(options.candidates(setup).into_iter().map(|setup| self.enter(setup)));
         let affordable = search.fit_budget(&entrants)?;
@@ -85,8 +78,11 @@ impl Tuning<'_> {
         }
         let mut results = Results::new("tune", rows);
         results.conclusion = Some(self.conclusion(&entrants[1..], winner, leader > 0));
-        results.winner = (leader > 0).then(|| results.rows[leader].id.clone());
-        Ok((results, (leader > 0).then(|| winner.setup.text())))
+        if leader > 0 {
+            results.winner = Some(results.rows[leader].id.clone());
+            write_config(&self.arguments.output, self.arguments.force, &winner.setup.text())?;
+        }
+        Ok(results)
     }
 
     fn enter(&self, setup: Setup) -> Entrant {

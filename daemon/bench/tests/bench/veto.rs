@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::num::NonZeroUsize;
 use std::process::{Child, Command};
 
-use numaserve_bench::{BenchError, Host, Settings, run};
+use numaserve_bench::{BenchError, Host, Kernels, Settings, run};
+use numaserve_protocol::Threads;
 use numaserve_protocol::measure::{Divergence, Inspection, Vocabulary};
-use numaserve_protocol::{KernelChoice, Threads};
 
 #[derive(Default)]
 struct BrokenDecode {
@@ -37,7 +37,7 @@ impl Host for BrokenDecode {
 fn a_failed_check_starts_no_server_and_gives_no_report() {
     let settings = Settings {
         model: "model.gguf".into(),
-        kernels: KernelChoice::Auto,
+        kernels: Kernels::Auto,
         nodes: vec![0],
         threads: Threads { prefill: vec![0], decode: vec![0], are_loose: false },
         depths: vec![512],

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::Finding;
 use crate::host::{Binder, Machine, Node, read_rate};
-use crate::serve::SizedModels;
+use crate::plan::Demand;
 
 /// A node below this share of an equally large one's rate is likely short of memory channels.
 const LEAST_SHARE_OF_PEER: f64 = 0.75;
@@ -22,12 +22,13 @@ pub(super) struct NodeRate {
     why_not: String,
 }
 
-pub(super) fn measure(binder: &Binder, machine: &Machine, models: &SizedModels) -> Vec<NodeRate> {
+pub(super) fn measure(binder: &Binder, machine: &Machine, demands: &[Demand]) -> Vec<NodeRate> {
     let rate = |node: &Node| {
         let cpus: Vec<_> = node.cores.iter().take(machine.most_threads()).map(|core| core.cpus[0]).collect();
         let (threads, rate) = (cpus.len(), read_rate(binder, machine, node, cpus));
-        let ceilings = models.demands.iter().zip(&models.files).filter_map(|(demand, files)| {
-            Some((demand.name.clone(), rate.as_ref().ok()? / files.active_bytes.max(1) as f64))
+        // The demand that stands for no model has no footprints.
+        let ceilings = demands.iter().filter(|demand| !demand.footprints.is_empty()).filter_map(|demand| {
+            Some((demand.name.clone(), rate.as_ref().ok()? / demand.active_bytes.max(1) as f64))
         });
         NodeRate {
             id: node.id,

@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
 use crate::plan::{Plan, PlanError};
-use crate::serve::SizedModels;
+use crate::serve::demands;
 
 #[derive(Args)]
 pub struct DoctorArguments {
@@ -66,9 +66,9 @@ impl Finding {
 
 pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<String, Error> {
     let config = Config::without_secrets(sources, ModelFlags::default())?;
-    let (binder, models) = (Binder::new()?, SizedModels::outline(&config)?);
+    let (binder, demands) = (Binder::new()?, demands(&config)?);
     let machine = Machine::detect()?;
-    let plan = models.plan(&machine);
+    let plan = Plan::new(&machine, &demands);
     let replicas = plan.iter().flat_map(|plan| &plan.replicas);
     let largest_replica = replicas.map(|replica| replica.footprint.bytes()).max().filter(|&bytes| bytes > 0);
 
@@ -85,7 +85,7 @@ pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<Stri
         settings::memlock(lockable_bytes(), largest_replica),
     ];
     findings.extend((!config.models.is_empty()).then(|| fit(&plan)));
-    let nodes = bandwidth::measure(&binder, &machine, &models);
+    let nodes = bandwidth::measure(&binder, &machine, &demands);
     findings.extend(nodes.iter().map(|node| node.finding(&nodes)));
     Ok(if json {
         format!("{:#}", json!({"findings": findings, "nodes": nodes}))

@@ -31,6 +31,7 @@ fn model(weights_gib: u64) -> Demand {
         name,
         footprints: (0..7).map(footprint).collect(),
         file_bytes: weights_gib * GIB,
+        active_bytes: weights_gib * GIB,
         ..Demand::default()
     }
 }
