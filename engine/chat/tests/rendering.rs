@@ -21,7 +21,7 @@ fn a_conversation_is_rendered_once_however_long_it_is() {
     );
     let format =
         ChatFormat::new(&model, &ChatSpec { template: Some(template), ..ChatSpec::default() }).unwrap();
-    let reader = PromptReader::new(model, format.into(), 8192);
+    let reader = PromptReader::new(model, format, 8192);
     for length in [9, 401] {
         let message = |at: usize| {
             Message::new([Role::User, Role::Assistant][at % 2], if at == 1 { "marked" } else { "plain" })

@@ -15,6 +15,7 @@ use numaserve_protocol::{
     Assignment, CANCEL_PATH, CONVERT_PATH, Conversion, ErrorDetail, Job, PREPARE_PATH, PROGRESS_PATH,
     Preparation, Prepared, Progress, REQUEST_ID_HEADER, RUN_PATH, Request,
 };
+use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use crate::job::{Jobs, Running};
@@ -32,27 +33,19 @@ pub(crate) type Prepare = fn(&Preparer, &Request, &str) -> Result<Prepared, Erro
 
 struct Api {
     steps: Steps,
-    preparer: Preparer,
+    preparer: Arc<Preparer>,
     prepare: Prepare,
     /// Waited for without a thread, so that a request whose client has left never starts.
-    turns: Arc<Semaphore>,
+    free_readers: Arc<Semaphore>,
     prompts_begun: AtomicU64,
     jobs: mpsc::Sender<(Job, Running)>,
     /// The last job's request id and cancel flag. The flag is gone once the job has ended.
     running: Mutex<(Option<HeaderValue>, Weak<AtomicBool>)>,
 }
 
-struct Refusal(StatusCode, ErrorDetail);
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        (self.0, Json(self.1)).into_response()
-    }
-}
-
 pub(crate) fn start(
     socket: &Path,
-    preparer: Preparer,
+    preparer: Arc<Preparer>,
     prepare: Prepare,
     steps: Steps,
 ) -> std::io::Result<Jobs> {
@@ -75,7 +68,7 @@ pub(crate) fn start(
         .with_state(Arc::new(Api {
             preparer,
             prepare,
-            turns: Arc::new(Semaphore::new(READERS)),
+            free_readers: Arc::new(Semaphore::new(READERS)),
             steps,
             prompts_begun: 0.into(),
             jobs,
@@ -85,42 +78,37 @@ pub(crate) fn start(
     std::thread::Builder::new().name("api".into()).spawn(serve).map(|_| Jobs(next_job))
 }
 
-async fn on_reader<T: Send + 'static>(
-    api: &Arc<Api>,
+/// Answers with what `work` gives, or refuses with its error. It runs on one of the threads that read prompts.
+async fn on_reader<T: Serialize>(
+    api: Arc<Api>,
     work: impl FnOnce(&Api) -> Result<T, ErrorDetail> + Send + 'static,
-) -> Result<T, Refusal> {
-    let (api, turn) = (Arc::clone(api), Arc::clone(&api.turns).acquire_owned().await);
+) -> Response {
+    let permit = Arc::clone(&api.free_readers).acquire_owned().await;
     api.prompts_begun.fetch_add(1, Ordering::Relaxed);
-    let in_turn = move || {
-        let _turn = turn;
-        work(&api)
+    let answer = move || {
+        let _permit = permit;
+        work(&api).map(Json).map_err(|error| (StatusCode::BAD_REQUEST, Json(error))).into_response()
     };
-    let result = tokio::task::spawn_blocking(in_turn).await.expect("a panic ends the process");
-    result.map_err(|error| Refusal(StatusCode::BAD_REQUEST, error))
+    tokio::task::spawn_blocking(answer).await.expect("a panic ends the process")
 }
 
-async fn convert(
-    State(api): State<Arc<Api>>,
-    Json(conversion): Json<Conversion>,
-) -> Result<Response, Refusal> {
-    on_reader(&api, move |api| Ok(Json(api.preparer.convert(&conversion)?).into_response())).await
+async fn convert(State(api): State<Arc<Api>>, Json(conversion): Json<Conversion>) -> Response {
+    on_reader(api, move |api| api.preparer.convert(&conversion)).await
 }
 
-async fn prepare_request(
-    State(api): State<Arc<Api>>,
-    Json(Preparation { request, cache_scope }): Json<Preparation<'static>>,
-) -> Result<Json<Prepared>, Refusal> {
-    on_reader(&api, move |api| (api.prepare)(&api.preparer, &request, &cache_scope)).await.map(Json)
+async fn prepare_request(State(api): State<Arc<Api>>, Json(given): Json<Preparation<'static>>) -> Response {
+    on_reader(api, move |api| (api.prepare)(&api.preparer, &given.request, &given.cache_scope)).await
 }
 
 async fn run(
     State(api): State<Arc<Api>>,
     headers: HeaderMap,
     Json(Assignment { job, images }): Json<Assignment<'static>>,
-) -> Result<Response, Refusal> {
+) -> Response {
     let mut running = api.running.lock().expect("a panic ends the process");
     if running.1.strong_count() > 0 {
-        return Err(Refusal(StatusCode::CONFLICT, ErrorDetail::server("the replica is already generating")));
+        let error = ErrorDetail::server("the replica is already generating");
+        return (StatusCode::CONFLICT, Json(error)).into_response();
     }
     let cancel = Arc::default();
     *running = (headers.get(REQUEST_ID_HEADER).cloned(), Arc::downgrade(&cancel));
@@ -129,13 +117,13 @@ async fn run(
     api.jobs.send(job).expect("the thread that computes lives as long as the process");
     let events = stream::poll_fn(move |context| next_event.poll_recv(context))
         .map(|event| Event::default().json_data(event));
-    Ok(Sse::new(events).into_response())
+    Sse::new(events).into_response()
 }
 
 async fn progress(State(api): State<Arc<Api>>) -> Json<Progress> {
     Json(if api.running.lock().expect("a panic ends the process").1.strong_count() > 0 {
         Progress::Generating { steps: (api.steps)() }
-    } else if api.turns.available_permits() < READERS {
+    } else if api.free_readers.available_permits() < READERS {
         Progress::ReadingPrompt {
             steps: api.prompts_begun.load(Ordering::Relaxed) + numaserve_llama::steps_rendered(),
         }

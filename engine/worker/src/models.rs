@@ -4,9 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
-use numaserve_llama::{
-    CacheType, Context, ContextSettings, Extent, Heads, LlamaError, Model, Projector, Purpose,
-};
+use numaserve_llama::{CacheType, Context, ContextSettings, Extent, Heads, LlamaError, Model, Purpose};
 use numaserve_protocol::{EngineSpec, KvCache, Speculation};
 
 use crate::speculation::Drafting;
@@ -52,11 +50,7 @@ impl<'spec> Models<'spec> {
         Ok(Self { spec, main: main.into(), draft })
     }
 
-    pub(crate) fn projector(&self) -> Result<Option<Result<Projector, LlamaError>>, StartError> {
-        self.with_projector(|path| Projector::load(path, Arc::clone(&self.main), self.spec.least_batch()))
-    }
-
-    /// The model can do without one that the config did not name.
+    /// Opens the projector, if there is one. A failure is fatal only if the config named it.
     pub(crate) fn with_projector<T>(
         &self,
         open: impl FnOnce(&Path) -> Result<T, LlamaError>,
@@ -99,18 +93,14 @@ impl<'spec> Models<'spec> {
 }
 
 fn check_encoder(model: &Model, spec: &EngineSpec) -> Result<(), StartError> {
-    let (kernels, guess) = (spec.kernels, spec.is_projector_a_guess);
-    let projector = spec.projector.clone().filter(|_| guess);
-    let batch_tokens = spec.batch_tokens.filter(|&tokens| tokens == EngineSpec::default().least_batch());
-    if *spec
-        != (EngineSpec {
-            kernels,
-            batch_tokens,
-            projector,
-            is_projector_a_guess: guess,
-            ..EngineSpec::default()
-        })
-    {
+    let allowed = EngineSpec {
+        kernels: spec.kernels,
+        batch_tokens: spec.batch_tokens.filter(|&tokens| tokens == EngineSpec::default().least_batch()),
+        projector: spec.projector.clone().filter(|_| spec.is_projector_a_guess),
+        is_projector_a_guess: spec.is_projector_a_guess,
+        ..EngineSpec::default()
+    };
+    if *spec != allowed {
         Err(StartError::Encoder(
             "so `runtime`, `speculation`, `kv_cache`, `batch_tokens` and `projector` do not apply; take them out",
         ))

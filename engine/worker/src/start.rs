@@ -1,8 +1,9 @@
 //! What every way of starting a model shares: its settings, its errors and its report.
 
+use numaserve_chat::PromptReader;
 use numaserve_kernels::Kernels;
 use numaserve_llama::{ContextSettings, DecodeError, LlamaError};
-use numaserve_protocol::{KernelChoice, StartReport, Threads};
+use numaserve_protocol::{KernelChoice, Loaded, StartReport, Threads, WorkerSpec};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -73,6 +74,20 @@ pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, St
         KernelChoice::Avx2 => Some(avx2),
         KernelChoice::Off => None,
     })
+}
+
+/// The report of a worker that generates text and has no projector. Other kinds change what differs.
+pub(crate) fn loaded(spec: &WorkerSpec, PromptReader { model, format, .. }: &PromptReader) -> Loaded {
+    Loaded {
+        kernels: model.kernels().map_or("off", Kernels::name).into(),
+        streaming: None,
+        context: spec.context,
+        batch_tokens: spec.batch_tokens,
+        tool_mode: format.tool_mode().into(),
+        reasons: format.reasons(),
+        sees: false,
+        unfit_projector: None,
+    }
 }
 
 pub(crate) fn report(report: &StartReport) {

@@ -7,8 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_chat::{ChatFormat, PromptReader};
-use numaserve_kernels::Kernels;
-use numaserve_llama::{ContextSettings, Encoder, Extent, Purpose};
+use numaserve_llama::{ContextSettings, Encoder, Extent, Projector, Purpose};
 use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 
 use crate::cache::{Catalog, Identity, PromptCache};
@@ -16,7 +15,7 @@ use crate::generate::Generator;
 use crate::models::Models;
 use crate::prepare::Preparer;
 use crate::sequence::Sequence;
-use crate::start::{StartError, context_settings, report};
+use crate::start::{StartError, context_settings, loaded, report};
 use crate::{api, encode, external};
 
 /// Loads the model, prints a [`numaserve_protocol::StartReport`], and serves until the process is killed.
@@ -40,67 +39,44 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let files = Identity::of_files(&spec.model_files);
     let models = load(spec)?;
     let (model, context) = (&models.main, spec.context);
+    let generates = model.purpose() == Purpose::Generate;
 
-    // Before the context pins this thread, or the new ones would inherit its single CPU.
-    let catalog = files.and_then(|files| {
-        Catalog::new(
-            files.with_settings(model, context, spec.engine.kv_cache),
-            spec.prompt_cache.disk.as_ref().filter(|_| model.purpose() == Purpose::Generate),
-        )
-    });
-    let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
-    let format = Arc::new(ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?);
-    let projector = models.projector()?;
-    let unfit_projector =
-        projector.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string);
-    let projector = projector.and_then(Result::ok).map(Arc::new);
-    let reader = PromptReader::new(Arc::clone(model), Arc::clone(&format), context);
-    let for_reading = projector.clone().ok_or("this model has no `projector` that fits it");
-    let preparer = Preparer::new(reader, Arc::clone(&catalog), spec.defaults, for_reading);
+    // The catalog and the API start threads. After the context has pinned this one, they would inherit its one CPU.
+    let identity = files.map_err(StartError::Cache)?.with_settings(model, context, spec.engine.kv_cache);
+    let disk = spec.prompt_cache.disk.as_ref().filter(|_| generates);
+    let catalog = Catalog::new(identity, disk).map_err(StartError::Cache)?;
+    let format = ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?;
+    let projector =
+        models.with_projector(|path| Projector::load(path, Arc::clone(model), spec.engine.least_batch()))?;
+    let unfit_projector = projector.as_ref().and_then(|opened| Some(opened.as_ref().err()?.to_string()));
+    let projector = projector.and_then(Result::ok).ok_or("this model has no `projector` that fits it");
+    let reader = PromptReader::new(Arc::clone(model), format, context);
+    let loaded = Loaded { sees: projector.is_ok(), unfit_projector, ..loaded(spec, &reader) };
+    let preparer = Preparer::new(reader, catalog, spec.defaults, projector);
     let steps = Box::new(numaserve_llama::steps_computed);
-    let jobs = api::start(&spec.socket, preparer, Preparer::prepare, steps).map_err(StartError::Socket)?;
+    let jobs = api::start(&spec.socket, Arc::clone(&preparer), Preparer::prepare, steps)
+        .map_err(StartError::Socket)?;
 
-    let (settings, kernels) =
-        (context_settings(context, &spec.threads), model.kernels().map_or("off", Kernels::name).into());
-    if model.purpose() != Purpose::Generate {
+    let settings = context_settings(context, &spec.threads);
+    if !generates {
         let mut encoder =
             Encoder::new(model, settings).map_err(|error| StartError::Context(context, error))?;
         encoder.encode(&[0], 1, &AtomicBool::new(false)).map_err(StartError::FirstToken)?;
-        report(&Ok(Loaded {
-            kernels,
-            streaming: None,
-            context,
-            batch_tokens: context,
-            tool_mode: "none".into(),
-            reasons: false,
-            sees: false,
-            unfit_projector,
-        }));
+        report(&Ok(Loaded { batch_tokens: context, tool_mode: "none".into(), reasons: false, ..loaded }));
         jobs.serve(|job, running| encode::run(&mut encoder, &job, running));
         return Ok(());
     }
-    let batch_tokens = spec.batch_tokens;
-    let (mut state, drafting) = models.contexts(ContextSettings { batch_tokens, ..settings })?;
+    let (mut state, drafting) =
+        models.contexts(ContextSettings { batch_tokens: spec.batch_tokens, ..settings })?;
     let streaming = state.choose_streaming().map_err(StartError::FirstToken)?;
-    let cache = PromptCache::new(catalog, spec.prompt_cache.memory_bytes);
+    let cache = PromptCache::new(Arc::clone(&preparer.catalog), spec.prompt_cache.memory_bytes);
     let mut sequence = Sequence::new(model, state, cache).map_err(StartError::FirstToken)?;
     if let Some(drafting) = drafting {
         sequence =
             sequence.speculating(drafting, spec.engine.most_drafted()).map_err(StartError::FirstToken)?;
     }
-    let mut generator = Generator::new(model, &format, sequence, context);
-    let sees = projector.is_some();
-    generator.projector = projector;
-    report(&Ok(Loaded {
-        kernels,
-        streaming: streaming.map(|streaming| streaming.name().into()),
-        context,
-        batch_tokens,
-        tool_mode: format.tool_mode().into(),
-        reasons: format.reasons(),
-        sees,
-        unfit_projector,
-    }));
+    let mut generator = Generator::new(&preparer, sequence);
+    report(&Ok(Loaded { streaming: streaming.map(|streaming| streaming.name().into()), ..loaded }));
     jobs.serve(|job, running| generator.run(&job, running));
     Ok(())
 }

@@ -31,7 +31,7 @@ impl Efforts {
         let render = |name: &str| {
             let variables = Object::from_iter([("reasoning_effort".into(), name.into())]);
             let question = [Message::new(Role::User, "q")];
-            let inputs = Inputs { variables: Some(&variables), ..Inputs::new(&question, &[]) };
+            let inputs = Inputs { variables: &variables, ..Inputs::new(&question, &[]) };
             apply(template, inputs).ok().map(|applied| applied.prompt)
         };
         let (unchecked, high) = (render(NO_LEVEL), render("high"));

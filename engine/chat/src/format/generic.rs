@@ -1,6 +1,6 @@
 //! Tools for a model whose template, or llama.cpp's parser for it, has none that work.
 
-use numaserve_protocol::{Message, Role, Tool, ToolCall};
+use numaserve_protocol::{Function, Message, Role, Tool, ToolCall};
 use serde_json::json;
 
 use super::history::Joiner;
@@ -25,7 +25,7 @@ pub(super) fn adapt(
     source: &str,
 ) -> Vec<Message> {
     let (mark, names_mark) = (MARKS[0], MARKS.iter().any(|mark| source.contains(mark)));
-    let mut joiner = Joiner::new();
+    let mut joiner = Joiner::default();
     for mut message in messages {
         if message.role == Role::Tool && !abilities.shows_results {
             let name = json!(message.name.unwrap_or_default());
@@ -57,10 +57,8 @@ pub(super) fn adapt(
 
 fn guide(tools: &[Tool], mark: &str) -> String {
     let line = |Tool { function }: &Tool| {
-        format!(
-            "{}\n",
-            json!({"name": function.name, "description": function.description, "parameters": function.parameters})
-        )
+        let Function { name, description, parameters, .. } = function;
+        format!("{}\n", json!({"name": name, "description": description, "parameters": parameters}))
     };
     format!(
         "You have tools.\n{}When you need one, reply with {mark} and then a JSON list of calls, each with a \

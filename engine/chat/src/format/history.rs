@@ -1,14 +1,11 @@
 //! Rewrites a conversation so that a template drops none of it.
 
-use std::borrow::Cow;
-
 use numaserve_protocol::{ChatOptions, FunctionCall, Message, Role, ToolCall, ToolChoice};
 use serde_json::json;
 
 use super::probe::Abilities;
 
-pub(super) fn adapt(messages: &[Message], abilities: &Abilities) -> Vec<Message> {
-    let mut messages = messages.to_vec();
+pub(super) fn adapt(mut messages: Vec<Message>, abilities: &Abilities) -> Vec<Message> {
     name_results(&mut messages);
     if !abilities.shows_later_system_messages {
         messages = with_one_system_message(messages);
@@ -20,8 +17,8 @@ pub(super) fn adapt(messages: &[Message], abilities: &Abilities) -> Vec<Message>
 }
 
 /// The schema goes after the last question. In the system prompt it would cost a conversation its cache.
-pub fn with_schema_shown<'a>(messages: &'a [Message], options: &ChatOptions) -> Cow<'a, [Message]> {
-    let mut messages = Cow::from(messages);
+pub fn with_schema_shown(messages: &[Message], options: &ChatOptions) -> Vec<Message> {
+    let mut messages = messages.to_vec();
     let schema = options.json_schema.as_ref().map(|schema| json!(schema));
     let says_something = |schema: &_| *schema != json!({"type": "object"}) && *schema != json!({});
     if let Some(schema) =
@@ -29,8 +26,7 @@ pub fn with_schema_shown<'a>(messages: &'a [Message], options: &ChatOptions) -> 
     {
         let when = if options.tools.is_empty() { "Answer" } else { "When you need no more tools, answer" };
         let question = messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0);
-        messages.to_mut()[question].content +=
-            &format!("\n\n{when} in JSON that matches this schema:\n{schema}");
+        messages[question].content += &format!("\n\n{when} in JSON that matches this schema:\n{schema}");
     }
     messages
 }
@@ -93,16 +89,13 @@ fn push_joined(messages: &mut Vec<Message>, message: Message) {
 }
 
 /// Builds a conversation in which what is rewritten as the user's joins the user's messages around it.
+#[derive(Default)]
 pub(super) struct Joiner {
     pub messages: Vec<Message>,
     last_was_rewritten: bool,
 }
 
 impl Joiner {
-    pub(super) fn new() -> Self {
-        Self { messages: Vec::new(), last_was_rewritten: false }
-    }
-
     pub(super) fn keep(&mut self, message: Message) {
         if std::mem::take(&mut self.last_was_rewritten) && message.role == Role::User {
             push_joined(&mut self.messages, message);
@@ -129,7 +122,7 @@ fn name_results(messages: &mut [Message]) {
 }
 
 fn with_one_system_message(messages: Vec<Message>) -> Vec<Message> {
-    let mut joiner = Joiner::new();
+    let mut joiner = Joiner::default();
     for message in messages {
         match (message.role, &joiner.messages[..]) {
             (Role::System, [] | [Message { role: Role::System, .. }]) => {

@@ -21,12 +21,11 @@ pub(crate) use history::abridged;
 pub use history::with_schema_shown;
 use probe::Abilities;
 pub use reader::{Ending, ReplyReader};
-use reasoning::Thinking;
 pub use syntax::Syntax;
 use syntax_cache::SyntaxCache;
 pub use syntax_cache::{KEPT_SYNTAX_BYTES, ReplySpec};
 pub(crate) use template::MOST_RENDERING_TIME;
-use template::{Applied, Inputs, NotApplied};
+use template::{Applied, Inputs};
 
 pub struct ChatFormat {
     /// A model with a broken template still serves raw completions.
@@ -35,13 +34,6 @@ pub struct ChatFormat {
     efforts: Efforts,
     reasoning: Reasoning,
     syntaxes: SyntaxCache,
-}
-
-/// What an external runtime, which applies the template itself, must be told.
-pub struct RuntimeThinking {
-    pub variables: crate::schema::Object,
-    /// The request's budget is not the model's.
-    pub has_own_budget: bool,
 }
 
 impl ChatFormat {
@@ -91,30 +83,18 @@ impl ChatFormat {
         let Abilities { native_calls, shows_tools, .. } = self.abilities;
         let is_hidden = native_calls.is_none() && options.tool_choice == ToolChoice::None;
         let tools = if is_hidden { &[][..] } else { &options.tools };
-        let messages = self.adapt(&with_schema_shown(messages, options), tools);
+        let messages = self.adapt(with_schema_shown(messages, options), tools);
         let thinking = self.thinking(options)?;
-        let inputs = Inputs {
-            may_think: thinking.is_on(),
-            variables: Some(&thinking.variables),
-            wants_only_prompt: true,
-            ..Inputs::new(&messages, if shows_tools { tools } else { &[] })
-        };
-        Ok(self.apply(inputs)?.prompt)
+        let tools = if shows_tools { tools } else { &[] };
+        Ok(self.apply(Inputs { tools, wants_only_prompt: true, ..thinking.inputs(&messages) })?.prompt)
     }
 
     pub fn syntax(&self, spec: &ReplySpec) -> Result<Arc<Syntax>, ErrorDetail> {
         self.syntaxes.get_or_build(spec, || Syntax::new(self, &spec.skeleton, &spec.options))
     }
 
-    pub fn for_runtime(&self, options: &ChatOptions) -> Result<RuntimeThinking, ErrorDetail> {
-        let Thinking { budget, mut variables } = self.thinking(options)?;
-        variables.insert("enable_thinking".into(), (budget != Some(0)).into());
-        let has_own_budget =
-            self.abilities.thinks && budget != Some(0) && budget != self.reasoning.reasoning_budget;
-        Ok(RuntimeThinking { variables, has_own_budget })
-    }
-
-    pub fn adapt(&self, messages: &[Message], tools: &[Tool]) -> Vec<Message> {
+    /// Rewrites a conversation so that the template drops none of it.
+    pub fn adapt(&self, messages: Vec<Message>, tools: &[Tool]) -> Vec<Message> {
         let messages = history::adapt(messages, &self.abilities);
         match self.abilities.native_calls {
             Some(_) => messages,
@@ -122,26 +102,11 @@ impl ChatFormat {
         }
     }
 
-    fn thinking(&self, options: &ChatOptions) -> Result<Thinking, ErrorDetail> {
-        Thinking::of(&options.reasoning, &self.reasoning, self.abilities.thinks, &self.efforts, self.source())
-    }
-
     fn apply(&self, inputs: Inputs) -> Result<Applied, ErrorDetail> {
-        let refused = |message| ErrorDetail::invalid(message).with_param("messages");
-        let template = self.template.as_ref().map_err(|error| {
-            refused(format!("the model's chat template cannot be read ({error}); use /v1/completions"))
-        })?;
-        template::apply(template, inputs).map_err(|failure| match failure {
-            NotApplied::Refused(error) => {
-                refused(format!("the model's chat template refused the messages: {:.1000}", error.to_string()))
-            }
-            // With the code that makes an agent compact its conversation.
-            NotApplied::TooSlow => refused(format!(
-                "the model's chat template takes over the limit of {MOST_RENDERING_TIME:?} to render the messages; \
-                 send fewer"
-            ))
-            .with_code("context_length_exceeded"),
-        })
+        match &self.template {
+            Ok(template) => template::apply(template, inputs),
+            Err(error) => Err(template::refused(&format!("cannot be read ({error}); use /v1/completions"))),
+        }
     }
 }
 

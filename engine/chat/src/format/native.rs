@@ -5,7 +5,7 @@ use numaserve_protocol::{Function, Tool};
 use serde_json::{Value, json};
 
 use crate::grammar::{CharRange, Node, Peg, UNNAMED_ARGUMENT, tag};
-use crate::schema::{Parameter, Parameters, Schema, Types};
+use crate::schema::{Parameter, Parameters, Schema, Types, into_object};
 
 /// One of them ends an argument's name in each format that gives arguments markup of their own.
 const AFTER_A_NAME: [char; 5] = ['>', '<', '"', '=', '\n'];
@@ -18,6 +18,17 @@ pub(super) enum Layout {
     Tagged,
     /// The template sorts them by name, and so does a model that learned from it.
     Sorted,
+}
+
+impl Layout {
+    /// `None` if the parser reads no calls.
+    pub(super) fn of(peg: &Peg) -> Option<Self> {
+        peg.has_tag(peg.root, tag::CALL).then(|| match peg.has_tag(peg.root, tag::ARGUMENT) {
+            true => Self::Tagged,
+            false if peg.is_gemma() => Self::Sorted,
+            false => Self::Json,
+        })
+    }
 }
 
 /// Tools with only their arguments' types, and with stand-ins for all names. llama.cpp would fail on keywords
@@ -60,8 +71,7 @@ impl Outline {
             for stand_in in outline.add_argument(&mut properties, "", &unnamed) {
                 outline.unnamed.push((stand_in, named.keys().cloned().collect()));
             }
-            let parameters = [("type", "object".into()), ("properties", properties), ("required", json!([]))];
-            let parameters = parameters.into_iter().map(|(keyword, value)| (keyword.into(), value)).collect();
+            let parameters = into_object(json!({"type": "object", "properties": properties, "required": []}));
             let function =
                 Function { name: outline.hide(name), description: String::new(), parameters, strict: false };
             outline.tools.push(Tool { function });

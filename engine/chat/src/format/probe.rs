@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::native::Layout;
 use super::template::{Inputs, apply};
 use super::{ChatFormat, Ending, Syntax};
-use crate::grammar::tag;
+use crate::schema::into_object;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Abilities {
@@ -29,20 +29,15 @@ fn arguments() -> Value {
 }
 
 fn tool() -> Tool {
-    let Value::Object(arguments) = arguments() else { unreachable!() };
+    let arguments = into_object(arguments());
     let kinds = ["array", "integer", "boolean", "object", "string"];
     let property = |((name, value), kind): ((&String, _), _)| {
         (name.clone(), json!({"type": kind, "description": "d", "const": value}))
     };
     let properties = Value::from_iter(arguments.iter().zip(kinds).map(property));
-    let required = Value::from_iter(arguments.keys().cloned());
-    let parameters = [
-        ("type", "object".into()),
-        ("properties", properties),
-        ("required", required),
-        ("additionalProperties", false.into()),
-    ];
-    let parameters = parameters.into_iter().map(|(keyword, value)| (keyword.into(), value)).collect();
+    let required = Vec::from_iter(arguments.keys());
+    let schema = json!({"type": "object", "properties": properties, "required": required, "additionalProperties": false});
+    let parameters = into_object(schema);
     Tool {
         function: Function { name: "probetool".into(), description: "d".into(), parameters, strict: true },
     }
@@ -78,18 +73,7 @@ impl Abilities {
         let shows_tools = shows(&question, &["probetool", "probeargument"]);
         let calling =
             apply(template, Inputs { tool_choice: ToolChoice::Auto, ..Inputs::new(&question, &tools) });
-        let layout =
-            calling.ok().map(|applied| applied.peg()).filter(|peg| peg.has_tag(peg.root, tag::CALL)).map(
-                |peg| {
-                    if peg.has_tag(peg.root, tag::ARGUMENT) {
-                        Layout::Tagged
-                    } else if peg.is_gemma() {
-                        Layout::Sorted
-                    } else {
-                        Layout::Json
-                    }
-                },
-            );
+        let layout = calling.ok().and_then(|applied| Layout::of(&applied.peg()));
         Self {
             shows_tools,
             shows_results: shows(&without_calls, &["proberesult0"]),

@@ -1,9 +1,10 @@
 //! How much a model may think, from what the request and the config say.
 
-use numaserve_protocol::{Effort, ErrorDetail, Reasoning};
+use numaserve_protocol::{ChatOptions, Effort, ErrorDetail, Message, Reasoning};
 use serde_json::Value;
 
-use super::efforts::Efforts;
+use super::ChatFormat;
+use super::template::Inputs;
 use crate::schema::Object;
 
 const SWITCH: &str = "enable_thinking";
@@ -17,13 +18,29 @@ pub(super) struct Thinking {
 }
 
 impl Thinking {
-    pub(super) fn of(
-        request: &Reasoning,
-        model: &Reasoning,
-        thinks: bool,
-        efforts: &Efforts,
-        source: &str,
-    ) -> Result<Self, ErrorDetail> {
+    pub(super) fn inputs<'a>(&'a self, messages: &'a [Message]) -> Inputs<'a> {
+        let enable_thinking = self.budget != Some(0);
+        Inputs { enable_thinking, variables: &self.variables, ..Inputs::new(messages, &[]) }
+    }
+}
+
+impl ChatFormat {
+    /// The variables for an external runtime, which applies the template itself.
+    pub fn template_variables(&self, options: &ChatOptions) -> Result<Object, ErrorDetail> {
+        let Thinking { budget, mut variables } = self.thinking(options)?;
+        variables.insert(SWITCH.into(), (budget != Some(0)).into());
+        Ok(variables)
+    }
+
+    /// Whether the request needs a reasoning budget other than the config's.
+    pub fn has_own_budget(&self, options: &ChatOptions) -> Result<bool, ErrorDetail> {
+        let budget = self.thinking(options)?.budget;
+        Ok(self.abilities.thinks && budget != Some(0) && budget != self.reasoning.reasoning_budget)
+    }
+
+    pub(super) fn thinking(&self, options: &ChatOptions) -> Result<Thinking, ErrorDetail> {
+        let (request, model) = (&options.reasoning, &self.reasoning);
+        let (thinks, source) = (self.abilities.thinks, self.source());
         let refused = |param: &str, complaint: &str| {
             ErrorDetail::invalid(format!("`{param}` {complaint}")).with_param(param)
         };
@@ -54,17 +71,13 @@ impl Thinking {
             return Err(refused(&format!("chat_template_kwargs.{name:.80}"), complaint));
         }
         let effort = settings.reasoning_effort;
-        let level = effort.and_then(|effort| efforts.nearest(effort));
+        let level = effort.and_then(|effort| self.efforts.nearest(effort));
         if !thinks && level.is_none() && effort > Some(Effort::Minimal) {
-            return Err(refused(
-                "reasoning_effort",
-                "cannot be honoured: this model does not reason; leave it out or give `none`",
-            ));
+            let complaint = "cannot be honoured: this model does not reason; leave it out or give `none`";
+            return Err(refused("reasoning_effort", complaint));
         } else if !thinks && switch == Some(true) && !source.contains(SWITCH) {
-            return Err(refused(
-                "chat_template_kwargs.enable_thinking",
-                "cannot be honoured: this model does not reason",
-            ));
+            let complaint = "cannot be honoured: this model does not reason";
+            return Err(refused("chat_template_kwargs.enable_thinking", complaint));
         }
         variables.extend(level.map(|(_, name)| ("reasoning_effort".into(), name.into())));
         // Where the template has no level as low as the one asked for, a budget stands in.
@@ -77,11 +90,8 @@ impl Thinking {
             _ => None,
         });
         let is_off = switch == Some(false) || of_effort == Some(0);
-        Ok(Self { budget: if is_off { Some(0) } else { settings.reasoning_budget.or(of_effort) }, variables })
-    }
-
-    pub(super) fn is_on(&self) -> bool {
-        self.budget != Some(0)
+        let budget = if is_off { Some(0) } else { settings.reasoning_budget.or(of_effort) };
+        Ok(Thinking { budget, variables })
     }
 }
 

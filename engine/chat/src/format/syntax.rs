@@ -45,25 +45,20 @@ impl Syntax {
         let is_required = options.tool_choice == ToolChoice::Required;
         let must_write = is_required || answer.is_some();
 
-        let messages = format.adapt(messages, &[]);
-        let inputs = Inputs {
-            may_think: thinking.is_on(),
-            variables: Some(&thinking.variables),
-            ..Inputs::new(&messages, &[])
-        };
+        let messages = format.adapt(messages.into(), &[]);
+        let inputs = thinking.inputs(&messages);
         let plain = format.apply(inputs)?;
-        let base = Base { plain: &plain, is_bare: !abilities.thinks && abilities.native_calls.is_none() };
+        // Our own grammars are set in the template's, unless that has nothing to add.
+        let frame = Some(&plain).filter(|_| abilities.thinks || abilities.native_calls.is_some());
         let mut mapper = plain.mapper;
         let mut with_calls = || -> Result<Peg, ErrorDetail> {
             let Some(layout) = abilities.native_calls else {
                 let names = Vec::from_iter(tools.iter().map(|(name, _)| name.as_str()));
                 mapper = generic::MAPPER;
-                return Ok(base.around(|peg| generic::reply(peg, &names, must_write)));
+                return Ok(framed(frame, |peg| generic::reply(peg, &names, must_write)));
             };
-            let (outline, tool_choice) = (
-                Outline::of(&tools, layout),
-                if must_write { ToolChoice::Required } else { ToolChoice::Auto },
-            );
+            let outline = Outline::of(&tools, layout);
+            let tool_choice = if must_write { ToolChoice::Required } else { ToolChoice::Auto };
             let applied = format.apply(Inputs { tools: &outline.tools, tool_choice, ..inputs })?;
             let mut peg = applied.peg();
             outline.finish(&mut peg);
@@ -75,21 +70,19 @@ impl Syntax {
             Ok(peg)
         };
         let with_answer = || -> Result<Peg, ErrorDetail> {
-            let own = format.apply(Inputs { has_format: true, ..inputs })?.peg();
+            let own = format.apply(Inputs { json_schema: r#"{"type": "object"}"#, ..inputs })?.peg();
             let has_place = own.find(own.root, |node| matches!(node, Node::Schema { .. })).is_some();
-            Ok(if has_place && !base.is_bare { own } else { base.around(answer_in_json) })
+            Ok(if has_place && frame.is_some() { own } else { framed(frame, answer_in_json) })
         };
         let has_calls = !tools.is_empty() && (options.tool_choice != ToolChoice::None || answer.is_none());
-        let (mut peg, is_own) = match (has_calls, answer.is_some() && !is_required) {
-            (false, false) => (plain.peg(), false),
-            (false, true) => (with_answer()?, base.is_bare),
-            (true, false) => (with_calls()?, base.is_bare),
-            (true, true) => {
-                let mut peg = with_calls()?;
-                peg.or_else(with_answer()?);
-                (peg, base.is_bare)
-            }
+        let has_answer = answer.is_some() && !is_required;
+        let mut peg = match (has_calls, has_answer) {
+            (false, false) => plain.peg(),
+            (false, true) => with_answer()?,
+            (true, false) => with_calls()?,
+            (true, true) => with_calls()?.or_else(with_answer()?),
         };
+        let is_unframed = frame.is_none() && (has_calls || has_answer);
         let parser = ReplyParser::new(mapper, &serde_json::json!(peg).to_string());
         let schemas = tools.iter().map(|(_, schema)| schema).chain(&answer);
         let strict_tools = options.tools.iter().filter(|tool| tool.function.strict);
@@ -100,7 +93,7 @@ impl Syntax {
             parser: parser.map_err(|error| ErrorDetail::server(error.to_string()))?,
             markup: String::from_iter(peg.texts_mut().map(|text| text.as_str())),
             peg,
-            generation_prompt: if is_own { String::new() } else { plain.generation_prompt },
+            generation_prompt: if is_unframed { String::new() } else { plain.generation_prompt },
             stops: plain.stops,
             reasoning_budget: thinking.budget.filter(|_| abilities.thinks),
             tools,
@@ -178,23 +171,14 @@ impl Syntax {
     }
 }
 
-/// What our own grammars are set in.
-struct Base<'a> {
-    plain: &'a Applied,
-    /// The template's parser has nothing to add.
-    is_bare: bool,
-}
-
-impl Base<'_> {
-    fn around(&self, mut content: impl FnMut(&mut Peg) -> Id) -> Peg {
-        let mut peg = if self.is_bare { Peg::default() } else { self.plain.peg() };
-        if self.is_bare {
-            peg.root = content(&mut peg);
-        } else {
-            peg.replace_tagged(tag::CONTENT, content);
-        }
-        peg
+/// The grammar of `frame` with `content` in place of its own, or else `content` alone.
+fn framed(frame: Option<&Applied>, mut content: impl FnMut(&mut Peg) -> Id) -> Peg {
+    let mut peg = frame.map(Applied::peg).unwrap_or_default();
+    match frame {
+        Some(_) => peg.replace_tagged(tag::CONTENT, content),
+        None => peg.root = content(&mut peg),
     }
+    peg
 }
 
 fn answer_in_json(peg: &mut Peg) -> Id {
@@ -210,9 +194,8 @@ fn compile(
     options: &ChatOptions,
     native: Option<Layout>,
 ) -> Result<Compiled, ErrorDetail> {
-    let refused = |param: &str, subject: &str, complaint| {
-        ErrorDetail::invalid(format!("{subject} {complaint}")).with_param(param).with_code("invalid_schema")
-    };
+    let refused =
+        |param: &str, message| ErrorDetail::invalid(message).with_param(param).with_code("invalid_schema");
     let mut tools = Vec::new();
     // Without a format of its own, a model that is to call nothing is shown no tools.
     let is_shown = native.is_some() || options.tool_choice != ToolChoice::None;
@@ -220,22 +203,16 @@ fn compile(
         let function = &tool.function;
         if options.allowed_tools.as_ref().is_none_or(|allowed| allowed.contains(&function.name)) {
             let order = if native == Some(Layout::Sorted) { Order::Any } else { Order::Declared };
-            let schema = compiler.arguments(&function.parameters, function.strict, order);
-            let (param, subject) = (
-                format!("tools[{index}].function.parameters"),
-                format!("the schema of the tool `{}`", function.name),
-            );
-            tools.push((
-                function.name.clone(),
-                schema.map_err(|complaint| refused(&param, &subject, complaint))?,
-            ));
+            let schema =
+                compiler.arguments(&function.parameters, function.strict, order).map_err(|complaint| {
+                    let message = format!("the schema of the tool `{}` {complaint}", function.name);
+                    refused(&format!("tools[{index}].function.parameters"), message)
+                })?;
+            tools.push((function.name.clone(), schema));
         }
     }
     let order = if options.is_schema_strict { Order::Declared } else { Order::Any };
     let answer = options.json_schema.as_ref().map(|schema| compiler.answer(schema, order)).transpose();
-    Ok((
-        tools,
-        answer
-            .map_err(|complaint| refused("response_format", "the schema in `response_format`", complaint))?,
-    ))
+    let answer = answer.map_err(|complaint| format!("the schema in `response_format` {complaint}"));
+    Ok((tools, answer.map_err(|message| refused("response_format", message))?))
 }

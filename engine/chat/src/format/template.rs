@@ -1,11 +1,11 @@
 //! A chat template, applied to typed inputs.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-use numaserve_llama::{ChatTemplate, LlamaError};
-use numaserve_protocol::{Message, Tool, ToolChoice};
-use serde::Deserialize;
-use serde_json::json;
+use numaserve_llama::ChatTemplate;
+use numaserve_protocol::{ErrorDetail, Message, Tool, ToolChoice};
+use serde::{Deserialize, Serialize};
 
 use crate::grammar::{Node, Peg, tag};
 use crate::schema::{Object, fill_in_items, flatten};
@@ -13,21 +13,19 @@ use crate::schema::{Object, fill_in_items, flatten};
 /// Some templates loop over the whole conversation for each message.
 pub(crate) const MOST_RENDERING_TIME: Duration = Duration::from_secs(5);
 
-pub(super) enum NotApplied {
-    Refused(LlamaError),
-    TooSlow,
-}
+static NO_VARIABLES: LazyLock<Object> = LazyLock::new(Object::new);
 
-#[derive(Clone, Copy)]
+/// The shim reads these fields by name.
+#[derive(Clone, Copy, Serialize)]
 pub(super) struct Inputs<'a> {
     pub messages: &'a [Message],
     pub tools: &'a [Tool],
     /// With `None`, llama.cpp looks into no schema, and only hands them to the template.
     pub tool_choice: ToolChoice,
-    /// The parser is to have a place for an answer in JSON.
-    pub has_format: bool,
-    pub may_think: bool,
-    pub variables: Option<&'a Object>,
+    /// Unless it is empty, the parser has a place for an answer in JSON.
+    pub json_schema: &'static str,
+    pub enable_thinking: bool,
+    pub variables: &'a Object,
     /// The rest of what comes back may then be wrong.
     pub wants_only_prompt: bool,
 }
@@ -38,9 +36,9 @@ impl<'a> Inputs<'a> {
             messages,
             tools,
             tool_choice: ToolChoice::None,
-            has_format: false,
-            may_think: true,
-            variables: None,
+            json_schema: "",
+            enable_thinking: true,
+            variables: &NO_VARIABLES,
             wants_only_prompt: false,
         }
     }
@@ -79,31 +77,36 @@ fn tag_calls(peg: &mut Peg) {
     }
 }
 
-pub(super) fn apply(template: &ChatTemplate, inputs: Inputs) -> Result<Applied, NotApplied> {
+pub(super) fn apply(template: &ChatTemplate, inputs: Inputs) -> Result<Applied, ErrorDetail> {
     let deadline = Instant::now() + MOST_RENDERING_TIME;
-    let with_schemas = |rewrite: fn(&mut Object)| {
-        let mut tools = inputs.tools.to_vec();
-        tools.iter_mut().for_each(|tool| rewrite(&mut tool.function.parameters));
-        let inputs = json!({
-            "messages": inputs.messages,
-            "tools": tools,
-            "tool_choice": inputs.tool_choice,
-            "json_schema": if inputs.has_format { r#"{"type": "object"}"# } else { "" },
-            "enable_thinking": inputs.may_think,
-            "variables": inputs.variables.unwrap_or(&Object::new()),
-            "wants_only_prompt": inputs.wants_only_prompt,
-        });
+    let with_tools = |tools: &[Tool]| {
+        let inputs = serde_json::to_string(&Inputs { tools, ..inputs }).expect("its keys are strings");
         // With a margin for the rounding to milliseconds.
-        template.apply(&inputs.to_string(), deadline + Duration::from_millis(1) - Instant::now())
+        template.apply(&inputs, deadline + Duration::from_millis(1) - Instant::now())
     };
+    let mut applied = with_tools(inputs.tools);
     // Templates that look into a schema fail on many that are valid.
-    let plainer: &[fn(&mut Object)] = if inputs.tools.is_empty() { &[] } else { &[fill_in_items, flatten] };
-    let applied = plainer.iter().fold(with_schemas(|_| {}), |applied, &rewrite| match applied {
-        Err(_) if Instant::now() < deadline => with_schemas(rewrite),
-        applied => applied,
-    });
-    let applied = applied.map_err(|error| {
-        if Instant::now() < deadline { NotApplied::Refused(error) } else { NotApplied::TooSlow }
-    })?;
-    Ok(serde_json::from_str(&applied).expect("the shim gives every field"))
+    for simplify in [fill_in_items, flatten] {
+        if applied.is_err() && !inputs.tools.is_empty() && Instant::now() < deadline {
+            let mut tools = inputs.tools.to_vec();
+            tools.iter_mut().for_each(|tool| simplify(&mut tool.function.parameters));
+            applied = with_tools(&tools);
+        }
+    }
+    match applied {
+        Ok(applied) => Ok(serde_json::from_str(&applied).expect("the shim gives every field")),
+        Err(error) if Instant::now() < deadline => {
+            Err(refused(&format!("refused the messages: {:.1000}", error.to_string())))
+        }
+        Err(_) => {
+            let problem =
+                format!("takes over the limit of {MOST_RENDERING_TIME:?} to render the messages; send fewer");
+            // With the code that makes an agent compact its conversation.
+            Err(refused(&problem).with_code("context_length_exceeded"))
+        }
+    }
+}
+
+pub(super) fn refused(problem: &str) -> ErrorDetail {
+    ErrorDetail::invalid(format!("the model's chat template {problem}")).with_param("messages")
 }

@@ -191,7 +191,7 @@ impl Peg {
     }
 
     /// Makes a text that this one does not match whole go to `other`.
-    pub(crate) fn or_else(&mut self, other: Self) {
+    pub(crate) fn or_else(mut self, other: Self) -> Self {
         let (offset, renamed) = (self.nodes.len(), |name: &str| format!("other-{name}"));
         for mut node in other.nodes {
             node.children_mut().iter_mut().for_each(|child| *child += offset);
@@ -204,6 +204,7 @@ impl Peg {
         let [space, end] = [Node::Space, Node::End].map(|node| self.add(node));
         let whole = self.sequence([self.root, space, end]);
         self.root = self.choice([whole, other.root + offset]);
+        self
     }
 
     pub(crate) fn add(&mut self, node: Node) -> Id {

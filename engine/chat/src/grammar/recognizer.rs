@@ -47,8 +47,9 @@ pub(crate) struct State {
     pub is_thinking: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum CallLimits {
+    #[default]
     None,
     One,
     Any,
@@ -60,6 +61,7 @@ pub(crate) struct Recognizer {
 }
 
 /// All that changes while the program is followed.
+#[derive(Default)]
 struct Walk {
     schemas: Vec<JsonMatcher>,
     /// The index that the answer's schema has, if there is one.
@@ -88,19 +90,8 @@ impl Recognizer {
         calls: CallLimits,
         must_write: bool,
     ) -> Self {
-        let walk = Walk {
-            schemas,
-            answer: tools.len(),
-            calls,
-            must_write,
-            may_think: true,
-            frames: Vec::new(),
-            frame_indexes: HashMap::new(),
-            next: None,
-            unchecked: Vec::new(),
-            turning: Vec::new(),
-            taken: Vec::new(),
-        };
+        let walk =
+            Walk { schemas, answer: tools.len(), calls, must_write, may_think: true, ..Walk::default() };
         Self { program: Program::compile(peg, tools), walk }
     }
 
@@ -162,13 +153,8 @@ impl Recognizer {
     /// could, it is enough that the model `is_stalling`.
     pub(crate) fn is_complete(&mut self, state: &State, is_stalling: bool) -> bool {
         self.advance(state, None);
-        match self
-            .walk
-            .taken
-            .iter()
-            .find(|(_, thread)| thread.has_written)
-            .map(|(_, thread)| thread.has_called)
-        {
+        let written = self.walk.taken.iter().find(|(_, thread)| thread.has_written);
+        match written.map(|(_, thread)| thread.has_called) {
             None => false,
             Some(true) => is_stalling || self.walk.calls == CallLimits::One,
             Some(false) => is_stalling || (b'!'..=u8::MAX).all(|byte| self.after(state, byte).is_none()),
@@ -181,16 +167,10 @@ impl Recognizer {
         walk.taken.clear();
         for thread in &state.threads {
             let mut lookaheads = Vec::new();
-            if thread
-                .lookaheads
-                .iter()
-                .all(|lookahead| lookahead.survives(next, &program.lists, &mut lookaheads))
-            {
-                walk.resume(
-                    program,
-                    thread.rest,
-                    &Thread { lookaheads, json: thread.json.clone(), ..*thread },
-                );
+            let survives = |lookahead: &Lookahead| lookahead.survives(next, &program.lists, &mut lookaheads);
+            if thread.lookaheads.iter().all(survives) {
+                let thread = Thread { lookaheads, json: thread.json.clone(), ..*thread };
+                walk.resume(program, thread.rest, &thread);
             }
         }
     }

@@ -59,7 +59,7 @@ pub struct TokenizedPrompt {
 
 pub struct PromptReader {
     pub model: Arc<Model>,
-    pub format: Arc<ChatFormat>,
+    pub format: ChatFormat,
     spellings: Spellings,
     /// Those of control tokens, and of all others that are cut out of a text before the rest is tokenized.
     special_spellings: AhoCorasick,
@@ -69,7 +69,7 @@ pub struct PromptReader {
 }
 
 impl PromptReader {
-    pub fn new(model: Arc<Model>, format: Arc<ChatFormat>, context: usize) -> Self {
+    pub fn new(model: Arc<Model>, format: ChatFormat, context: usize) -> Self {
         let tokens = || (0..).take(model.vocabulary_size());
         let spelled = |token| {
             Some((token, String::from_utf8(model.piece(token, true)).ok().filter(|piece| !piece.is_empty())?))
@@ -129,24 +129,7 @@ impl PromptReader {
         fit: impl Fn(usize) -> Result<FittedImage, ErrorDetail>,
     ) -> Result<(Prompt, ReplySpec), ErrorDetail> {
         let started = Instant::now();
-        let bytes = |message: &Message| {
-            // Each call and each message takes a token at the least.
-            let call = |call: &ToolCall| {
-                self.longest_token + call.id.len() + call.function.name.len() + call.function.arguments.len()
-            };
-            let calls: usize = message.tool_calls.iter().map(call).sum();
-            // The template may leave reasoning out, but each tag in it costs a mask all the same.
-            let tags = self
-                .spellings
-                .markup
-                .find_iter(message.reasoning_content.as_deref().unwrap_or_default())
-                .count();
-            self.longest_token * (1 + tags)
-                + message.content.len()
-                + message.name.as_ref().map_or(0, String::len)
-                + calls
-        };
-        self.check_bytes(messages.iter().map(bytes).sum())?;
+        self.check_bytes(messages.iter().map(|message| self.least_bytes(message)).sum())?;
         let reply = ReplySpec::new(messages, options, cache_scope);
         // First, because it holds schemas to their limits.
         self.format.syntax(&reply)?;
@@ -178,6 +161,16 @@ impl PromptReader {
             tokens.len().checked_sub(after.max(1))
         });
         Ok((Prompt::Text(TokenizedPrompt { opening, turns: turns.collect(), tokens }), reply))
+    }
+
+    /// A message's size for [`Self::check_bytes`]. Each call and each message takes a token at the least.
+    fn least_bytes(&self, Message { content, name, reasoning_content, tool_calls, .. }: &Message) -> usize {
+        // The template may leave reasoning out, but each tag in it costs a mask all the same.
+        let tags = self.spellings.markup.find_iter(reasoning_content.as_deref().unwrap_or_default()).count();
+        let call =
+            |ToolCall { id, function }: &ToolCall| id.len() + function.name.len() + function.arguments.len();
+        let text = content.len() + name.as_ref().map_or(0, String::len);
+        self.longest_token * (1 + tags + tool_calls.len()) + text + tool_calls.iter().map(call).sum::<usize>()
     }
 
     fn tokenize_masked(&self, text: &str, add_start: bool, masks: &Masks) -> Result<Vec<Token>, ErrorDetail> {

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::conditions::{Condition, Conditions, Conjunction, Demand, Options, SCALAR_KEYWORDS};
 use super::scalar::ScalarMatcher;
 use super::shape::{ArrayShape, Count, Member, ObjectShape, ScalarId, Shape, ShapeId, Shapes, ValueId};
-use super::walk::{Object, list, type_names};
+use super::walk::{Object, into_object, list, type_names};
 use super::{Order, Schema};
 
 static NOTHING: Value = Value::Bool(false);
@@ -111,8 +111,7 @@ impl<'a> Builder<'a> {
         if let Some(&known) = self.known_scalars.get(&text) {
             return Ok(known);
         }
-        let Value::Object(schema) = schema else { unreachable!("it was written as an object") };
-        let matcher = (self.compile)(schema)?;
+        let matcher = (self.compile)(into_object(schema))?;
         let id = matcher.is_some().then_some(self.scalars.len());
         self.scalars.extend(matcher);
         self.known_scalars.insert(text, id);
@@ -158,15 +157,11 @@ impl<'a> Builder<'a> {
         }
         let any_name = self.scalar(json!({"type": "string"}))?.expect("there are strings");
         let mut unnamed = Vec::new();
-        for (matching, matcher) in patterns
-            .iter()
-            .map(|(pattern, matcher)| (vec![*pattern], *matcher))
-            .chain([(Vec::new(), any_name)])
-        {
-            unnamed.push((
-                matcher,
-                self.value(conditions.iter().flat_map(|condition| condition.member(None, &matching)))?,
-            ));
+        let by_pattern = patterns.iter().map(|&(pattern, matcher)| (vec![pattern], matcher));
+        for (matching, matcher) in by_pattern.chain([(Vec::new(), any_name)]) {
+            let value =
+                self.value(conditions.iter().flat_map(|condition| condition.member(None, &matching)))?;
+            unnamed.push((matcher, value));
         }
         let required = members.values().filter(|member| member.is_required).count();
         let is_constant = conditions.iter().any(|condition| matches!(condition, Condition::Object(_)));
@@ -246,14 +241,8 @@ impl<'a> Condition<'a> {
     }
 
     fn named(self, keyword: &str) -> impl Iterator<Item = &'a str> + use<'a> {
-        let Self::Keywords(schema) = self else { return None.into_iter().flatten().map(String::as_str) };
-        schema
-            .get(keyword)
-            .and_then(Value::as_object)
-            .map(Object::keys)
-            .into_iter()
-            .flatten()
-            .map(String::as_str)
+        let members = if let Self::Keywords(schema) = self { schema.get(keyword) } else { None };
+        members.and_then(Value::as_object).into_iter().flat_map(Object::keys).map(String::as_str)
     }
 
     fn required(self) -> Vec<&'a str> {

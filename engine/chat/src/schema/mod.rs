@@ -26,7 +26,7 @@ pub(crate) use matcher::{JsonMatcher, Prefix};
 pub(crate) use parameters::{Parameter, Parameters, Types};
 pub(crate) use plain::{fill_in_items, flatten};
 use shape::Shapes;
-pub(crate) use walk::Object;
+pub(crate) use walk::{Object, into_object};
 use walk::{each_schema, holds_schemas, referent, types_of};
 
 /// For all of a request's schemas together.

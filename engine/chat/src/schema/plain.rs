@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::walk::{Object, each_schema, list, types_of};
+use super::walk::{Object, each_schema, into_object, list, types_of};
 
 /// llama.cpp's Jinja takes a missing `items` for the method of that name.
 pub(crate) fn fill_in_items(schema: &mut Object) {
@@ -29,10 +29,6 @@ pub(crate) fn flatten(schema: &mut Object) {
     let properties = Value::from_iter(
         schema.get("properties").and_then(Value::as_object).into_iter().flatten().map(plain),
     );
-    let members = [
-        ("type", "object".into()),
-        ("properties", properties),
-        ("required", list(schema, "required").into()),
-    ];
-    *schema = members.into_iter().map(|(keyword, value)| (keyword.into(), value)).collect();
+    let required = list(schema, "required");
+    *schema = into_object(json!({"type": "object", "properties": properties, "required": required}));
 }

@@ -10,6 +10,12 @@ const NAMED: [&str; 4] = ["properties", "patternProperties", "$defs", "definitio
 const UNNAMED: [&str; 7] =
     ["allOf", "anyOf", "oneOf", "prefixItems", "items", "additionalItems", "additionalProperties"];
 
+/// For a value that `json!` wrote as an object.
+pub(crate) fn into_object(value: Value) -> Object {
+    let Value::Object(object) = value else { unreachable!("it was written as an object") };
+    object
+}
+
 pub(super) fn holds_schemas(keyword: &str) -> bool {
     NAMED.contains(&keyword) || UNNAMED.contains(&keyword)
 }

@@ -137,11 +137,8 @@ pub(super) fn translate(
         // It would write prompts to a file in its working directory.
         flags.words.extend(help.known(&[&["--log-disable"]]));
     }
-    flags.need_file(
-        "`chat_template_file`",
-        "--chat-template-file",
-        chat.template.as_ref().map(|_| &*files.template),
-    )?;
+    let template = chat.template.as_ref().map(|_| &*files.template);
+    flags.need_file("`chat_template_file`", "--chat-template-file", template)?;
     if let Some(budget) = chat.reasoning.reasoning_budget.filter(|&budget| budget > 0) {
         flags.need("`reasoning_budget`", &["--reasoning-budget"], budget)?;
     }

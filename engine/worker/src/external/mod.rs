@@ -24,7 +24,7 @@ use numaserve_protocol::{Loaded, Running, Runtime, WorkerSpec, unguessable_digit
 use crate::api;
 use crate::cache::{Catalog, Identity};
 use crate::prepare::Preparer;
-use crate::start::{StartError, report};
+use crate::start::{StartError, loaded, report};
 use link::Link;
 use relay::Relay;
 
@@ -48,13 +48,13 @@ impl Files {
 
 pub(crate) fn serve(spec: &WorkerSpec, runtime: &Runtime) -> Result<(), StartError> {
     match runtime.running {
-        None => Err(become_runtime(spec, runtime)?),
+        None => become_runtime(spec, runtime),
         Some(running) => pass_requests_on(spec, running),
     }
 }
 
 /// Returns only if it could not.
-fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<StartError, StartError> {
+fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<(), StartError> {
     let unusable = |problem: &dyn std::fmt::Display| {
         StartError::Runtime(format!("the `runtime` {} cannot be used: {problem}", runtime.program.display()))
     };
@@ -83,7 +83,7 @@ fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<StartError, St
     let mut child = Command::new("/proc/self/exe");
     child.arg0("numaserve").arg("worker").arg(serde_json::json!(for_child).to_string());
     child.spawn().map_err(StartError::Spawn)?;
-    Ok(not_run(command().args(flags).stdout(Stdio::null()).exec()))
+    Err(not_run(command().args(flags).stdout(Stdio::null()).exec()))
 }
 
 /// Gives a free port, unless the runtime can listen on a Unix socket. Any user can reach a port: hence the key.
@@ -101,38 +101,31 @@ fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
         return Ok(());
     }
     let model = Arc::new(Model::load_vocabulary(&spec.header).map_err(StartError::Load)?);
-    let format = Arc::new(ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?);
-    if format.for_runtime(&Default::default()).is_ok_and(|thinking| thinking.has_own_budget) {
+    let format = ChatFormat::new(&model, &spec.chat).map_err(StartError::Chat)?;
+    if format.has_own_budget(&Default::default()) == Ok(true) {
         let problem = "a `runtime` cannot be held to this `reasoning_effort`; give a `reasoning_budget` too";
         return Err(StartError::Chat(problem.into()));
     }
-    let catalog = Identity::of_files(&spec.model_files).and_then(|identity| Catalog::new(identity, None));
-    let catalog = Arc::new(catalog.map_err(StartError::Cache)?);
-    let reader = PromptReader::new(model, Arc::clone(&format), spec.context);
+    let identity = Identity::of_files(&spec.model_files).map_err(StartError::Cache)?;
+    let catalog = Catalog::new(identity, None).map_err(StartError::Cache)?;
+    let reader = PromptReader::new(model, format, spec.context);
     let preparer = Preparer::new(reader, catalog, spec.defaults, Err("images need the built-in engine"));
     let cpu_ticks = move || {
         let stat =
             procfs::process::Process::new(running.pid.cast_signed()).and_then(|process| process.stat());
         stat.map_or(0, |stat| stat.utime + stat.stime)
     };
-    let jobs = api::start(&spec.socket, preparer, request::prepare, Box::new(cpu_ticks))
+    let jobs = api::start(&spec.socket, Arc::clone(&preparer), request::prepare, Box::new(cpu_ticks))
         .map_err(StartError::Socket)?;
 
     let link = Link::new(&Files::of(spec), running.port).map_err(StartError::Socket)?;
     let tasks =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(StartError::Socket)?;
     tasks.block_on(link.until_loaded());
-    report(&Ok(Loaded {
-        kernels: "external".into(),
-        streaming: None,
-        context: spec.context,
-        batch_tokens: spec.batch_tokens,
-        tool_mode: if format.tool_mode() == "native" { "native" } else { "none" }.into(),
-        reasons: format.reasons(),
-        sees: false,
-        unfit_projector: None,
-    }));
-    let mut relay = Relay::new(link, &format);
+    let reader = &preparer.reader;
+    let tool_mode = if reader.format.tool_mode() == "native" { "native" } else { "none" }.into();
+    report(&Ok(Loaded { kernels: "external".into(), tool_mode, ..loaded(spec, reader) }));
+    let mut relay = Relay::new(link, &reader.format);
     jobs.serve(|job, running| tasks.block_on(relay.run(job, running)));
     Ok(())
 }

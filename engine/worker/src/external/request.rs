@@ -53,7 +53,7 @@ fn refuse_what_is_lost(
         )
     } else if !chat.tools.is_empty() && chat.json_schema.is_some() {
         ("response_format", "cannot hold an answer to a schema while there are tools; give one or the other")
-    } else if !messages.is_empty() && format.for_runtime(chat)?.has_own_budget {
+    } else if !messages.is_empty() && format.has_own_budget(chat)? {
         ("reasoning_effort", "has one `reasoning_budget` for all requests; give `none`, or leave it out")
     } else if any_text(&json!([messages, chat]), &|text| reader.spells_control_token(text)) {
         ("messages", "would take a control token's spelling in the text for that token; take it out")
@@ -84,8 +84,8 @@ fn body(chat: Option<&Chat>, job: &GenerationJob, format: &ChatFormat) -> Result
         body["prompt"] = json!(job.prompt.ending());
         return Ok(body);
     };
-    body["messages"] = json!(format.adapt(&with_schema_shown(messages, chat), &[]));
-    body["chat_template_kwargs"] = format.for_runtime(chat)?.variables.into();
+    body["messages"] = json!(format.adapt(with_schema_shown(messages, chat), &[]));
+    body["chat_template_kwargs"] = format.template_variables(chat)?.into();
     // A runtime knows no choice by name, and ignores one in silence.
     let is_allowed =
         |tool: &&Tool| chat.allowed_tools.as_ref().is_none_or(|names| names.contains(&tool.function.name));

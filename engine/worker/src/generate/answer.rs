@@ -109,20 +109,18 @@ impl<'a> Answer<'a> {
     }
 
     fn finish_reason(&mut self, ending: Option<Ending>) -> Result<Option<FinishReason>, ErrorDetail> {
+        if self.reader.as_ref().is_some_and(|reader| reader.is_stopped) {
+            return Ok(Some(FinishReason::Stop));
+        }
         let calls = self.reader.as_ref().map_or(&[][..], ReplyReader::calls);
-        match ending {
-            _ if self.reader.as_ref().is_some_and(|reader| reader.is_stopped) => {
-                return Ok(Some(FinishReason::Stop));
+        Ok(match (ending, self.reading.syntax) {
+            (None, _) => None,
+            (Some(Ending::Cut), _) => Some(FinishReason::Length),
+            (Some(Ending::Whole), Some(syntax)) if !calls.is_empty() => {
+                self.invalid_calls = syntax.count_invalid(calls.iter().map(|call| &call.function))?;
+                Some(FinishReason::ToolCalls)
             }
-            None => return Ok(None),
-            Some(Ending::Cut) => return Ok(Some(FinishReason::Length)),
-            Some(Ending::Whole) if calls.is_empty() => return Ok(Some(FinishReason::Stop)),
-            Some(Ending::Whole) => {}
-        }
-        if let Some(syntax) = self.reading.syntax {
-            let calls = calls.iter().map(|call| &call.function);
-            self.invalid_calls = syntax.count_invalid(calls)?;
-        }
-        Ok(Some(FinishReason::ToolCalls))
+            (Some(Ending::Whole), _) => Some(FinishReason::Stop),
+        })
     }
 }

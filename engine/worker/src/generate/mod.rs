@@ -3,39 +3,34 @@
 mod answer;
 mod logprobs;
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use numaserve_chat::{ChatFormat, FittedImage, Prompt, Vocabulary};
-use numaserve_llama::{Context, Model, Projector};
+use numaserve_chat::{FittedImage, Prompt, PromptReader, Vocabulary};
+use numaserve_llama::{Context, Projector};
 use numaserve_protocol::{End, Summary, Timings, Usage};
 
 use crate::image_file;
 use crate::job::{Failure, Running, outcome};
-use crate::prepare::GenerationJob;
+use crate::prepare::{GenerationJob, Preparer};
 use crate::sampler::{Sampler, SamplerDefaults};
 use crate::sequence::Sequence;
 use answer::{Answer, Reading};
 
 pub(crate) struct Generator<'model> {
-    model: &'model Model,
-    format: &'model ChatFormat,
+    reader: &'model PromptReader,
+    projector: Option<&'model Projector>,
     vocabulary: Vocabulary<'model>,
     sequence: Sequence<'model>,
     defaults: SamplerDefaults,
-    context: usize,
-    pub projector: Option<Arc<Projector>>,
 }
 
 impl<'model> Generator<'model> {
     pub(crate) fn new(
-        model: &'model Model,
-        format: &'model ChatFormat,
+        Preparer { reader, projector, .. }: &'model Preparer,
         sequence: Sequence<'model>,
-        context: usize,
     ) -> Self {
-        let (vocabulary, defaults) = (Vocabulary::of(model), SamplerDefaults::of(model));
-        Self { model, format, vocabulary, sequence, defaults, context, projector: None }
+        let (vocabulary, defaults) = (Vocabulary::of(&reader.model), SamplerDefaults::of(&reader.model));
+        Self { reader, projector: projector.as_ref().ok(), vocabulary, sequence, defaults }
     }
 
     pub(crate) fn run(&mut self, job: &GenerationJob, running: &Running) -> End {
@@ -44,22 +39,22 @@ impl<'model> Generator<'model> {
 
     fn generate(&mut self, job: &GenerationJob, running: &Running) -> Result<Summary, Failure> {
         let (GenerationJob { prompt, generation, .. }, cancel) = (job, &running.cancel);
-        let syntax = job.reply.as_ref().map(|reply| self.format.syntax(reply)).transpose()?;
+        let syntax = job.reply.as_ref().map(|reply| self.reader.format.syntax(reply)).transpose()?;
         let markers =
             syntax.as_ref().map_or_else(Vec::new, |syntax| self.vocabulary.controls_in(&syntax.markup));
         let reading = Reading {
-            model: self.model,
+            model: &self.reader.model,
             vocabulary: &self.vocabulary,
             syntax: syntax.as_deref(),
             markers: &markers,
             generation,
             // The replica that prepared the job may have had a longer context.
-            limit: job.most_output.min(self.context.saturating_sub(prompt.length())),
+            limit: job.most_output.min(self.reader.context.saturating_sub(prompt.length())),
             running,
         };
         let show =
             |context: &mut Context, &FittedImage { index, sides, .. }: &FittedImage| -> Result<(), Failure> {
-                let projector = self.projector.as_ref().expect("the prompt was read with one");
+                let projector = self.projector.expect("the prompt was read with one");
                 let image = image_file::scaled(image_file::decode(index, &running.images[index])?, sides);
                 Ok(context.decode_image(projector, sides, &image, cancel)?)
             };

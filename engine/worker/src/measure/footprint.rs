@@ -55,10 +55,9 @@ pub(super) fn footprints(
     let resident = {
         // With these, this process holds all that a worker does but its buffers.
         let format = ChatFormat::new(model, &ChatSpec::default()).map_err(StartError::Chat)?;
-        let reader = PromptReader::new(Arc::clone(model), format.into(), trained);
-        let catalog =
-            Identity::of_files(&[]).and_then(|files| Catalog::new(files, None)).map_err(StartError::Cache)?;
-        let _preparer = Preparer::new(reader, catalog.into(), Default::default(), Err("it is only measured"));
+        let reader = PromptReader::new(Arc::clone(model), format, trained);
+        let catalog = Catalog::new(Identity::named(""), None).map_err(StartError::Cache)?;
+        let _preparer = Preparer::new(reader, catalog, Default::default(), Err("it is only measured"));
         let settings = outline_settings(contexts[0].min(SHORTEST_CONTEXT), least_batch);
         let _contexts = generates.then(|| models.contexts(settings)).transpose()?;
         procfs::process::Process::myself()?.status()?.vmrss.unwrap_or(0) << 10

@@ -3,29 +3,27 @@
 use numaserve_protocol::{Conversion, ErrorDetail};
 use serde_json::{Value, json};
 
-use super::Preparer;
+use super::{Preparer, blaming};
 
 impl Preparer {
     /// Answers in llama.cpp's shapes.
     pub(crate) fn convert(&self, conversion: &Conversion) -> Result<Value, ErrorDetail> {
+        let reader = &self.reader;
         match conversion {
             Conversion::Tokenize { content, add_special, parse_special, with_pieces } => {
-                let tokens = self
-                    .reader
-                    .tokenize(content, *add_special, *parse_special)
-                    .map_err(|error| error.with_param("content"))?;
-                let with_piece = |&id| {
-                    let piece = String::from_utf8(self.reader.model.piece(id, true));
-                    json!({"id": id, "piece": piece.map_or_else(|bytes| json!(bytes.into_bytes()), Value::String)})
+                let tokens =
+                    reader.tokenize(content, *add_special, *parse_special).map_err(blaming("content"))?;
+                let with_piece = |&id| match String::from_utf8(reader.model.piece(id, true)) {
+                    Ok(text) => json!({"id": id, "piece": text}),
+                    Err(not_text) => json!({"id": id, "piece": not_text.into_bytes()}),
                 };
-                Ok(
-                    json!({"tokens": if *with_pieces { tokens.iter().map(with_piece).collect() } else { json!(tokens) }}),
-                )
+                let tokens =
+                    if *with_pieces { tokens.iter().map(with_piece).collect() } else { json!(tokens) };
+                Ok(json!({"tokens": tokens}))
             }
             Conversion::Detokenize { tokens } => {
-                let tokens = self.reader.known_tokens(tokens).map_err(|error| error.with_param("tokens"))?;
-                let bytes =
-                    Vec::from_iter(tokens.iter().flat_map(|&token| self.reader.model.piece(token, true)));
+                let tokens = reader.known_tokens(tokens).map_err(blaming("tokens"))?;
+                let bytes = Vec::from_iter(tokens.iter().flat_map(|&token| reader.model.piece(token, true)));
                 Ok(json!({"content": String::from_utf8_lossy(&bytes)}))
             }
         }

@@ -35,14 +35,15 @@ impl Preparer {
     pub(super) fn embedding(&self, inputs: &[Text]) -> Result<Prepared, ErrorDetail> {
         let ids = self.ids.as_ref().expect("its purpose was checked");
         let token_ids = ids.reading(inputs, self.defaults.token_ids)?;
-        let read = |(index, input): (usize, &Text)| match input {
-            Text::String(text) => self.tokenize_input(text, &format!("input[{index}]")),
-            Text::Tokens(tokens) if token_ids == Some(TokenIds::Cl100k) && !tokens.is_empty() => self
-                .tokenize_input(
-                    &ids.text_of_cl100k(tokens, self.most_input_bytes())?,
-                    &format!("input[{index}]"),
-                ),
-            Text::Tokens(tokens) => self.reader.known_tokens(tokens),
+        let read = |(index, input): (usize, &Text)| {
+            let tokenize = |text: &str| self.tokenize_input(text, &format!("input[{index}]"));
+            match input {
+                Text::String(text) => tokenize(text),
+                Text::Tokens(tokens) if token_ids == Some(TokenIds::Cl100k) && !tokens.is_empty() => {
+                    tokenize(&ids.text_of_cl100k(tokens, self.most_input_bytes())?)
+                }
+                Text::Tokens(tokens) => self.reader.known_tokens(tokens),
+            }
         };
         let inputs = self.within_limits("input", inputs.iter().enumerate().map(read))?;
         Ok(EncoderJob::Embed { inputs, token_ids }.prepared())

@@ -31,7 +31,7 @@ pub(crate) struct Preparer {
     pub catalog: Arc<Catalog>,
     defaults: RequestDefaults,
     /// The error says why there is none.
-    projector: Result<Arc<Projector>, &'static str>,
+    pub projector: Result<Projector, &'static str>,
     /// An embedding model has one.
     ids: Option<IdReader>,
     /// The plan has room for one image that is being read.
@@ -41,12 +41,19 @@ pub(crate) struct Preparer {
 impl Preparer {
     pub(crate) fn new(
         reader: PromptReader,
-        catalog: Arc<Catalog>,
+        catalog: Catalog,
         defaults: RequestDefaults,
-        projector: Result<Arc<Projector>, &'static str>,
-    ) -> Self {
+        projector: Result<Projector, &'static str>,
+    ) -> Arc<Self> {
         let ids = (reader.model.purpose() == Purpose::Embed).then(|| IdReader::new(&reader.model));
-        Self { reader, catalog, defaults, projector, ids, decoding_image: Mutex::default() }
+        Arc::new(Self {
+            reader,
+            catalog: catalog.into(),
+            defaults,
+            projector,
+            ids,
+            decoding_image: Mutex::default(),
+        })
     }
 
     /// For the built-in engine.
@@ -83,17 +90,10 @@ impl Preparer {
             Prompt::WithImages(_) => Default::default(),
         };
         let prompt_tokens = prompt.length();
-        let most_output = generation
-            .max_tokens
-            .unwrap_or(self.defaults.max_tokens)
-            .min(self.reader.context - prompt_tokens);
-        let job = GenerationJob {
-            prompt,
-            reply,
-            generation: generation.clone(),
-            most_output,
-            cache_scope: scope.into(),
-        };
+        let max_tokens = generation.max_tokens.unwrap_or(self.defaults.max_tokens);
+        let most_output = max_tokens.min(self.reader.context - prompt_tokens);
+        let (generation, cache_scope) = (generation.clone(), scope.into());
+        let job = GenerationJob { prompt, reply, generation, most_output, cache_scope };
         Ok(Prepared { job, prompt_tokens, prefixes, tokens_on_disk, most_output })
     }
 

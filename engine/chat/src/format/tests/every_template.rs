@@ -87,7 +87,10 @@ fn a_long_conversation_is_rendered_once_to_the_same_prompt_and_its_abridgement_b
         {
             let apply = |messages: &[Message], wants_only_prompt| {
                 format
-                    .apply(Inputs { wants_only_prompt, ..Inputs::new(&format.adapt(messages, &[]), &[]) })
+                    .apply(Inputs {
+                        wants_only_prompt,
+                        ..Inputs::new(&format.adapt(messages.into(), &[]), &[])
+                    })
                     .ok()
             };
             let Some(whole) = apply(&messages, false) else { continue };
