@@ -15,7 +15,7 @@ pub struct Projector {
     model: Arc<Model>,
     batch_tokens: usize,
     /// For a projector that does not scale an image to its planned size by itself.
-    scale_to_tokens: usize,
+    scale_to_tokens: Option<usize>,
     encoding: Mutex<()>,
 }
 
@@ -34,6 +34,7 @@ impl Projector {
         };
         let load = || NonNull::new(new());
         let raw = explained("llama.cpp could not load it", load)?;
+        let scale_to_tokens = Some(scale_to_tokens).filter(|&tokens| tokens < usize::MAX);
         let projector = Self { raw, model, batch_tokens, scale_to_tokens, encoding: Mutex::default() };
         // SAFETY: the projector is live.
         let sees = unsafe { sys::mtmd_support_vision(raw.as_ptr()) };
@@ -51,10 +52,8 @@ impl Projector {
 
     /// The sides that an image must be scaled to before it is given.
     pub fn fitted(&self, mut sides: [u32; 2]) -> Result<[u32; 2], LlamaError> {
-        while self.scale_to_tokens < usize::MAX
-            && sides != [1, 1]
-            && self.tokens(sides)? > self.scale_to_tokens
-        {
+        let Some(most_tokens) = self.scale_to_tokens else { return Ok(sides) };
+        while sides != [1, 1] && self.tokens(sides)? > most_tokens {
             sides = sides.map(|side| (side * 15 / 16).max(1));
         }
         Ok(sides)
