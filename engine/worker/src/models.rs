@@ -76,16 +76,17 @@ impl<'spec> Models<'spec> {
                 "but its GGUF names no `pooling_type`; convert it again, or import its checkpoint",
             ));
         }
-        let guesser = self.draft.as_ref().unwrap_or(&self.main);
+        let draft_model = self.draft.as_ref().unwrap_or(&self.main);
         let drafting = match self.spec.speculation {
             None => None,
             Some(Speculation::Ngram) => Some(Drafting::Lookup),
-            Some(Speculation::Draft) => {
-                Some(Drafting::SmallModel(guesser, context.beside(guesser, &one_output).map_err(failed)?))
-            }
+            Some(Speculation::Draft) => Some(Drafting::SmallModel(
+                draft_model,
+                context.beside(draft_model, &one_output).map_err(failed)?,
+            )),
             Some(Speculation::Mtp) => {
                 let unusable = |error| StartError::DraftFailed("its prediction heads cannot be used", error);
-                Some(Drafting::Heads(Heads::new(&mut context, guesser, &one_output).map_err(unusable)?))
+                Some(Drafting::Heads(Heads::new(&mut context, draft_model, &one_output).map_err(unusable)?))
             }
         };
         Ok((context, drafting))

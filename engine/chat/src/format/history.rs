@@ -44,7 +44,8 @@ pub(crate) fn abridged(messages: &[Message]) -> Vec<&Message> {
     (0..messages.len()).filter(is_kept).map(|at| &messages[at]).collect()
 }
 
-/// Only the shape of a conversation decides how the reply begins, and two of a kind in a row stand for more.
+/// A conversation without its texts, since only its shape decides how the reply begins. Of a run of messages with
+/// one role, the last two are kept.
 /// Calls get ids and a name of ours, so that an agent's rounds have the same skeleton.
 pub(super) fn skeleton(messages: &[Message]) -> Vec<Message> {
     const ENOUGH: usize = 2;

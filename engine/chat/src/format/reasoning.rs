@@ -44,14 +44,14 @@ impl ChatFormat {
         let refused = |param: &str, complaint: &str| {
             ErrorDetail::invalid(format!("`{param}` {complaint}")).with_param(param)
         };
-        let has_say = |settings: &Reasoning| {
+        let sets_reasoning = |settings: &Reasoning| {
             let sets = |name| settings.chat_template_kwargs.contains_key(name);
             settings.reasoning_effort.is_some()
                 || settings.reasoning_budget.is_some()
                 || sets(SWITCH)
                 || sets("reasoning_effort")
         };
-        let settings = if has_say(request) { request } else { model };
+        let settings = if sets_reasoning(request) { request } else { model };
         let mut variables = model.chat_template_kwargs.clone();
         variables.retain(|name, _| name != SWITCH && name != "reasoning_effort");
         variables.extend(

@@ -11,7 +11,7 @@ use crate::grammar::{CallLimits, Constraint, Id, Node, Peg, Recognizer, State, V
 use crate::schema::{Compiler, Order, Schema};
 
 /// A node is held here and in llama.cpp's parser.
-const BYTES_A_NODE: usize = 400;
+const BYTES_PER_NODE: usize = 400;
 
 pub struct Syntax {
     peg: Peg,
@@ -19,7 +19,7 @@ pub struct Syntax {
     pub(super) generation_prompt: String,
     /// Texts that end the reply, as its last token would.
     pub stops: Vec<String>,
-    /// All that the grammar spells out.
+    /// The grammar's literals and delimiters, joined.
     pub markup: String,
     reasoning_budget: Option<usize>,
     /// Those that may be called.
@@ -87,7 +87,7 @@ impl Syntax {
         let schemas = tools.iter().map(|(_, schema)| schema).chain(&answer);
         let strict_tools = options.tools.iter().filter(|tool| tool.function.strict);
         let syntax = Self {
-            bytes: BYTES_A_NODE * peg.nodes.len() + schemas.map(|schema| schema.bytes).sum::<usize>(),
+            bytes: BYTES_PER_NODE * peg.nodes.len() + schemas.map(|schema| schema.bytes).sum::<usize>(),
             strict_tools: strict_tools.map(|tool| tool.function.name.clone()).collect(),
             must_call: is_required,
             parser: parser.map_err(|error| ErrorDetail::server(error.to_string()))?,
@@ -165,7 +165,7 @@ impl Syntax {
     }
 
     /// Whether a reply that nothing constrained has any call that is required, and matches any format.
-    pub fn is_kept_to(&self, content: &str, has_call: bool) -> bool {
+    pub fn is_satisfied_by(&self, content: &str, has_call: bool) -> bool {
         (has_call || !self.must_call)
             && self.answer.as_ref().is_none_or(|schema| schema.matches(content.trim()))
     }

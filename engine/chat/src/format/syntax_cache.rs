@@ -18,7 +18,7 @@ pub const KEPT_SYNTAX_BYTES: usize = 16 << 20;
 pub struct ReplySpec {
     pub(super) skeleton: Vec<Message>,
     pub(super) options: ChatOptions,
-    /// Or one client could tell, by the time that a request takes, which tools another has.
+    /// Without it one client could tell, by the time that a request takes, which tools another has.
     cache_scope: String,
 }
 

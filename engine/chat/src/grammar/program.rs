@@ -43,7 +43,7 @@ pub(super) enum Role {
     StringText,
 }
 
-/// What no way through an op avoids.
+/// What every path through an op includes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Needs {
     pub thought: bool,

@@ -43,7 +43,7 @@ pub(super) fn find(
             return Some(rendered.len() - (short.len() - at));
         }
         // It lies before the turns that were left out, and so next to the last question.
-        let question = parting(short, another.as_ref()?);
+        let question = common_prefix_bytes(short, another.as_ref()?);
         let (start, end) = (at.min(question), at.max(question));
         let markup: usize = short[end..].chars().take(LETTERS_OF_MARKUP).map(char::len_utf8).sum();
         Some(rendered.rfind(&short[start..end + markup])? + at - start)
@@ -52,12 +52,16 @@ pub(super) fn find(
     let edited = Message { content: PROBE.into(), ..last.clone() };
     let later = [render(before_last, &[edited]), render(&recent, &[assistant, user])];
     Departures {
-        opening: another.as_ref().map(|other| parting(rendered, other)),
-        turns: later.iter().flatten().filter_map(|other| in_whole(parting(short, other))).collect(),
+        opening: another.as_ref().map(|other| common_prefix_bytes(rendered, other)),
+        turns: later
+            .iter()
+            .flatten()
+            .filter_map(|other| in_whole(common_prefix_bytes(short, other)))
+            .collect(),
     }
 }
 
-fn parting(own: &str, other: &str) -> usize {
+fn common_prefix_bytes(own: &str, other: &str) -> usize {
     let mut pairs = own.char_indices().zip(other.chars());
     pairs.find(|((_, own), other)| own != other).map_or(own.len(), |((at, _), _)| at)
 }
@@ -82,7 +86,7 @@ mod tests {
                 edited.last_mut().unwrap().content = PROBE.into();
                 let next = [Role::Assistant, Role::User].map(|role| Message::new(role, PROBE));
                 let expected = [edited, [&messages[..], &next].concat()]
-                    .map(|later| parting(&rendered, &render(&later)));
+                    .map(|later| common_prefix_bytes(&rendered, &render(&later)));
                 let found = find(&format, &messages, &options, &rendered, Instant::now());
                 assert_eq!(found.turns, expected, "{template} after {rounds} rounds");
             }

@@ -237,10 +237,10 @@ impl PromptReader {
         tokenize: impl Fn(&str) -> Result<Vec<Token>, ErrorDetail>,
     ) -> Result<usize, ErrorDetail> {
         /// Shorter texts cost little more to tokenize whole than those that fit do.
-        const BYTES_A_TOKEN: usize = 6;
+        const BYTES_PER_TOKEN: usize = 6;
         const PIECE_LETTERS: usize = 1 << 15;
         const MOST_TOKENS_FROM_A_CUT: usize = 32;
-        if texts.iter().map(|text| text.len()).sum::<usize>() < BYTES_A_TOKEN * self.context {
+        if texts.iter().map(|text| text.len()).sum::<usize>() < BYTES_PER_TOKEN * self.context {
             return Ok(0);
         }
         let mut fewest = 0;

@@ -105,9 +105,9 @@ impl<'a> Builder<'a> {
     }
 
     fn scalar(&mut self, schema: Value) -> Result<Option<ScalarId>, String> {
-        const BYTES_A_STEP: usize = 64;
+        const TEXT_BYTES_PER_STEP: usize = 64;
         let text = schema.to_string();
-        self.conditions.spend(text.len() / BYTES_A_STEP)?;
+        self.conditions.spend(text.len() / TEXT_BYTES_PER_STEP)?;
         if let Some(&known) = self.known_scalars.get(&text) {
             return Ok(known);
         }

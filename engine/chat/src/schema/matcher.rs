@@ -10,7 +10,7 @@ use std::sync::Arc;
 use super::scalar::{ScalarMatcher, ScalarPrefix, TextId};
 use super::shape::{IMPOSSIBLE, Member, ObjectShape, ScalarId, Shape, ShapeId, Shapes, ValueId};
 
-/// A text that can. Equal texts are equal however they were made.
+/// The start of a JSON text that can still match. Equal texts are equal however they were made.
 #[derive(Clone, Default)]
 pub(crate) struct Prefix {
     text: TextId,

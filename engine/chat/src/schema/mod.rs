@@ -89,7 +89,7 @@ impl Compiler {
         let mut schema = schema.clone();
         limits::check(&mut schema)?;
         narrow::narrow(&mut schema);
-        self.exactly(&mut schema, order)
+        self.enforce_fully(&mut schema, order)
     }
 
     /// Unless it `is_strict`, what cannot be enforced is left out.
@@ -102,10 +102,10 @@ impl Compiler {
         }
         schema.insert("type".into(), "object".into());
         narrow::narrow(&mut schema);
-        if is_strict { self.exactly(&mut schema, order) } else { self.nearly(&mut schema) }
+        if is_strict { self.enforce_fully(&mut schema, order) } else { self.enforce_partly(&mut schema) }
     }
 
-    fn exactly(&self, schema: &mut Object, order: Order) -> Result<Schema, String> {
+    fn enforce_fully(&self, schema: &mut Object, order: Order) -> Result<Schema, String> {
         if let Some(place) = endless::remove(schema, self.deadline) {
             return Err(format!(
                 "has `$ref` at {place:.200}, which cannot be enforced (it leads back to itself with no way out)"
@@ -119,7 +119,7 @@ impl Compiler {
         })
     }
 
-    fn nearly(&self, schema: &mut Object) -> Result<Schema, String> {
+    fn enforce_partly(&self, schema: &mut Object) -> Result<Schema, String> {
         endless::remove(schema, self.deadline);
         if let Ok(built) = self.build(schema, true, Order::Any)? {
             return Ok(built);

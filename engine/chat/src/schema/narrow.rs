@@ -21,7 +21,7 @@ const REAL_TIME: &str = "..:..:[0-5][^z]*$";
 pub(super) fn narrow(schema: &mut Object) {
     let mut tags = Vec::new();
     each_schema(schema, "#", &mut |one, _| {
-        drop_what_asks_nothing(one);
+        drop_harmless_keywords(one);
         rewrite_formats(one);
         // A discriminator is the schema's own word that no value matches two.
         let tag =
@@ -48,7 +48,7 @@ pub(super) fn narrow(schema: &mut Object) {
     });
 }
 
-fn drop_what_asks_nothing(schema: &mut Object) {
+fn drop_harmless_keywords(schema: &mut Object) {
     schema.retain(|keyword, value| match keyword.as_str() {
         "deprecated" | "x-guidance" => false,
         "uniqueItems" => *value != false,

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use llguidance::Matcher;
 
-/// A matcher that is further than this past a text is left there for the one that it follows.
+/// A cursor that would have to roll back further than this is cloned, so that the longer text keeps its own.
 const MOST_BYTES_BACK: usize = 64;
 const MOST_CURSORS: usize = 4;
 
@@ -23,7 +23,7 @@ impl TextId {
     }
 }
 
-/// A text that can. It costs nothing to copy.
+/// The start of a scalar that can still match. It costs nothing to copy.
 #[derive(Clone, Default)]
 pub(super) struct ScalarPrefix {
     before: Option<Rc<ScalarPrefix>>,

@@ -34,14 +34,14 @@ pub fn prepare_cache_folder(folder: &Path) -> io::Result<()> {
 /// Gives its ledger.
 fn prepare(own: &Path) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(own)?;
-    if is_anothers(own) {
+    if belongs_to_another_user(own) {
         return Err(io::Error::other(format!("{} belongs to another user", own.display())));
     }
     fs::set_permissions(own, Permissions::from_mode(0o700))?;
     open_ledger(own)
 }
 
-fn is_anothers(folder: &Path) -> bool {
+fn belongs_to_another_user(folder: &Path) -> bool {
     fs::metadata(folder).is_ok_and(|about| about.uid() != nix::unistd::geteuid().as_raw())
 }
 
@@ -81,7 +81,7 @@ struct Folder {
 impl Disk {
     /// Starts the thread that writes. `None` for a folder in which another user could have put any state.
     pub(super) fn open(spec: &DiskSpec) -> io::Result<Option<Self>> {
-        if is_anothers(&spec.folder.join(SUBFOLDER)) {
+        if belongs_to_another_user(&spec.folder.join(SUBFOLDER)) {
             return Ok(None);
         }
         let folder = Arc::new(Folder {

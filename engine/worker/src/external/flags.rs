@@ -7,8 +7,8 @@ use numaserve_protocol::{EngineSpec, KvCache, Speculation, WorkerSpec};
 
 use super::{CHECKPOINTS, Files};
 
-/// The plan, the proof and admission rest on these.
-const OURS_ALONE: [&str; 16] = [
+/// `runtime_arguments` may not set these: the memory plan, the placement check and admission depend on them.
+const RESERVED_FLAGS: [&str; 16] = [
     "-m",
     "--model",
     "--host",
@@ -97,7 +97,7 @@ pub(super) fn translate(
     let (engine, chat) = (&spec.engine, &spec.chat);
     let extra = engine.runtime.as_ref().map_or(&[][..], |runtime| &runtime.arguments);
     let flag_of = |word: &String| word.split('=').next().unwrap_or_default().replace('_', "-");
-    if let Some(word) = extra.iter().map(flag_of).find(|flag| OURS_ALONE.contains(&flag.as_str())) {
+    if let Some(word) = extra.iter().map(flag_of).find(|flag| RESERVED_FLAGS.contains(&flag.as_str())) {
         return Err(format!("numaserve sets {word} itself; take it out of `runtime_arguments`"));
     } else if !help.lists("--load-mode") && !help.lists("--no-mmap") {
         return Err(

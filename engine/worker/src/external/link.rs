@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Files;
 
-pub(super) const LOOK_AGAIN: Duration = Duration::from_millis(50);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Some accept a connection while they load, and say nothing.
 const WAIT_FOR_HEALTH: Duration = Duration::from_secs(2);
 const MOST_REPLY_BYTES: usize = 32 << 20;
@@ -52,24 +52,24 @@ impl Link {
         loop {
             match timeout(WAIT_FOR_HEALTH, self.send("/health", None)).await {
                 Ok(Ok(response)) if response.status().is_success() => return,
-                _ => sleep(LOOK_AGAIN).await,
+                _ => sleep(POLL_INTERVAL).await,
             }
         }
     }
 
-    /// One that does not show its slots still takes its requests in turn.
+    /// Returns at once if the runtime does not show its slots. Such a runtime still queues its requests.
     pub(super) async fn until_idle(&self) {
         let is_busy = |slot: &Value| slot["is_processing"] == true || slot["state"].as_u64() > Some(0);
         while let Ok(response) = self.send("/slots", None).await {
             if !json_of(response).await.as_array().is_some_and(|slots| slots.iter().any(is_busy)) {
                 return;
             }
-            sleep(LOOK_AGAIN).await;
+            sleep(POLL_INTERVAL).await;
         }
     }
 }
 
-/// Null if it is none.
+/// Null if the body is not JSON.
 pub(super) async fn json_of(response: Response<Body>) -> Value {
     let bytes = axum::body::to_bytes(response.into_body(), MOST_REPLY_BYTES).await.unwrap_or_default();
     serde_json::from_slice(&bytes).unwrap_or_default()

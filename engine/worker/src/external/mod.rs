@@ -49,11 +49,11 @@ impl Files {
 pub(crate) fn serve(spec: &WorkerSpec, runtime: &Runtime) -> Result<(), StartError> {
     match runtime.running {
         None => become_runtime(spec, runtime),
-        Some(running) => pass_requests_on(spec, running),
+        Some(running) => serve_as_adapter(spec, running),
     }
 }
 
-/// Returns only if it could not.
+/// Replaces this process with the runtime, and so returns only on failure.
 fn become_runtime(spec: &WorkerSpec, runtime: &Runtime) -> Result<(), StartError> {
     let unusable = |problem: &dyn std::fmt::Display| {
         StartError::Runtime(format!("the `runtime` {} cannot be used: {problem}", runtime.program.display()))
@@ -95,8 +95,8 @@ fn prepare(spec: &WorkerSpec, files: &Files, help: &Help) -> io::Result<Option<u
     (!help.offers("--host", "sock")).then(free_port).transpose()
 }
 
-fn pass_requests_on(spec: &WorkerSpec, running: Running) -> Result<(), StartError> {
-    // Had it ended before this process asked to die with it, nothing would end this one.
+fn serve_as_adapter(spec: &WorkerSpec, running: Running) -> Result<(), StartError> {
+    // If the runtime exited before this process set its parent-death signal, that signal never comes.
     if std::os::unix::process::parent_id() != running.pid {
         return Ok(());
     }

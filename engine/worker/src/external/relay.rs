@@ -1,4 +1,4 @@
-//! Passes a runtime's answer on as our own events, and checks what it was held to.
+//! Turns a runtime's stream into our own events, and checks the answer against the request's schemas.
 
 use std::pin::pin;
 use std::sync::atomic::Ordering;
@@ -12,7 +12,7 @@ use numaserve_protocol::{
 };
 use serde_json::{Value, from_value};
 
-use super::link::{LOOK_AGAIN, Link, json_of};
+use super::link::{Link, POLL_INTERVAL, json_of};
 use super::request::RuntimeJob;
 use crate::job::{Failure, Running, outcome};
 
@@ -26,9 +26,9 @@ pub(super) struct Relay<'a> {
     prefixes: Vec<u64>,
 }
 
-/// All that a runtime has said.
+/// What a runtime has streamed so far.
 #[derive(Default)]
-struct Heard {
+struct RuntimeAnswer {
     content: String,
     calls: Vec<FunctionCall>,
     reason: Option<FinishReason>,
@@ -45,12 +45,12 @@ impl<'a> Relay<'a> {
         job.body["cache_prompt"] = (self.scope.take().as_ref() == Some(&job.cache_scope)).into();
         let cancelled = async {
             while !running.cancel.load(Ordering::Relaxed) {
-                tokio::time::sleep(LOOK_AGAIN).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         };
         let ended = tokio::select! {
-            heard = self.listen(&job, running) => {
-                heard.and_then(|heard| self.conclude(&job, &heard, running)).map_err(Failure::Error)
+            answer = self.stream_answer(&job, running) => {
+                answer.and_then(|answer| self.check_and_finish(&job, &answer, running)).map_err(Failure::Error)
             }
             () = cancelled => Err(Failure::Cancelled),
         };
@@ -65,48 +65,54 @@ impl<'a> Relay<'a> {
         End { outcome: outcome(ended), cache: Some(CacheReport { gained, lost, ..CacheReport::default() }) }
     }
 
-    async fn listen(&self, job: &RuntimeJob, running: &Running) -> Result<Heard, ErrorDetail> {
+    async fn stream_answer(&self, job: &RuntimeJob, running: &Running) -> Result<RuntimeAnswer, ErrorDetail> {
         let path = if job.reply.is_some() { CHAT_PATH } else { COMPLETION_PATH };
         let broken = |_| ErrorDetail::server("the runtime broke off its answer");
         let response = self.link.send(path, Some(&job.body)).await.map_err(broken)?;
         if !response.status().is_success() {
             return Err(failure(&json_of(response).await["error"]));
         }
-        let (mut events, mut heard) =
-            (pin!(response.into_body().into_data_stream().eventsource()), Heard::default());
+        let (mut events, mut answer) =
+            (pin!(response.into_body().into_data_stream().eventsource()), RuntimeAnswer::default());
         while let Some(Ok(event)) = events.next().await {
             if event.data == END_OF_STREAM {
                 break;
             }
-            let pieces = heard.add(serde_json::from_str(&event.data).unwrap_or_default())?;
+            let pieces = answer.add(serde_json::from_str(&event.data).unwrap_or_default())?;
             if !pieces.is_empty() {
                 running.send(Output::Token { answer: 0, pieces, logprobs: None });
             }
         }
-        Ok(heard)
+        Ok(answer)
     }
 
-    fn conclude(&self, job: &RuntimeJob, heard: &Heard, running: &Running) -> Result<Summary, ErrorDetail> {
-        let (reason, mut invalid_calls) = (heard.finish_reason(job.most_output)?, 0);
+    fn check_and_finish(
+        &self,
+        job: &RuntimeJob,
+        answer: &RuntimeAnswer,
+        running: &Running,
+    ) -> Result<Summary, ErrorDetail> {
+        let (reason, mut invalid_calls) = (answer.finish_reason(job.most_output)?, 0);
         if let Some(reply) = job.reply.as_ref().filter(|_| reason != FinishReason::Length) {
             let syntax = self.format.syntax(reply)?;
-            invalid_calls = syntax.count_invalid(&heard.calls)?;
-            if !job.has_stops && !syntax.is_kept_to(&heard.content, !heard.calls.is_empty()) {
+            invalid_calls = syntax.count_invalid(&answer.calls)?;
+            if !job.has_stops && !syntax.is_satisfied_by(&answer.content, !answer.calls.is_empty()) {
                 let message =
                     "the runtime's answer does not keep to `tool_choice` or `response_format`; ask again";
                 return Err(ErrorDetail::server(message).with_code("invalid_answer"));
             }
         }
         running.send(Output::Finish { answer: 0, finish: Finish { reason, stop_string: None } });
-        let prompt_tokens = heard.count("prompt_tokens").unwrap_or(job.prompt_tokens);
-        let cached_tokens = heard.timings.map_or(0, |timings| prompt_tokens.saturating_sub(timings.prompt_n));
+        let prompt_tokens = answer.count("prompt_tokens").unwrap_or(job.prompt_tokens);
+        let cached_tokens =
+            answer.timings.map_or(0, |timings| prompt_tokens.saturating_sub(timings.prompt_n));
         let usage = Usage {
             prompt_tokens,
             cached_tokens,
-            completion_tokens: heard.completion_tokens(),
+            completion_tokens: answer.completion_tokens(),
             reasoning_tokens: 0,
         };
-        Ok(Summary { usage, timings: heard.timings, invalid_calls })
+        Ok(Summary { usage, timings: answer.timings, invalid_calls })
     }
 }
 
@@ -118,7 +124,7 @@ fn failure(error: &Value) -> ErrorDetail {
     if error["code"] == 400 { ErrorDetail::invalid(message) } else { ErrorDetail::server(message) }
 }
 
-impl Heard {
+impl RuntimeAnswer {
     fn count(&self, name: &str) -> Option<usize> {
         from_value(self.usage[name].clone()).ok()
     }
@@ -186,11 +192,11 @@ mod tests {
             (&call, "stop", FinishReason::ToolCalls),
             (&call, "tool_calls", FinishReason::ToolCalls),
         ] {
-            let mut heard = Heard::default();
+            let mut answer = RuntimeAnswer::default();
             let choices = json!([{"delta": delta, "finish_reason": said}]);
-            heard.add(json!({"choices": choices, "usage": {"completion_tokens": 5}})).unwrap();
-            assert_eq!(heard.finish_reason(5).unwrap(), FinishReason::Length);
-            assert_eq!(heard.finish_reason(6).unwrap(), within_limit);
+            answer.add(json!({"choices": choices, "usage": {"completion_tokens": 5}})).unwrap();
+            assert_eq!(answer.finish_reason(5).unwrap(), FinishReason::Length);
+            assert_eq!(answer.finish_reason(6).unwrap(), within_limit);
         }
     }
 }

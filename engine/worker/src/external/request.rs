@@ -24,7 +24,7 @@ pub(super) fn prepare(preparer: &Preparer, request: &Request, scope: &str) -> Re
     if let Some(generation) = request.generation() {
         // First, since the built-in engine would refuse it too.
         preparer.check_biases(generation)?;
-        refuse_what_is_lost(request.chat().unwrap_or(&Chat::default()), generation, &preparer.reader)?;
+        refuse_unsupported(request.chat().unwrap_or(&Chat::default()), generation, &preparer.reader)?;
     }
     let prepared = preparer.generation(request, scope)?;
     let (body, prefixes) =
@@ -35,7 +35,7 @@ pub(super) fn prepare(preparer: &Preparer, request: &Request, scope: &str) -> Re
     }))
 }
 
-fn refuse_what_is_lost(
+fn refuse_unsupported(
     Chat { messages, options: chat, .. }: &Chat,
     generation: &Generation,
     reader: &PromptReader,
@@ -101,4 +101,28 @@ fn body(chat: Option<&Chat>, job: &GenerationJob, format: &ChatFormat) -> Result
             json!({"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}});
     }
     Ok(body)
+}
+
+#[cfg(test)]
+mod tests {
+    use numaserve_llama::Model;
+    use numaserve_models::ModelSource;
+    use numaserve_protocol::Text;
+
+    use super::*;
+    use crate::cache::{Catalog, Identity};
+
+    #[test]
+    fn an_invalid_request_is_refused_as_such_before_what_a_runtime_lacks() {
+        let path = "HuggingFaceTB/SmolLM2-135M-Instruct".parse::<ModelSource>().unwrap().resolve().unwrap();
+        let model = Model::load_vocabulary(&path).unwrap();
+        let format = ChatFormat::new(&model, &Default::default()).unwrap();
+        let reader = PromptReader::new(model.into(), format, 512);
+        let catalog = Catalog::new(Identity::named(""), None).unwrap();
+        let preparer = Preparer::new(reader, catalog, Default::default(), Err("it has none"));
+        let mut generation = Generation { answers: 2, ..Generation::default() };
+        generation.sampling.logit_bias.insert("999999".into(), 1.0);
+        let request = Request::Complete(Text::String("a".into()), generation);
+        assert_eq!(prepare(&preparer, &request, "").unwrap_err().param.unwrap(), "logit_bias");
+    }
 }

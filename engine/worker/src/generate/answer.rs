@@ -4,13 +4,13 @@ use numaserve_chat::{Constraint, Ending, ReplyReader, Syntax, TextStream, Vocabu
 use numaserve_llama::{Model, Token};
 use numaserve_protocol::{ErrorDetail, Finish, FinishReason, Generation, Output, Piece};
 
-use super::logprobs::Odds;
+use super::logprobs::Distribution;
 use crate::job::{Failure, Running};
 use crate::sampler::Sampler;
 
 /// What a request's answers share.
 #[derive(Clone, Copy)]
-pub(super) struct Reading<'a> {
+pub(super) struct Shared<'a> {
     pub model: &'a Model,
     pub vocabulary: &'a Vocabulary<'a>,
     /// A raw completion has none.
@@ -24,7 +24,7 @@ pub(super) struct Reading<'a> {
 }
 
 pub(super) struct Answer<'a> {
-    reading: Reading<'a>,
+    shared: Shared<'a>,
     index: usize,
     sampler: Sampler<'a>,
     constraint: Option<Constraint<'a>>,
@@ -36,10 +36,10 @@ pub(super) struct Answer<'a> {
 }
 
 impl<'a> Answer<'a> {
-    pub(super) fn new(reading: Reading<'a>, sampler: Sampler<'a>, index: usize) -> Self {
-        let Reading { vocabulary, syntax, markers, generation, .. } = reading;
+    pub(super) fn new(shared: Shared<'a>, sampler: Sampler<'a>, index: usize) -> Self {
+        let Shared { vocabulary, syntax, markers, generation, .. } = shared;
         Self {
-            reading,
+            shared,
             index,
             sampler,
             constraint: syntax.and_then(|syntax| syntax.constraint(vocabulary, markers)),
@@ -54,22 +54,22 @@ impl<'a> Answer<'a> {
 
     /// Draws a token and sends what it adds. Gives the token to go on from, unless the answer has ended.
     pub(super) fn next(&mut self, logits: &mut [f32]) -> Result<Option<Token>, Failure> {
-        let Reading { model, markers, generation, limit, running, .. } = self.reading;
-        let odds = generation.top_logprobs.map(|count| Odds::of(logits, count));
+        let Shared { model, markers, generation, limit, running, .. } = self.shared;
+        let distribution = generation.top_logprobs.map(|count| Distribution::of(logits, count));
         let token = self.draw(logits)?.filter(|&token| !model.ends_generation(token));
         self.tokens += 1;
-        let logprobs = odds.zip(token).map(|(odds, token)| odds.describe(token, model));
+        let logprobs =
+            distribution.zip(token).map(|(distribution, token)| distribution.describe(token, model));
 
         let piece = token.map(|token| model.piece(token, markers.contains(&token))).unwrap_or_default();
         let released = self.text.push(&piece, token.is_none() || self.tokens >= limit);
-        let ending = match token {
-            Some(_) if !released.stopped && self.tokens < limit => None,
-            Some(_)
-                if !released.stopped && !self.constraint.as_mut().is_some_and(Constraint::is_complete) =>
-            {
-                Some(Ending::Cut)
-            }
-            _ => Some(Ending::Whole),
+        let ending = if token.is_none() || released.stopped {
+            Some(Ending::Whole)
+        } else if self.tokens >= limit {
+            let is_complete = self.constraint.as_mut().is_some_and(Constraint::is_complete);
+            Some(if is_complete { Ending::Whole } else { Ending::Cut })
+        } else {
+            None
         };
         let pieces = match &mut self.reader {
             Some(reader) => reader.push(&released.text, ending),
@@ -90,7 +90,7 @@ impl<'a> Answer<'a> {
         Ok(None)
     }
 
-    /// `None` if the reply is whole, and its ending is banned.
+    /// `None` if the reply is complete, but every token that would end it is banned.
     fn draw(&mut self, logits: &mut [f32]) -> Result<Option<Token>, ErrorDetail> {
         let sampler = &mut self.sampler;
         sampler.adjust(logits);
@@ -113,7 +113,7 @@ impl<'a> Answer<'a> {
             return Ok(Some(FinishReason::Stop));
         }
         let calls = self.reader.as_ref().map_or(&[][..], ReplyReader::calls);
-        Ok(match (ending, self.reading.syntax) {
+        Ok(match (ending, self.shared.syntax) {
             (None, _) => None,
             (Some(Ending::Cut), _) => Some(FinishReason::Length),
             (Some(Ending::Whole), Some(syntax)) if !calls.is_empty() => {

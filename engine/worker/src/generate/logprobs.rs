@@ -8,13 +8,13 @@ use crate::sampler::largest;
 /// What OpenAI gives for a token that has no chance. JSON has no infinity.
 const LEAST: f64 = -9999.0;
 
-pub(super) struct Odds {
+pub(super) struct Distribution {
     logits: Vec<f32>,
     log_total: f64,
     likeliest: Vec<usize>,
 }
 
-impl Odds {
+impl Distribution {
     pub(super) fn of(logits: &[f32], count: usize) -> Self {
         let mut ranked = largest(logits, count.max(1));
         ranked.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));

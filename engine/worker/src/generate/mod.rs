@@ -14,7 +14,7 @@ use crate::job::{Failure, Running, outcome};
 use crate::prepare::{GenerationJob, Preparer};
 use crate::sampler::{Sampler, SamplerDefaults};
 use crate::sequence::Sequence;
-use answer::{Answer, Reading};
+use answer::{Answer, Shared};
 
 pub(crate) struct Generator<'model> {
     reader: &'model PromptReader,
@@ -42,7 +42,7 @@ impl<'model> Generator<'model> {
         let syntax = job.reply.as_ref().map(|reply| self.reader.format.syntax(reply)).transpose()?;
         let markers =
             syntax.as_ref().map_or_else(Vec::new, |syntax| self.vocabulary.controls_in(&syntax.markup));
-        let reading = Reading {
+        let shared = Shared {
             model: &self.reader.model,
             vocabulary: &self.vocabulary,
             syntax: syntax.as_deref(),
@@ -73,10 +73,10 @@ impl<'model> Generator<'model> {
                 (usage.cached_tokens, prefill_time) = (cached_tokens, started.elapsed());
             }
             let sampler = Sampler::new(&generation.sampling, &self.defaults, prompt.ending(), index);
-            let mut answer = Answer::new(reading, sampler, index);
+            let mut answer = Answer::new(shared, sampler, index);
             let mut next = answer.next(logits)?;
             while let Some(token) = next {
-                let left = reading.limit - answer.tokens;
+                let left = shared.limit - answer.tokens;
                 next = self.sequence.advance(token, left, cancel, |logits| answer.next(logits))?;
             }
             usage.completion_tokens += answer.tokens;

@@ -29,9 +29,9 @@ const WORKSPACE_PART: u64 = 5;
 /// Code that has not run yet, graphs and their plans, attention's partial results, and each thread's scratch.
 const LATER_BYTES: u64 = 28 << 20;
 /// A token in the list by spelling that a grammar makes.
-const BYTES_A_SPELLING: u64 = 56;
+const BYTES_PER_SPELLING: u64 = 56;
 /// A cell's record in the cache, and the token as text, as JSON and in the tokenizer.
-const BYTES_A_TOKEN: u64 = 512;
+const BYTES_PER_TOKEN: u64 = 512;
 
 pub(super) fn footprints(
     path: &Path,
@@ -99,8 +99,8 @@ pub(super) fn footprints(
             process: processes * resident
                 + LATER_BYTES
                 + if generates { KEPT_SYNTAX_BYTES as u64 } else { 0 }
-                + BYTES_A_SPELLING * model.vocabulary_size() as u64
-                + BYTES_A_TOKEN * context as u64,
+                + BYTES_PER_SPELLING * model.vocabulary_size() as u64
+                + BYTES_PER_TOKEN * context as u64,
         })
     };
     // Without our kernels a cancel, or a sign of life, waits for the end of an operator.
@@ -117,8 +117,8 @@ pub(super) fn footprints(
 }
 
 /// A checkpoint, with its last rows and its cells' records, and a block on its way from the disk.
-fn least_cache(checkpoint: u64, bytes_a_token: u64) -> u64 {
-    if checkpoint == 0 { 0 } else { checkpoint + 2 * BLOCK_TOKENS as u64 * bytes_a_token + (1 << 20) }
+fn least_cache(checkpoint: u64, bytes_per_token: u64) -> u64 {
+    if checkpoint == 0 { 0 } else { checkpoint + 2 * BLOCK_TOKENS as u64 * bytes_per_token + (1 << 20) }
 }
 
 fn outline_settings(tokens: usize, batch_tokens: usize) -> ContextSettings {

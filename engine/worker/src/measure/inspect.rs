@@ -15,7 +15,7 @@ const PROMPT_TOKENS: usize = 192;
 const PREFILL_OUTPUTS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const DECODED_TOKENS: usize = 24;
 
-struct Reading {
+struct PassageRun {
     prefill_logits: Vec<f32>,
     decode_logits: Vec<f32>,
     last_token_barriers: u32,
@@ -53,7 +53,7 @@ pub(super) fn vocabulary(model: &Model) -> Vocabulary {
     }
 }
 
-fn read_passage(model: &Model, subject: &Subject) -> Result<Reading, MeasureError> {
+fn read_passage(model: &Model, subject: &Subject) -> Result<PassageRun, MeasureError> {
     let (length, never) = (PROMPT_TOKENS + DECODED_TOKENS, AtomicBool::new(false));
     let tokens: Vec<Token> = model.tokenize(PASSAGE, true, false)?.into_iter().cycle().take(length).collect();
     let mut context = Context::new(
@@ -73,10 +73,10 @@ fn read_passage(model: &Model, subject: &Subject) -> Result<Reading, MeasureErro
             model.kernels().map_or("llama.cpp's own code", |_| "our kernels"),
         ));
     }
-    Ok(Reading { prefill_logits, decode_logits, last_token_barriers })
+    Ok(PassageRun { prefill_logits, decode_logits, last_token_barriers })
 }
 
-fn compare(reference: &Reading, ours: &Reading, vocabulary: usize) -> Divergence {
+fn compare(reference: &PassageRun, ours: &PassageRun, vocabulary: usize) -> Divergence {
     let rows = &reference.prefill_logits;
     Divergence {
         prefill: divergence(rows, &ours.prefill_logits, vocabulary),

@@ -3,7 +3,7 @@
 use numaserve_protocol::{Conversion, ErrorDetail};
 use serde_json::{Value, json};
 
-use super::{Preparer, blaming};
+use super::{Preparer, default_param};
 
 impl Preparer {
     /// Answers in llama.cpp's shapes.
@@ -11,8 +11,9 @@ impl Preparer {
         let reader = &self.reader;
         match conversion {
             Conversion::Tokenize { content, add_special, parse_special, with_pieces } => {
-                let tokens =
-                    reader.tokenize(content, *add_special, *parse_special).map_err(blaming("content"))?;
+                let tokens = reader
+                    .tokenize(content, *add_special, *parse_special)
+                    .map_err(default_param("content"))?;
                 let with_piece = |&id| match String::from_utf8(reader.model.piece(id, true)) {
                     Ok(text) => json!({"id": id, "piece": text}),
                     Err(not_text) => json!({"id": id, "piece": not_text.into_bytes()}),
@@ -22,7 +23,7 @@ impl Preparer {
                 Ok(json!({"tokens": tokens}))
             }
             Conversion::Detokenize { tokens } => {
-                let tokens = reader.known_tokens(tokens).map_err(blaming("tokens"))?;
+                let tokens = reader.known_tokens(tokens).map_err(default_param("tokens"))?;
                 let bytes = Vec::from_iter(tokens.iter().flat_map(|&token| reader.model.piece(token, true)));
                 Ok(json!({"content": String::from_utf8_lossy(&bytes)}))
             }

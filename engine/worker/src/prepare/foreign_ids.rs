@@ -22,8 +22,12 @@ impl IdReader {
         Self { cl100k: tiktoken_rs::cl100k_base().expect("it is built in"), frame }
     }
 
-    /// `None` if there are no ids.
-    pub(super) fn reading(&self, inputs: &[Text], usual: TokenIds) -> Result<Option<TokenIds>, ErrorDetail> {
+    /// Whose ids the inputs hold. `None` if they are all text.
+    pub(super) fn vocabulary_of(
+        &self,
+        inputs: &[Text],
+        usual: TokenIds,
+    ) -> Result<Option<TokenIds>, ErrorDetail> {
         let [start, end] = &self.frame;
         let mut readings = inputs.iter().enumerate().filter_map(|(index, input)| {
             let Text::Tokens(ids) = input else { return None };

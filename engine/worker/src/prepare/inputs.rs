@@ -34,7 +34,7 @@ impl Preparer {
     /// The model's own ids are taken as they are, with nothing put around them.
     pub(super) fn embedding(&self, inputs: &[Text]) -> Result<Prepared, ErrorDetail> {
         let ids = self.ids.as_ref().expect("its purpose was checked");
-        let token_ids = ids.reading(inputs, self.defaults.token_ids)?;
+        let token_ids = ids.vocabulary_of(inputs, self.defaults.token_ids)?;
         let read = |(index, input): (usize, &Text)| {
             let tokenize = |text: &str| self.tokenize_input(text, &format!("input[{index}]"));
             match input {

@@ -59,9 +59,11 @@ impl Preparer {
     /// For the built-in engine.
     pub(crate) fn prepare(&self, request: &Request, cache_scope: &str) -> Result<Prepared, ErrorDetail> {
         match (self.reader.model.purpose(), request) {
-            (Purpose::Embed, Request::Embed(inputs)) => self.embedding(inputs).map_err(blaming("input")),
+            (Purpose::Embed, Request::Embed(inputs)) => {
+                self.embedding(inputs).map_err(default_param("input"))
+            }
             (Purpose::Rerank, Request::Rerank { query, documents }) => {
-                self.reranking(query, documents).map_err(blaming("documents"))
+                self.reranking(query, documents).map_err(default_param("documents"))
             }
             _ => Ok(self.generation(request, cache_scope)?.map(Job::new)),
         }
@@ -76,12 +78,13 @@ impl Preparer {
             (Purpose::Generate, Request::Chat(chat, generation)) => {
                 self.check_biases(generation)?;
                 let fit = |index| self.fit_image(index, &chat.images.files[index]);
-                let (prompt, reply) = self.reader.read_chat(chat, scope, fit).map_err(blaming("messages"))?;
+                let (prompt, reply) =
+                    self.reader.read_chat(chat, scope, fit).map_err(default_param("messages"))?;
                 (prompt, Some(reply), generation)
             }
             (Purpose::Generate, Request::Complete(text, generation)) => {
                 self.check_biases(generation)?;
-                (Prompt::Text(self.reader.read_raw(text).map_err(blaming("prompt"))?), None, generation)
+                (Prompt::Text(self.reader.read_raw(text).map_err(default_param("prompt"))?), None, generation)
             }
             (purpose, _) => return Err(wrong_kind_of_model(purpose)),
         };
@@ -117,7 +120,7 @@ impl Preparer {
 }
 
 /// Names `param` in an error that names no field.
-fn blaming(param: &str) -> impl Fn(ErrorDetail) -> ErrorDetail {
+fn default_param(param: &str) -> impl Fn(ErrorDetail) -> ErrorDetail {
     move |error| if error.param.is_some() { error } else { error.with_param(param) }
 }
 

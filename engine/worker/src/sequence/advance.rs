@@ -14,8 +14,9 @@ const MOST_REPLAYED_TOKENS: usize = 16;
 pub(super) struct Speculation<'model> {
     pub drafter: Drafter<'model>,
     pub rewinder: Rewinder,
-    /// Tokens that were right, but went when the state returned to its copy. They lead the next batch.
+    /// Accepted tokens that were lost when the state was restored from its copy. The next batch starts with them.
     pub replayed: Vec<Token>,
+    drafted: Drafted,
 }
 
 /// Counts of tokens.
@@ -36,6 +37,7 @@ impl<'model> Sequence<'model> {
             drafter: Drafter::new(self.model, drafting, most_tokens)?,
             rewinder: Rewinder::new(self.model, &self.context),
             replayed: Vec::new(),
+            drafted: Drafted::default(),
         });
         Ok(self)
     }
@@ -49,7 +51,7 @@ impl<'model> Sequence<'model> {
 
     /// Since the last call. `None` without speculation.
     pub fn take_drafted(&mut self) -> Option<Drafted> {
-        self.speculation.is_some().then(|| std::mem::take(&mut self.drafted))
+        self.speculation.as_mut().map(|speculation| std::mem::take(&mut speculation.drafted))
     }
 
     /// Adds `token`, and calls `draw` with logits from one to `most_draws` times, each time for the token after the
@@ -71,7 +73,7 @@ impl<'model> Sequence<'model> {
 
     fn check_draft<E: From<DecodeError>>(
         &mut self,
-        Speculation { drafter, rewinder, replayed }: &mut Speculation<'model>,
+        Speculation { drafter, rewinder, replayed, drafted }: &mut Speculation<'model>,
         token: Token,
         room: usize,
         cancel: &AtomicBool,
@@ -110,11 +112,11 @@ impl<'model> Sequence<'model> {
             rewinder.go_back(&mut self.context, held + right.len()).ok_or(DecodeError::CannotRewind)? - held
         };
         took += started.elapsed();
-        self.count_in(&right[..kept]);
+        self.record_batch(&right[..kept]);
         replayed.extend(&right[kept..]);
         drafter.learn(&draft, accepted, next, (guessed > 0 || first == 0).then_some(took));
-        self.drafted.checked += guessed;
-        self.drafted.accepted += accepted;
+        drafted.checked += guessed;
+        drafted.accepted += accepted;
         Ok(next)
     }
 }

@@ -23,17 +23,17 @@ pub struct Sequence<'model> {
     model: &'model Model,
     context: Context<'model>,
     cache: PromptCache,
-    /// Those whose rows the context has.
+    /// The tokens that have rows in the context's KV cache.
     tokens: Vec<Token>,
     /// False after a batch or a restore that did not finish, when nothing but those rows can be trusted.
     intact: bool,
     /// The length of the last checkpoint of `tokens`.
     saved: usize,
+    /// How many tokens of the current prompt the cache had seen before.
     known: usize,
-    /// The context holds what no tokens name, so none of it is saved or reused.
+    /// Tokens do not identify an image, so nothing in such a context is saved or reused.
     has_images: bool,
     speculation: Option<Speculation<'model>>,
-    drafted: Drafted,
 }
 
 impl<'model> Sequence<'model> {
@@ -55,7 +55,6 @@ impl<'model> Sequence<'model> {
             known: 0,
             has_images: false,
             speculation: None,
-            drafted: Drafted::default(),
         })
     }
 
@@ -71,13 +70,13 @@ impl<'model> Sequence<'model> {
         if !is_same_scope || self.has_images {
             self.clear();
         }
-        if let Some(Speculation { drafter, rewinder, replayed }) = &mut self.speculation {
+        if let Some(Speculation { drafter, rewinder, replayed, .. }) = &mut self.speculation {
             drafter.begin(tokens, is_same_scope);
             rewinder.forget();
             replayed.clear();
         }
         // The last token is always computed, for its logits.
-        self.go_towards(&tokens[..tokens.len() - 1], cancel)?;
+        self.restore_longest_prefix(&tokens[..tokens.len() - 1], cancel)?;
         let reused = self.tokens.len();
         self.saved = if self.cache.touch_end(&self.tokens, Audience::NextTurn) { reused } else { 0 };
         let mut ends = self.ends(prompt);
@@ -143,7 +142,7 @@ impl<'model> Sequence<'model> {
         let mut for_anyone = Vec::from_iter(prompt.opening);
         if self.context.state_shape().has_checkpoints {
             for_anyone.extend((0..prompt.tokens.len()).step_by(MOST_TOKENS_BETWEEN_CHECKPOINTS));
-            // Two prompts have really parted here, with no checkpoint near.
+            // An earlier prompt diverged from this one here, and there is no checkpoint nearby.
             for_anyone
                 .extend(Some(self.known).filter(|&known| known >= self.tokens.len() + 2 * BLOCK_TOKENS));
         }
@@ -159,7 +158,7 @@ impl<'model> Sequence<'model> {
             self.intact = false;
             self.context.decode(batch, if left == 0 { outputs } else { 0 }, cancel)?;
             let position = self.tokens.len();
-            self.count_in(batch);
+            self.record_batch(batch);
             if let Some(speculation) = self.speculation.as_mut().filter(|_| !self.has_images) {
                 speculation.drafter.observe(position, batch, (&self.context, 0), cancel)?;
             }
@@ -168,7 +167,7 @@ impl<'model> Sequence<'model> {
     }
 
     /// The context now holds `batch` after the tokens that it had, and nothing more.
-    fn count_in(&mut self, batch: &[Token]) {
+    fn record_batch(&mut self, batch: &[Token]) {
         self.intact = true;
         if !self.has_images {
             self.tokens.extend(batch);
@@ -177,7 +176,11 @@ impl<'model> Sequence<'model> {
     }
 
     /// Makes the sequence the longest prefix of `wanted` that takes no computing.
-    fn go_towards(&mut self, mut wanted: &[Token], cancel: &AtomicBool) -> Result<(), DecodeError> {
+    fn restore_longest_prefix(
+        &mut self,
+        mut wanted: &[Token],
+        cancel: &AtomicBool,
+    ) -> Result<(), DecodeError> {
         let common = self.tokens.iter().zip(wanted).take_while(|(held, wanted)| held == wanted).count();
         if !self.intact || common < self.tokens.len() {
             self.tokens.truncate(common);
@@ -205,7 +208,7 @@ impl<'model> Sequence<'model> {
 
     /// Gives the length at which an entry proved to be lost or damaged, if one did.
     fn restore(&mut self, tokens: &[Token], cancel: &AtomicBool) -> Result<Option<usize>, DecodeError> {
-        // Or what is left of another conversation's window could later pass for this one's.
+        // Otherwise rows left from another conversation's sliding window could be taken for this one's.
         self.context.clear();
         self.intact = false;
         self.tokens.truncate(tokens.len());

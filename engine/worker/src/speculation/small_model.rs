@@ -19,7 +19,7 @@ pub(super) struct SmallModel<'model> {
     held: Vec<Token>,
     /// How many of them are known to be right.
     agreed: usize,
-    seconds_a_token: Mean,
+    seconds_per_token: Mean,
 }
 
 impl<'model> SmallModel<'model> {
@@ -27,10 +27,10 @@ impl<'model> SmallModel<'model> {
         context.find_state_layout()?;
         let started = Instant::now();
         context.decode(&[0; FEWEST_TIMED_TOKENS], 0, &AtomicBool::new(false))?;
-        let seconds_a_token = Mean::guessed(started.elapsed().as_secs_f64() / FEWEST_TIMED_TOKENS as f64);
+        let seconds_per_token = Mean::guessed(started.elapsed().as_secs_f64() / FEWEST_TIMED_TOKENS as f64);
         context.clear();
         let rewinder = Rewinder::new(model, &context);
-        Ok(Self { model, context, rewinder, held: Vec::new(), agreed: 0, seconds_a_token })
+        Ok(Self { model, context, rewinder, held: Vec::new(), agreed: 0, seconds_per_token })
     }
 
     /// A new text begins, of which `shared` may be reused.
@@ -40,7 +40,7 @@ impl<'model> SmallModel<'model> {
     }
 
     pub(super) fn catch_up_seconds(&self, text: &[Token]) -> f64 {
-        text.len().saturating_sub(self.held.len() + FEWEST_TIMED_TOKENS) as f64 * self.seconds_a_token.value
+        text.len().saturating_sub(self.held.len() + FEWEST_TIMED_TOKENS) as f64 * self.seconds_per_token.value
     }
 
     /// Reads all but the last few tokens of a text that it is far behind.
@@ -53,7 +53,7 @@ impl<'model> SmallModel<'model> {
             for batch in unread.chunks(self.context.batch_tokens()) {
                 self.read(batch, 0, cancel)?;
             }
-            self.seconds_a_token.observe(started.elapsed().as_secs_f64() / unread.len() as f64);
+            self.seconds_per_token.observe(started.elapsed().as_secs_f64() / unread.len() as f64);
         }
         Ok(())
     }

@@ -44,7 +44,7 @@ fn a_result_that_has_a_name_but_no_call_is_still_named_in_the_skeleton() {
 
 #[test]
 fn a_long_enum_counts_for_much_more_than_its_text() {
-    let schema = json!({"enum": Vec::from_iter((0..5000).map(|number| format!("value {number}")))});
+    let schema = json!({"enum": Vec::from_iter((0..2000).map(|number| format!("value {number}")))});
     let syntax = syntax(&format(PHI_3_5), json!({"tools": [], "json_schema": schema}));
     assert!(syntax.bytes > 10 * schema.to_string().len(), "{}", syntax.bytes);
 }
