@@ -36,9 +36,9 @@ impl App {
         shutdown: oneshot::Receiver<()>,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let mut chores: JoinSet<()> =
-                self.fleet.pools.iter().map(|pool| Arc::clone(pool).keep_time()).collect();
-            chores.spawn(History::keep(Arc::clone(&self.observer)));
+            let mut background_tasks: JoinSet<()> =
+                self.fleet.pools.iter().map(|pool| Arc::clone(pool).run_alarms()).collect();
+            background_tasks.spawn(History::keep(Arc::clone(&self.observer)));
             let api = Arc::new(Api::new(Arc::clone(&self.fleet), Arc::clone(&self.port)));
             connections::serve(&self.port, routes::new(&api, &self.observer), listener, shutdown).await;
         })

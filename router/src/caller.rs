@@ -1,11 +1,11 @@
-//! Who sent a request, and what it is known by.
+//! Who sent a request, and its id.
 
 #[derive(Clone)]
 pub(crate) struct RequestId(pub String);
 
 #[derive(Clone)]
 pub(crate) struct Caller {
-    /// From the config.
+    /// The key's name in the config.
     pub key_name: Option<String>,
     pub tenant: Tenant,
     pub cache_scope: String,

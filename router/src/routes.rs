@@ -14,7 +14,7 @@ use crate::api::{self, Api};
 use crate::caller::RequestId;
 use crate::error::ApiError;
 use crate::http::connections::Routes;
-use crate::http::cors::Visit;
+use crate::http::cors::Cors;
 use crate::observe::{self, Observer, page};
 
 pub(crate) fn new(api: &Arc<Api>, observer: &Arc<Observer>) -> Routes {
@@ -37,7 +37,7 @@ pub(crate) fn new(api: &Arc<Api>, observer: &Arc<Observer>) -> Routes {
 
 async fn too_many_connections(State(api): State<Arc<Api>>, Extension(id): Extension<RequestId>) -> ApiError {
     let error = ApiError::too_many_connections();
-    api.fleet.without_model.turned_away(&id, None, &error);
+    api.fleet.without_model.record_rejection(&id, None, &error);
     error
 }
 
@@ -50,7 +50,7 @@ async fn authenticate(
     match api.port.settings().keys.authenticate(request.headers()) {
         Ok(caller) => request.extensions_mut().insert(caller),
         Err(error) => {
-            api.fleet.without_model.turned_away(&id, None, &error);
+            api.fleet.without_model.record_rejection(&id, None, &error);
             return ([(WWW_AUTHENTICATE, "Bearer")], error).into_response();
         }
     };
@@ -61,19 +61,19 @@ async fn receive(State(api): State<Arc<Api>>, mut request: Request, next: Next) 
     // A stored response is named by it, and clients may share a key.
     let id = RequestId(unguessable_digits());
     let header = HeaderValue::from_str(&id.0).expect("hexadecimal is a valid header");
-    let visit = Visit::of(&request, &api.port.settings());
-    let mut response = match visit {
-        Ok(Visit::Preflight { .. }) => StatusCode::NO_CONTENT.into_response(),
+    let cors = Cors::of(&request, &api.port.settings());
+    let mut response = match cors {
+        Ok(Cors::Preflight { .. }) => StatusCode::NO_CONTENT.into_response(),
         Ok(_) => {
             request.extensions_mut().insert(id);
             next.run(request).await
         }
         Err(error) => {
-            api.fleet.without_model.turned_away(&id, None, &error);
+            api.fleet.without_model.record_rejection(&id, None, &error);
             return ([(REQUEST_ID_HEADER, header)], error).into_response();
         }
     };
-    visit.into_iter().for_each(|visit| visit.permit(response.headers_mut()));
+    cors.into_iter().for_each(|cors| cors.add_headers(response.headers_mut()));
     response.headers_mut().insert(REQUEST_ID_HEADER, header);
     response
 }

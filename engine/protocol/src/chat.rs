@@ -94,7 +94,7 @@ pub struct ChatOptions {
     pub reasoning: Reasoning,
 }
 
-/// Of a request, or of a model for the requests that say nothing.
+/// A request's reasoning settings, or a model's defaults for them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Reasoning {

@@ -18,7 +18,7 @@ pub struct EngineSpec {
     pub draft_model: Option<PathBuf>,
     /// Lets the model see images.
     pub projector: Option<PathBuf>,
-    /// It was only found beside the model, and so may be another's: without it the model still serves text.
+    /// The projector was found beside the model and may not fit it. If it does not, the model serves text only.
     pub is_projector_a_guess: bool,
     /// In place of the built-in engine.
     pub runtime: Option<Runtime>,

@@ -32,7 +32,7 @@ pub enum Output {
     },
 }
 
-/// No text in one is empty. An answer's calls are counted from 0.
+/// A piece's text is never empty. An answer's calls are counted from 0.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Piece {
     Reasoning(String),
@@ -83,10 +83,10 @@ pub struct Summary {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub prompt_tokens: usize,
-    /// Of the prompt's tokens.
+    /// Included in `prompt_tokens`.
     pub cached_tokens: usize,
     pub completion_tokens: usize,
-    /// Of the completion's tokens.
+    /// Included in `completion_tokens`.
     pub reasoning_tokens: usize,
 }
 

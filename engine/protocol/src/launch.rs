@@ -31,7 +31,7 @@ pub struct WorkerSpec {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RequestDefaults {
     pub max_tokens: usize,
-    /// Of an embedding's input that the model's special tokens do not frame.
+    /// The vocabulary of an embedding's token ids, unless the model's special tokens frame them.
     pub token_ids: TokenIds,
 }
 

@@ -36,11 +36,11 @@ pub const PROGRESS_PATH: &str = "/progress";
 pub const REQUEST_ID_HEADER: &str = "x-request-id";
 /// Prompts are hashed and cached in blocks of this many tokens.
 pub const BLOCK_TOKENS: usize = 64;
-/// Of all of a request's inputs to an encoder, since it holds its replica to the end.
+/// The limit on all of a request's inputs to an encoder, since it holds its replica to the end.
 pub const MOST_INPUT_TOKENS: usize = 300_000;
-/// Of all of a request's answers together, if they have log-probabilities, which the router may have to hold.
+/// The limit on all of a request's answers if they have log-probabilities, which the router may have to hold.
 pub const MOST_TOKENS_WITH_LOGPROBS: usize = 1 << 19;
-/// Of the body of a client's request.
+/// The limit on the body of a client's request.
 pub const MOST_REQUEST_BYTES: usize = 16 << 20;
 pub const MOST_IMAGE_PIXELS: u64 = 4096 * 4096;
 /// One image is read while another is computed, and each takes 12 bytes a pixel to decode, turn and copy.

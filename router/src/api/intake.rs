@@ -76,7 +76,7 @@ impl Incoming {
         };
         let (pool, (Parsed { request, names, is_streamed, extra_bytes }, reply), bytes) =
             body.and_then(validate).inspect_err(|error| {
-                api.fleet.without_model.turned_away(&id, caller.key_name.as_deref(), error)
+                api.fleet.without_model.record_rejection(&id, caller.key_name.as_deref(), error)
             })?;
         let answers = request.generation().map_or(0, |generation| generation.answers);
         let head = Head { request_id: id.0.clone(), model: pool.model().id().into(), answers, is_streamed };

@@ -10,12 +10,12 @@ use crate::dispatch::pool::{Model, Pool, Slot, Snapshot};
 use crate::dispatch::replica::Seat;
 use crate::dispatch::scheduler::{Event, Limits};
 
-/// Wherever it takes a `model`, that is an index into those that it was made with.
+/// A `model` argument is an index into the models that were given to [`Fleet::new`].
 pub struct Fleet {
     /// At least one.
     pub(crate) pools: Vec<Arc<Pool>>,
     pub(crate) registry: Registry,
-    /// Of requests that were refused before their model was known.
+    /// Counts the requests that were refused before their model was known.
     pub(crate) without_model: Outcomes,
     reloads: IntCounterVec,
     /// By every id that a model has had.
@@ -69,7 +69,7 @@ impl Fleet {
         (pools.iter().map(Snapshot::serving).sum(), pools.iter().map(|pool| pool.replicas.len()).sum())
     }
 
-    /// Without a name, the first. One that is called `*` takes the names that no other has.
+    /// Without a name, gives the first model. A model named `*` matches any name that no other has.
     pub(crate) fn find(&self, name: Option<&str>) -> Option<&Arc<Pool>> {
         let answers_to =
             |pool: &Pool, name| pool.model().names.iter().any(|own| own.eq_ignore_ascii_case(name));

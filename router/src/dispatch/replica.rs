@@ -16,7 +16,7 @@ pub struct Seat {
     pub model: String,
     /// The name that the model's source implies.
     pub source: String,
-    /// Replicas with the same number read a prompt alike.
+    /// Replicas with the same number prepare a request identically, and so can run each other's jobs.
     pub edition: u64,
     pub sockets: Vec<usize>,
     pub nodes: Vec<usize>,
@@ -52,7 +52,7 @@ pub(crate) struct Replica {
     pub worker: WorkerRecord,
 }
 
-/// Of all completed requests.
+/// Totals over all completed requests.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Work {
     pub tokens: f64,
@@ -73,10 +73,10 @@ impl Replica {
 #[derive(Clone, Default)]
 pub(crate) struct WorkerRecord {
     pub pid: Option<u32>,
-    /// While it may be given requests.
-    pub line: Option<Worker>,
+    /// Set while the worker may be given requests.
+    pub client: Option<Worker>,
     pub loaded: Option<Loaded>,
-    /// Of its context, by the request that it runs.
+    /// How much of its context the running request fills.
     pub tokens_in_use: Arc<AtomicUsize>,
     pub proof: Option<Proof>,
     pub has_answered: bool,

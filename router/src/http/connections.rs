@@ -27,10 +27,9 @@ const TIME_TO_REFUSE: Duration = Duration::from_secs(2);
 const TIME_TO_BEGIN: Duration = Duration::from_secs(1);
 const WAIT_FOR_DESCRIPTOR: Duration = Duration::from_millis(50);
 
-/// One connection's.
-struct Terms {
+struct ConnectionSetup {
     routes: Router,
-    patience: Duration,
+    client_timeout: Duration,
     /// Set when the server stops. It is dropped with the connection, and so counts it.
     stop: watch::Receiver<bool>,
     is_refused: bool,
@@ -52,22 +51,25 @@ pub(crate) async fn serve(
     loop {
         let stream = tokio::select! {
             _ = &mut shutdown => break,
-            () = port.knock.notified() => {
-                port.pulse.notify_waiters();
+            () = port.ping.notified() => {
+                port.pong.notify_waiters();
                 continue;
             }
             stream = accept(&listener) => stream,
         };
         let settings = port.settings();
-        let (patience, tls) = (settings.client_timeout, settings.tls.clone());
+        let tls = settings.tls.clone();
+        let setup = |routes: &Router, stop, is_refused| ConnectionSetup {
+            routes: routes.clone(),
+            client_timeout: settings.client_timeout,
+            stop,
+            is_refused,
+        };
         if admitted.receiver_count() < settings.max_connections {
-            let terms =
-                Terms { routes: all.clone(), patience, stop: admitted.subscribe(), is_refused: false };
-            tokio::spawn(open(stream, tls, terms));
+            tokio::spawn(open(stream, tls, setup(&all, admitted.subscribe(), false)));
         } else if refused.receiver_count() < MOST_REFUSING {
-            let terms =
-                Terms { routes: when_full.clone(), patience, stop: refused.subscribe(), is_refused: true };
-            tokio::spawn(timeout(TIME_TO_REFUSE, open(stream, tls, terms)));
+            let connection = open(stream, tls, setup(&when_full, refused.subscribe(), true));
+            tokio::spawn(timeout(TIME_TO_REFUSE, connection));
         }
     }
     drop(listener);
@@ -87,26 +89,26 @@ pub(crate) async fn accept(listener: &TcpListener) -> TcpStream {
     }
 }
 
-async fn open(stream: TcpStream, tls: Option<Tls>, mut terms: Terms) {
+async fn open(stream: TcpStream, tls: Option<Tls>, mut setup: ConnectionSetup) {
     // Nagle's algorithm would hold each token back for the last one's acknowledgement.
     drop(stream.set_nodelay(true));
-    drop(SockRef::from(&stream).set_tcp_user_timeout(Some(terms.patience)));
-    let Some(Tls(acceptor)) = tls else { return answer(stream, terms).await };
+    drop(SockRef::from(&stream).set_tcp_user_timeout(Some(setup.client_timeout)));
+    let Some(Tls(acceptor)) = tls else { return answer(stream, setup).await };
     // Boxed, or every plain connection would carry room for it.
     Box::pin(async move {
-        let shaken = tokio::select! {
-            shaken = timeout(terms.patience, acceptor.accept(stream)) => shaken,
-            () = stopping(&mut terms.stop) => return,
+        let handshake = tokio::select! {
+            handshake = timeout(setup.client_timeout, acceptor.accept(stream)) => handshake,
+            () = stopping(&mut setup.stop) => return,
         };
-        if let Ok(Ok(stream)) = shaken {
-            answer(stream, terms).await;
+        if let Ok(Ok(stream)) = handshake {
+            answer(stream, setup).await;
         }
     })
     .await;
 }
 
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, terms: Terms) {
-    let Terms { routes, patience, mut stop, is_refused } = terms;
+async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, setup: ConnectionSetup) {
+    let ConnectionSetup { routes, client_timeout, mut stop, is_refused } = setup;
     let (routes, has_request) = (TowerToHyperService::new(routes), AtomicBool::new(false));
     let service = service_fn(|request| {
         has_request.store(true, Ordering::Relaxed);
@@ -115,7 +117,7 @@ async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, terms: Terms) {
     let mut connection = pin!(
         http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(patience)
+            .header_read_timeout(client_timeout)
             .max_buf_size(MOST_HEAD_BYTES)
             .keep_alive(!is_refused)
             .serve_connection(TokioIo::new(stream), service)

@@ -13,7 +13,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use super::Settings;
 use crate::error::ApiError;
 
-pub(crate) enum Visit {
+pub(crate) enum Cors {
     /// It is answered, and no other origin's page may read the answer.
     Plain,
     Allowed {
@@ -25,7 +25,7 @@ pub(crate) enum Visit {
     },
 }
 
-impl Visit {
+impl Cors {
     pub(crate) fn of(request: &Request, settings: &Settings) -> Result<Self, ApiError> {
         let headers = request.headers();
         let Some(origin) = headers.get(ORIGIN).cloned() else { return Ok(Self::Plain) };
@@ -43,7 +43,7 @@ impl Visit {
         }
     }
 
-    pub(crate) fn permit(self, answer: &mut HeaderMap) {
+    pub(crate) fn add_headers(self, answer: &mut HeaderMap) {
         let fixed = HeaderValue::from_static;
         let origin = match self {
             Self::Plain => return,

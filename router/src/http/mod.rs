@@ -35,9 +35,9 @@ pub(crate) struct Port {
     is_closed: watch::Sender<bool>,
     /// A permit for each byte of the bodies that are being received.
     pub body_room: Arc<Semaphore>,
-    /// The loop that accepts connections answers a knock with a pulse.
-    knock: Notify,
-    pulse: Notify,
+    /// The loop that accepts connections answers a ping with a pong.
+    ping: Notify,
+    pong: Notify,
 }
 
 impl Port {
@@ -46,8 +46,8 @@ impl Port {
             settings: watch::Sender::new(Arc::new(settings)),
             is_closed: watch::Sender::new(false),
             body_room: Arc::new(Semaphore::new(body::MOST_BYTES_ARRIVING)),
-            knock: Notify::new(),
-            pulse: Notify::new(),
+            ping: Notify::new(),
+            pong: Notify::new(),
         }
     }
 
@@ -61,8 +61,8 @@ impl Port {
 
     /// Completes only if connections are being accepted.
     pub(crate) async fn prove_alive(&self) {
-        let pulse = self.pulse.notified();
-        self.knock.notify_one();
-        pulse.await;
+        let pong = self.pong.notified();
+        self.ping.notify_one();
+        pong.await;
     }
 }

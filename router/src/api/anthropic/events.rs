@@ -110,7 +110,7 @@ impl MessageWriter {
             }
             Kind::Text => json!({"type": "text", "text": text}),
             Kind::Call { id, name } => {
-                // It is empty while the block opens. A client can steer what is written.
+                // It is empty while the block opens. A client can steer the model's text, so it is checked first.
                 let safe = Some(text).filter(|text| hazard_in(text.as_bytes()).is_none());
                 let input: Option<Map<_, _>> = safe.and_then(|text| serde_json::from_str(text).ok());
                 json!({"type": "tool_use", "id": id, "name": name, "input": input.unwrap_or_default()})

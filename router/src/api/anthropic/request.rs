@@ -57,7 +57,6 @@ fn read_thinking(fields: &mut Fields, chat: &mut ChatBuilder) -> Result<bool, Ap
             let budget = fields.number("budget_tokens", 0..=i32::MAX as usize)?;
             let budget = fields.present("budget_tokens", "a whole number", budget)?;
             chat.options.reasoning.reasoning_budget = Some(budget);
-            chat.names.note("reasoning_budget", &fields.path("budget_tokens"));
         }
         "adaptive" => {}
         "disabled" => chat.set_effort(Effort::None, "thinking"),

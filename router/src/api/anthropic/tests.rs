@@ -157,7 +157,7 @@ fn a_stream_leaves_a_cut_call_open() {
 
 #[test]
 fn a_workers_refusal_names_the_field_that_the_client_sent() {
-    let names = read(json!({"thinking": {"type": "enabled", "budget_tokens": 9}})).unwrap().0.names;
-    let error = ApiError::in_field("reasoning_budget", "is refused");
-    assert_names(&names.reword(error), "thinking.budget_tokens");
+    let names = read(json!({"output_config": {"effort": "low"}})).unwrap().0.names;
+    let error = ApiError::in_field("reasoning_effort", "is refused");
+    assert_names(&names.reword(error), "output_config.effort");
 }

@@ -15,7 +15,7 @@ pub(super) use conversation::{Call, MOST_MESSAGES, Part, Turn, text_or_list};
 pub(super) use images::{Image, refuse_low_detail};
 pub(super) use tools::{Choice, DeclaredTool, MOST_TOOLS};
 
-/// Of a request's tools, and of its answer's format.
+/// The limit on a request's tools, and on its answer's format.
 pub(super) const MOST_SCHEMA_BYTES: usize = 1 << 20;
 pub(super) const FORMATS: &str = "`text`, `json_object` or `json_schema`";
 const MOST_VARIABLE_BYTES: usize = 256 << 10;
@@ -27,7 +27,7 @@ fn any_object() -> Map<String, Value> {
 #[derive(Default)]
 pub(super) struct ChatBuilder {
     pub options: ChatOptions,
-    pub names: FieldNames,
+    names: FieldNames,
 }
 
 impl ChatBuilder {

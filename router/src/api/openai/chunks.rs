@@ -80,8 +80,8 @@ pub(super) struct Chunks {
 }
 
 impl Chunks {
-    pub(super) fn new(options: ReplyOptions) -> Self {
-        Self { options, offsets: Vec::new(), last_reason: FinishReason::default() }
+    pub(super) fn new(options: ReplyOptions, answers: usize) -> Self {
+        Self { options, offsets: vec![0; answers], last_reason: FinishReason::default() }
     }
 
     fn choice(&self, index: usize, delta: Delta) -> Choice {
@@ -105,7 +105,6 @@ impl StreamedReply for Chunks {
     type Event = String;
 
     fn opening(&mut self, head: &Head) -> Vec<String> {
-        self.offsets = vec![0; head.answers];
         let ReplyOptions { route, ref echo, .. } = self.options;
         if route == Route::Completion && echo.is_empty() {
             return Vec::new();

@@ -41,10 +41,11 @@ pub(super) async fn completions(incoming: Incoming) -> Result<Response, ApiError
 async fn answer(route: Route, incoming: Incoming) -> Result<Response, ApiError> {
     let (accepted, options) = incoming.accept(|fields| request::read(route, fields))?;
     let delivery = accepted.submit();
-    Ok(match delivery.head.is_streamed {
-        true => delivery.streamed(Chunks::new(options)).await,
-        false => delivery.whole(|head, all| completion::write(head, options, all)).await,
-    })
+    if delivery.head.is_streamed {
+        let chunks = Chunks::new(options, delivery.head.answers);
+        return Ok(delivery.streamed(chunks).await);
+    }
+    Ok(delivery.whole(|head, all| completion::write(head, options, all)).await)
 }
 
 pub(super) async fn models(State(api): State<Arc<Api>>) -> Json<Value> {

@@ -4,7 +4,7 @@ use numaserve_protocol::{FunctionCall, Role};
 use serde_json::Value;
 
 use super::NOT_STORED;
-use super::store::{Shelf, Stored};
+use super::store::{Stored, TenantStore};
 use crate::api::block_reply::Answer;
 use crate::api::blocks::{Block, Kind};
 use crate::api::chat::{Part, Turn};
@@ -16,13 +16,13 @@ pub(super) const PREVIOUS: &str = "previous_response_id";
 
 /// The turns of a running request, kept so that they can be stored with its answer.
 pub(super) struct Conversation {
-    shelf: Shelf,
+    store: TenantStore,
     turns: String,
 }
 
 impl Conversation {
-    pub(super) fn new(shelf: Shelf, turns: &[Turn]) -> Self {
-        Self { shelf, turns: written(turns) }
+    pub(super) fn new(store: TenantStore, turns: &[Turn]) -> Self {
+        Self { store, turns: written(turns) }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -32,7 +32,7 @@ impl Conversation {
     pub(super) fn store(self, id: String, response: &Value, answer: &Answer) {
         let mut turns = read_back(&self.turns);
         turns.extend(answer.blocks.iter().map(turn_of));
-        self.shelf.put(id, Stored { response: response.to_string(), turns: written(&turns) });
+        self.store.put(id, Stored { response: response.to_string(), turns: written(&turns) });
     }
 }
 
@@ -58,11 +58,11 @@ fn read_back(turns: &str) -> Vec<Turn> {
 /// Gives the turns of the previous response, and their size in bytes.
 pub(super) fn earlier_turns(
     fields: &mut Fields,
-    shelf: &Shelf,
+    store: &TenantStore,
     body_bytes: usize,
 ) -> Result<(Vec<Turn>, usize), ApiError> {
     let Some(id) = fields.take::<String>(PREVIOUS, "a string")? else { return Ok((Vec::new(), 0)) };
-    let stored = shelf.get(&id).ok_or_else(|| {
+    let stored = store.get(&id).ok_or_else(|| {
         let complaint = format_args!("{NOT_STORED}; send the whole conversation");
         fields.invalid(PREVIOUS, complaint).with_code("previous_response_not_found")
     })?;

@@ -24,16 +24,16 @@ use super::block_reply::BlockReply;
 use super::intake::Incoming;
 use crate::caller::Caller;
 use crate::error::ApiError;
-use store::Shelf;
 pub(super) use store::Store;
+use store::TenantStore;
 
 const NOT_STORED: &str = "names no response that is stored for this API key; it may have been deleted, \
                           pushed out by newer ones, or lost in a restart";
 
 pub(super) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
-    let shelf = Shelf::new(&incoming.api.responses, incoming.caller.tenant.id);
+    let store = TenantStore::new(&incoming.api.responses, incoming.caller.tenant.id);
     let body_bytes = incoming.body.as_ref().map_or(0, |body| body.bytes.len());
-    let (accepted, writer) = incoming.accept(|fields| request::read(fields, shelf, body_bytes))?;
+    let (accepted, writer) = incoming.accept(|fields| request::read(fields, store, body_bytes))?;
     Ok(BlockReply::new(writer).send(accepted.submit()).await)
 }
 
@@ -49,8 +49,8 @@ pub(super) async fn retrieve(
         let message = format!("`{name}` is not supported: a stored response comes whole, as it first did");
         return Err(ApiError::invalid(&name, message));
     }
-    let shelf = Shelf::new(&api.responses, caller.tenant.id);
-    let stored = id.ok().and_then(|Path(id)| shelf.get(&id)).ok_or_else(not_found)?;
+    let store = TenantStore::new(&api.responses, caller.tenant.id);
+    let stored = id.ok().and_then(|Path(id)| store.get(&id)).ok_or_else(not_found)?;
     Ok(([(CONTENT_TYPE, "application/json")], stored.response.clone()).into_response())
 }
 
@@ -59,8 +59,8 @@ pub(super) async fn delete(
     Extension(caller): Extension<Caller>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
-    let shelf = Shelf::new(&api.responses, caller.tenant.id);
-    let Path(id) = id.ok().filter(|Path(id)| shelf.remove(id)).ok_or_else(not_found)?;
+    let store = TenantStore::new(&api.responses, caller.tenant.id);
+    let Path(id) = id.ok().filter(|Path(id)| store.remove(id)).ok_or_else(not_found)?;
     Ok(Json(json!({"id": id, "object": "response", "deleted": true})))
 }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::conversation::{Conversation, PREVIOUS, earlier_turns};
 use super::events::ResponseWriter;
-use super::store::Shelf;
+use super::store::TenantStore;
 use super::{input, tools};
 use crate::api::chat::{ChatBuilder, MOST_SCHEMA_BYTES, Part, Turn};
 use crate::api::fields::Fields;
@@ -56,7 +56,7 @@ const REPEATED: &[(&str, &str)] = &[
 
 pub(super) fn read(
     fields: &mut Fields,
-    shelf: Shelf,
+    store: TenantStore,
     body_bytes: usize,
 ) -> Result<(Parsed, ResponseWriter), ApiError> {
     ["tools", "text"].iter().try_for_each(|name| fields.limit_bytes(name, MOST_SCHEMA_BYTES))?;
@@ -67,11 +67,11 @@ pub(super) fn read(
         given => (name, given.to_owned()),
     }));
     let mut chat = ChatBuilder::default();
-    let (earlier, earlier_bytes) = earlier_turns(fields, &shelf, body_bytes)?;
+    let (earlier, earlier_bytes) = earlier_turns(fields, &store, body_bytes)?;
     let mut turns = Turn::joined(earlier.into_iter().chain(input::read(fields)?), &[Role::Assistant]);
     // Before the instructions join them: those hold for one response only.
     let to_store = fields.take("store", "true or false")?.unwrap_or(true);
-    let to_store = to_store.then(|| Conversation::new(shelf, &turns));
+    let to_store = to_store.then(|| Conversation::new(store, &turns));
     if let Some(text) = fields.take::<String>("instructions", "a string")?.filter(|text| !text.is_empty()) {
         turns.insert(0, Turn::saying(Role::System, vec![Part::Text(text)], "instructions".into()));
     }

@@ -7,7 +7,7 @@ const MOST_BYTES: usize = 128 << 20;
 /// Covers an entry's id and its places in the maps.
 const ENTRY_OVERHEAD: usize = 1 << 10;
 
-/// As JSON text, whose size is known.
+/// Kept as JSON text, so that its size is known.
 pub(super) struct Stored {
     pub response: String,
     /// All turns up to its end, so that it needs no earlier response.
@@ -26,13 +26,13 @@ pub(crate) struct Store(Mutex<Contents>);
 #[derive(Default)]
 struct Contents {
     /// By the digest of a key.
-    owners: HashMap<u128, Holding>,
+    owners: HashMap<u128, Entries>,
     bytes: usize,
     arrivals: u64,
 }
 
 #[derive(Default)]
-struct Holding {
+struct Entries {
     by_id: HashMap<String, (u64, Arc<Stored>)>,
     by_arrival: BTreeMap<u64, String>,
     bytes: usize,
@@ -40,34 +40,34 @@ struct Holding {
 
 impl Contents {
     fn remove(&mut self, owner: u128, id: &str) -> Option<()> {
-        let holding = self.owners.get_mut(&owner)?;
-        let (arrival, stored) = holding.by_id.remove(id)?;
-        holding.by_arrival.remove(&arrival);
-        holding.bytes -= stored.bytes();
+        let entries = self.owners.get_mut(&owner)?;
+        let (arrival, stored) = entries.by_id.remove(id)?;
+        entries.by_arrival.remove(&arrival);
+        entries.bytes -= stored.bytes();
         self.bytes -= stored.bytes();
-        if holding.by_id.is_empty() {
+        if entries.by_id.is_empty() {
             self.owners.remove(&owner);
-        } else if holding.by_id.capacity() > 4 * holding.by_id.len() {
-            holding.by_id.shrink_to_fit();
+        } else if entries.by_id.capacity() > 4 * entries.by_id.len() {
+            entries.by_id.shrink_to_fit();
         }
         Some(())
     }
 
-    /// The oldest of the key that holds most, so that a flood pushes out its own.
+    /// Evicts the oldest entry of the key that holds most, so that a flood evicts only its own entries.
     fn evict(&mut self) -> Option<()> {
-        let (&owner, holding) = self.owners.iter().max_by_key(|(_, holding)| holding.bytes)?;
-        let id = holding.by_arrival.first_key_value()?.1.clone();
+        let (&owner, entries) = self.owners.iter().max_by_key(|(_, entries)| entries.bytes)?;
+        let id = entries.by_arrival.first_key_value()?.1.clone();
         self.remove(owner, &id)
     }
 }
 
 /// The part of the store that one key can see.
-pub(super) struct Shelf {
+pub(super) struct TenantStore {
     store: Arc<Store>,
     owner: u128,
 }
 
-impl Shelf {
+impl TenantStore {
     pub(super) fn new(store: &Arc<Store>, owner: u128) -> Self {
         Self { store: Arc::clone(store), owner }
     }
@@ -84,10 +84,10 @@ impl Shelf {
         while contents.bytes + bytes > MOST_BYTES && contents.evict().is_some() {}
         contents.bytes += bytes;
         contents.arrivals += 1;
-        let holding = contents.owners.entry(self.owner).or_default();
-        holding.bytes += bytes;
-        holding.by_arrival.insert(contents.arrivals, id.clone());
-        holding.by_id.insert(id, (contents.arrivals, Arc::new(stored)));
+        let entries = contents.owners.entry(self.owner).or_default();
+        entries.bytes += bytes;
+        entries.by_arrival.insert(contents.arrivals, id.clone());
+        entries.by_id.insert(id, (contents.arrivals, Arc::new(stored)));
     }
 
     /// Whether it was there.
@@ -107,7 +107,7 @@ mod tests {
     #[test]
     fn a_flood_pushes_out_its_own_oldest_and_deleting_gives_all_room_back() {
         let store = Arc::default();
-        let [modest, flood] = [1, 2].map(|owner| Shelf::new(&store, owner));
+        let [modest, flood] = [1, 2].map(|owner| TenantStore::new(&store, owner));
         let eighth =
             || Stored { response: "x".repeat(MOST_BYTES / 8 - ENTRY_OVERHEAD), turns: String::new() };
         modest.put("first".into(), eighth());

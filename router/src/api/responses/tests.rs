@@ -8,7 +8,7 @@ use crate::api::testing::{assert_names, body, busy_tokens, chat, events, outline
 
 fn read(store: &Arc<Store>, fields: Value) -> Result<(Parsed, ResponseWriter), ApiError> {
     Ok(read_body(&body(json!({"input": "hi"}), fields), |fields| {
-        request::read(fields, Shelf::new(store, 0), 0)
+        request::read(fields, TenantStore::new(store, 0), 0)
     })?
     .1)
 }
@@ -162,7 +162,7 @@ fn a_failure_ends_the_stream_as_failed_and_is_not_stored() {
     assert!(
         failed["response"]["status"] == "failed" && failed["response"]["error"]["code"] == "server_error"
     );
-    assert!(Shelf::new(&store, 0).get("resp_1").is_none());
+    assert!(TenantStore::new(&store, 0).get("resp_1").is_none());
 }
 
 #[test]

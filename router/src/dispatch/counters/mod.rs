@@ -17,7 +17,7 @@ const BUCKETS: [f64; 15] =
 const TOKEN_BUCKETS: [f64; 14] =
     [0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.0];
 
-/// One model's.
+/// The metrics of one model.
 pub(crate) struct Metrics {
     pub outcomes: Outcomes,
     cancels: IntCounterVec,

@@ -66,7 +66,7 @@ impl Outcomes {
     }
 
     /// Counts and logs a request that ended before its model was known. The error's message could quote the request.
-    pub(crate) fn turned_away(&self, id: &RequestId, key: Option<&str>, error: &ApiError) {
+    pub(crate) fn record_rejection(&self, id: &RequestId, key: Option<&str>, error: &ApiError) {
         let outcome = Outcome::of(error);
         self.count(outcome, Some(error));
         tracing::info!(id = %id.0, key, status = error.status.as_u16(), code = error.code(), "request {}", outcome.name());

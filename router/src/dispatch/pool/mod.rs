@@ -102,7 +102,7 @@ impl State {
     }
 
     fn worker(&self, replica: usize) -> Option<Worker> {
-        self.replicas[replica].worker.line.clone()
+        self.replicas[replica].worker.client.clone()
     }
 }
 
@@ -170,7 +170,7 @@ impl Pool {
     }
 
     /// Rings the scheduler's alarms, for ever.
-    pub(crate) async fn keep_time(self: Arc<Self>) {
+    pub(crate) async fn run_alarms(self: Arc<Self>) {
         let mut alarm = self.lock().alarm.subscribe();
         loop {
             let due = *alarm.borrow_and_update();

@@ -14,7 +14,7 @@ use crate::dispatch::worker::{Worker, WorkerError};
 pub enum Probe {
     Answer(Progress),
     Silence,
-    /// Through no fault of the worker's.
+    /// The router had no socket to spare, which says nothing about the worker.
     NotSent,
 }
 
@@ -26,7 +26,7 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// For while it has no worker.
+    /// Call this only while the replica has no worker.
     pub fn reseat(&self, seat: Seat) {
         let mut state = self.pool.lock();
         state.scheduler.forget_rates(self.replica, seat.prefill_threads);
@@ -65,7 +65,7 @@ impl WorkerHandle {
     pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
         let mut state = self.slot.pool.lock();
         let Replica { seat, worker, .. } = &mut state.replicas[self.slot.replica];
-        (worker.line, worker.loaded) = (Some(Worker::at(socket, seat.edition)), Some(loaded));
+        (worker.client, worker.loaded) = (Some(Worker::at(socket, seat.edition)), Some(loaded));
         state.apply(Event::WorkerReady(self.slot.replica));
         self.slot.pool.changed.notify_waiters();
     }
@@ -103,8 +103,8 @@ impl WorkerHandle {
         }
         self.apply(Event::Retire);
         self.wait_for(Decision::Retired { replica: self.slot.replica }).await;
-        if let Some(line) = self.record(|worker| worker.line.take()) {
-            line.released().await;
+        if let Some(client) = self.record(|worker| worker.client.take()) {
+            client.released().await;
         }
     }
 

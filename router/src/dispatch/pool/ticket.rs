@@ -12,12 +12,13 @@ use crate::dispatch::scheduler::{Event, Report, TicketId, Work};
 use crate::dispatch::worker::Worker;
 use crate::error::ApiError;
 
-/// Of one tenant. Clients may share a key, so one slow prompt must not take its only turn.
+/// How many of a tenant's prompts may be checked at once, for each replica. Clients may share a key, so one
+/// slow prompt must not block the others.
 const CHECKS_A_REPLICA: usize = 2;
 
 /// The right to run one request on a worker.
 pub(crate) struct Lease {
-    /// Its id.
+    /// The replica's id.
     pub replica: usize,
     pub model: String,
     pub worker: Worker,
@@ -40,7 +41,7 @@ pub(crate) struct Checkers {
     pool: Arc<Pool>,
     /// Spreads requests over the replicas.
     rotation: TicketId,
-    /// For a replica to come, if there is none.
+    /// When to stop waiting for a replica, if there is none.
     deadline: Instant,
     pub turns: Arc<Semaphore>,
 }
@@ -84,12 +85,12 @@ impl Checkers {
 
     pub(crate) fn report_silence(&self, replica: usize, worker: Worker) {
         self.pool.lock().apply(Event::Probed(replica));
-        wait_for_word(&self.pool, replica, worker);
+        wait_until_responsive(&self.pool, replica, worker);
     }
 }
 
 /// Gives a silent replica requests again as soon as its worker answers.
-fn wait_for_word(pool: &Arc<Pool>, replica: usize, worker: Worker) {
+fn wait_until_responsive(pool: &Arc<Pool>, replica: usize, worker: Worker) {
     let pool = Arc::clone(pool);
     tokio::spawn(async move {
         if worker.progress().await.is_ok() {
@@ -155,7 +156,7 @@ impl Ticket {
         let replica = self.pool.lock().scheduler.holder(self.id);
         self.wait_again(Event::Declined(self.id));
         if let Some(replica) = replica {
-            wait_for_word(&self.pool, replica, worker);
+            wait_until_responsive(&self.pool, replica, worker);
         }
     }
 

@@ -40,7 +40,7 @@ pub(super) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
         let last = workers.last().map(|&(replica, _)| replica);
         for (replica, worker) in workers {
             let gives_way = async {
-                // With no other left to try, it is waited for until one may have come.
+                // The last worker to try is given up only once the set of workers changes.
                 let has_other = Some(replica) != last;
                 tokio::join!(until_silent(&worker), async { has_other || checkers.change().await })
             };

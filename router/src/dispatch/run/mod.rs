@@ -73,7 +73,8 @@ impl WorkerFailures {
 pub(crate) fn submit(pool: Arc<Pool>, stop_grace: Duration, submission: Submission) -> Updates {
     let (ticket, checkers) = Ticket::new(&pool, submission.caller.tenant, submission.bytes);
     let (client, updates) = mpsc::unbounded_channel();
-    let run = Run { pool, stop_grace, submission, arrived: Instant::now(), client, trail: Trail::default() };
+    let run =
+        Run { pool, stop_grace, submission, arrived: Instant::now(), client, log: LogFields::default() };
     tokio::spawn(run.complete(ticket, checkers));
     updates
 }
@@ -84,7 +85,7 @@ struct Run {
     submission: Submission,
     arrived: Instant,
     client: mpsc::UnboundedSender<Update>,
-    trail: Trail,
+    log: LogFields,
 }
 
 /// What is kept of a [`Prepared`] request while it waits.
@@ -97,7 +98,7 @@ struct PreparedJob {
 
 /// Facts that are gathered for the request's log line.
 #[derive(Default)]
-struct Trail {
+struct LogFields {
     replica: Option<usize>,
     waited: Option<Duration>,
     known_tokens: usize,
@@ -106,14 +107,14 @@ struct Trail {
 impl Run {
     async fn complete(mut self, ticket: Ticket, checkers: Checkers) {
         let result = self.wait_and_run(ticket, checkers).await;
-        let (model, elapsed, trail) = (self.pool.model(), self.arrived.elapsed(), &self.trail);
+        let (model, elapsed, log) = (self.pool.model(), self.arrived.elapsed(), &self.log);
         let (outcome, usage, error) = match &result {
             Ok(summary) => {
                 model.metrics.completed(summary, elapsed);
                 (Outcome::Completed, summary.usage, None)
             }
             Err(_) if self.client.is_closed() => {
-                model.metrics.cancelled(trail.replica.is_some());
+                model.metrics.cancelled(log.replica.is_some());
                 (Outcome::Cancelled, Usage::default(), None)
             }
             Err(error) => (Outcome::of(error), Usage::default(), Some(error)),
@@ -123,14 +124,14 @@ impl Run {
             id = %self.submission.id.0,
             key = self.submission.caller.key_name,
             model = model.id(),
-            replica = trail.replica,
+            replica = log.replica,
             status = error.map(|error| error.status.as_u16()),
             code = error.and_then(ApiError::code),
             prompt_tokens = usage.prompt_tokens,
-            known_tokens = trail.known_tokens,
+            known_tokens = log.known_tokens,
             cached_tokens = usage.cached_tokens,
             completion_tokens = usage.completion_tokens,
-            wait_ms = trail.waited.unwrap_or(elapsed).as_millis().try_into().unwrap_or(u64::MAX),
+            wait_ms = log.waited.unwrap_or(elapsed).as_millis().try_into().unwrap_or(u64::MAX),
             total_ms = elapsed.as_millis().try_into().unwrap_or(u64::MAX),
             "request {}",
             outcome.name(),
@@ -186,8 +187,8 @@ impl Run {
                 ticket.decline(lease.worker);
                 continue;
             }
-            if self.trail.replica.replace(lease.replica).is_none() {
-                let waited = *self.trail.waited.insert(self.arrived.elapsed());
+            if self.log.replica.replace(lease.replica).is_none() {
+                let waited = *self.log.waited.insert(self.arrived.elapsed());
                 self.pool.metrics().queue_wait.observe(waited.as_secs_f64());
             }
             self.send(Update::Started { replica: lease.replica, model: lease.model.as_str().into() });
@@ -214,7 +215,7 @@ impl Run {
                 }
             };
             if let Some(cache) = &report.cache {
-                self.trail.known_tokens = cache.known_tokens;
+                self.log.known_tokens = cache.known_tokens;
                 if let Some(error) = &cache.disk_error {
                     tracing::warn!("replica {} keeps new prompts in memory only: {error}", lease.replica);
                 }
