@@ -37,24 +37,21 @@ def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
         "chat": {"reasoning": {"chat_template_kwargs": {}}},
         "defaults": {"max_tokens": 4, "token_ids": "Model"},
     }
-    request = {
-        "prompt": "Long enough for a prefill's kernels",
-        "max_tokens": 4,
-        "ignore_eos": True,
-        "stop": [],
-        "cache_scope": "",
-    }
+    generation = {"sampling": {"ignore_eos": True}, "answers": 1, "max_tokens": 4, "stop": []}
+    request = {"Complete": [{"String": "Long enough for a prefill's kernels"}, generation]}
     with subprocess.Popen(emulated("Haswell", "worker", json.dumps(spec)), stdout=subprocess.PIPE) as worker:
         try:
             report = worker.stdout.readline()
             assert report, f"the worker ended with {worker.wait()}"
             assert json.loads(report).get("Ok", {}).get("kernels") == "avx2", report
             with httpx.Client(transport=httpx.HTTPTransport(uds=spec["socket"]), timeout=120) as client:
-                answer = client.post("http://worker/v1/completions", json=request)
+                prepared = client.post("http://worker/prepare", json={"request": request, "cache_scope": ""})
+                job = prepared.raise_for_status().json()["job"]
+                answer = client.post("http://worker/run", json={"job": job, "images": []})
         finally:
             worker.kill()
-    *_, last_chunk, _cache, end = re.findall(r"^data: (.*)", answer.raise_for_status().text, re.MULTILINE)
-    assert (json.loads(last_chunk)["usage"]["completion_tokens"], end) == (4, "[DONE]")
+    end = json.loads(re.findall(r"^data: (.*)", answer.raise_for_status().text, re.MULTILINE)[-1])["End"]
+    assert end["outcome"]["Completed"]["usage"]["completion_tokens"] == 4
 
 
 @pytest.mark.parametrize("command", ["serve --listen 127.0.0.1:0", "pull"])

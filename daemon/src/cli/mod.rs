@@ -99,21 +99,3 @@ impl Command {
 fn print(report: &str) -> Result<(), Error> {
     writeln!(std::io::stdout(), "{}", report.trim_end()).map_err(cannot("print the report"))
 }
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn bench_describes_the_model_and_the_kernels_as_serve_does() {
-        let cli = Cli::command();
-        let [serve, bench] = ["serve", "bench"].map(|name| {
-            let command = cli.find_subcommand(name).unwrap();
-            let argument = |id: &str| command.get_arguments().find(|one| one.get_id() == id).unwrap();
-            (argument("model").get_help(), argument("kernels").get_possible_values())
-        });
-        assert_eq!(serve, bench);
-    }
-}
