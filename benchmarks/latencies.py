@@ -73,7 +73,7 @@ def tool_rounds_cost(binary: str, model: str, template: Path) -> None:
     rounds = [message for number in range(TOOL_ROUNDS) for message in one_round(number)]
     body = {"messages": [{"role": "user", "content": "Read them all."}, *rounds], "tools": [tool]}
     config, times = f"[[model]]\nchat_template_file = '{template.resolve()}'", []
-    with numaserve(binary, model, "--replicas", "1", "--context", "65536", config=config) as url:
+    with numaserve(binary, model, "--replicas", "1", "--context", "131072", config=config) as url:
         for _ in range(ROUNDS):
             started = time.perf_counter()
             fetch(f"{url}/v1/messages/count_tokens", body)
