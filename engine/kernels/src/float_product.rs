@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::isa::{Isa, Kernel, Kernels, with_constant, with_isa};
-use crate::routing::{Route, Routing};
+use crate::routing::{Part, Route, Routing};
 use crate::rows::{F32, Load, Rows, dots, with_element};
 
 pub struct FloatProduct<'a> {
@@ -26,7 +26,7 @@ impl FloatProduct<'_> {
     }
 
     fn multiply<I: Isa, E: Load>(&self, isa: I, tiles: Range<usize>) {
-        for (matrix, tiles, routes) in self.routing.matrices(self.rows.div_ceil(4), tiles) {
+        for Part { matrix, tiles, routes } in self.routing.parts(self.rows.div_ceil(4), tiles) {
             for routes in routes.chunks(I::FLOAT_INPUTS) {
                 with_constant!(N = routes.len(), [1, 2, 3, 4] => {
                     let routes = routes.try_into().expect("there are that many");

@@ -37,7 +37,7 @@ pub use isa::Kernels;
 pub use layout::{Format, Shape, TILE_ROWS};
 pub use product::Product;
 pub use rotation::{Pairing, Rotation};
-pub use routing::Routing;
+pub use routing::{Part, Route, Routing};
 pub use row_operators::{Gate, Norm, Operand};
 pub use rows::{Element, Heads, Rows};
 pub use scratch::Scratch;

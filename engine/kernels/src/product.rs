@@ -8,7 +8,7 @@ use crate::formats::{self, Panel, SignsApart, Unpacked, Weights};
 use crate::input::{INPUT_BLOCK, InputBlock};
 use crate::isa::{Isa, Kernels, with_constant, with_isa};
 use crate::layout::{Format, Shape, TILE_ROWS};
-use crate::routing::{Route, Routing};
+use crate::routing::{Part, Route, Routing};
 use crate::scratch::{PANEL_BYTES, Scratch};
 use crate::streaming::Streaming;
 
@@ -36,7 +36,14 @@ pub struct Product<'a> {
 impl Kernels {
     /// Computes the outputs of some of a product's [tiles](Product::tiles).
     pub fn multiply(self, product: &Product, tiles: Range<usize>, scratch: &mut Scratch) {
-        with_isa!(self, isa => product.multiply(isa, tiles, scratch));
+        for part in product.routing.parts(product.shape.tiles(), tiles) {
+            self.multiply_part(product, part, scratch);
+        }
+    }
+
+    /// An output's bits do not depend on which other tiles and routes its part has.
+    pub fn multiply_part(self, product: &Product, part: Part, scratch: &mut Scratch) {
+        with_isa!(self, isa => product.multiply(isa, part, scratch));
     }
 
     /// How many tiles a product of many inputs takes in one pass. Fewer take as long.
@@ -54,46 +61,45 @@ impl Product<'_> {
         self.routing.groups() * self.shape.tiles()
     }
 
-    fn multiply<I: Isa>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
+    fn multiply<I: Isa>(&self, isa: I, part: Part, scratch: &mut Scratch) {
         match self.shape.format {
-            Format::Q4_0 => self.multiply_as::<I, Unpacked<formats::Q40>>(isa, tiles, scratch),
-            Format::Q5_0 => self.multiply_as::<I, Unpacked<formats::Q50>>(isa, tiles, scratch),
-            Format::IQ4_NL => self.multiply_as::<I, Unpacked<formats::Iq4Nl>>(isa, tiles, scratch),
-            Format::IQ4_XS => self.multiply_as::<I, Unpacked<formats::Iq4Xs>>(isa, tiles, scratch),
-            Format::MXFP4 => self.multiply_as::<I, Unpacked<formats::Mxfp4>>(isa, tiles, scratch),
-            Format::Q4_K => self.multiply_as::<I, Unpacked<formats::Q4K>>(isa, tiles, scratch),
-            Format::Q5_K => self.multiply_as::<I, Unpacked<formats::Q5K>>(isa, tiles, scratch),
-            Format::Q6_K => self.multiply_as::<I, Unpacked<formats::Q6K>>(isa, tiles, scratch),
+            Format::Q4_0 => self.multiply_as::<I, Unpacked<formats::Q40>>(isa, part, scratch),
+            Format::Q5_0 => self.multiply_as::<I, Unpacked<formats::Q50>>(isa, part, scratch),
+            Format::IQ4_NL => self.multiply_as::<I, Unpacked<formats::Iq4Nl>>(isa, part, scratch),
+            Format::IQ4_XS => self.multiply_as::<I, Unpacked<formats::Iq4Xs>>(isa, part, scratch),
+            Format::MXFP4 => self.multiply_as::<I, Unpacked<formats::Mxfp4>>(isa, part, scratch),
+            Format::Q4_K => self.multiply_as::<I, Unpacked<formats::Q4K>>(isa, part, scratch),
+            Format::Q5_K => self.multiply_as::<I, Unpacked<formats::Q5K>>(isa, part, scratch),
+            Format::Q6_K => self.multiply_as::<I, Unpacked<formats::Q6K>>(isa, part, scratch),
             Format::Q8_0 => {
                 if const { I::PAIRS_SATURATE } {
-                    self.multiply_as::<I, SignsApart>(isa, tiles, scratch);
+                    self.multiply_as::<I, SignsApart>(isa, part, scratch);
                 } else {
-                    self.multiply_as::<I, Unpacked<formats::Q80>>(isa, tiles, scratch);
+                    self.multiply_as::<I, Unpacked<formats::Q80>>(isa, part, scratch);
                 }
             }
         }
     }
 
-    fn multiply_as<I: Isa, P: Panel>(&self, isa: I, tiles: Range<usize>, scratch: &mut Scratch) {
-        for (matrix, own, routes) in self.routing.matrices(self.shape.tiles(), tiles) {
-            if routes.len() == 1 && self.streaming.has_two_streams != (tiles_of::<I>(VECTORS) == TILES) {
-                // The usual vectors make two streams in AVX-512 and one in AVX2. These make the other number.
-                if const { I::LANES == TILE_ROWS } {
-                    self.direct::<I, P::Packed, 1, 1>(isa, matrix, own, routes);
-                } else {
-                    self.direct::<I, P::Packed, { 2 * VECTORS }, 1>(isa, matrix, own, routes);
-                }
-            } else if routes.len() <= MOST_DIRECT_INPUTS {
-                with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, P::Packed, VECTORS, N>(isa, matrix, own, routes));
-            } else if routes.len() <= 2 * MOST_DIRECT_INPUTS {
-                self.in_two_passes::<I, P::Packed>(isa, matrix, own, routes);
+    fn multiply_as<I: Isa, P: Panel>(&self, isa: I, part: Part, scratch: &mut Scratch) {
+        let Part { matrix, tiles: own, routes } = part;
+        if routes.len() == 1 && self.streaming.has_two_streams != (tiles_of::<I>(VECTORS) == TILES) {
+            // The usual vectors make two streams in AVX-512 and one in AVX2. These make the other number.
+            if const { I::LANES == TILE_ROWS } {
+                self.direct::<I, P::Packed, 1, 1>(isa, matrix, own, routes);
             } else {
-                let input_bytes = self.shape.columns / INPUT_BLOCK * size_of::<InputBlock>();
-                let passes = (routes.len() * input_bytes).div_ceil(INPUT_CACHE_BYTES);
-                for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
-                    for pair in strips(own.clone(), tiles_of::<I>(VECTORS)) {
-                        self.through_panels::<I, P>(isa, matrix, pair, routes, scratch);
-                    }
+                self.direct::<I, P::Packed, { 2 * VECTORS }, 1>(isa, matrix, own, routes);
+            }
+        } else if routes.len() <= MOST_DIRECT_INPUTS {
+            with_constant!(N = routes.len(), [1, 2, 3, 4] => self.direct::<I, P::Packed, VECTORS, N>(isa, matrix, own, routes));
+        } else if routes.len() <= 2 * MOST_DIRECT_INPUTS {
+            self.in_two_passes::<I, P::Packed>(isa, matrix, own, routes);
+        } else {
+            let input_bytes = self.shape.columns / INPUT_BLOCK * size_of::<InputBlock>();
+            let passes = (routes.len() * input_bytes).div_ceil(INPUT_CACHE_BYTES);
+            for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
+                for pair in strips(own.clone(), tiles_of::<I>(VECTORS)) {
+                    self.through_panels::<I, P>(isa, matrix, pair, routes, scratch);
                 }
             }
         }

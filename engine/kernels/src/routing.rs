@@ -3,9 +3,17 @@
 use std::ops::Range;
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Route {
+pub struct Route {
     pub input: usize,
     pub output: usize,
+}
+
+/// Some tiles of one matrix, and the inputs that meet them.
+#[derive(Clone)]
+pub struct Part<'a> {
+    pub matrix: usize,
+    pub tiles: Range<usize>,
+    pub routes: &'a [Route],
 }
 
 /// More routes to one matrix make several groups, so that many threads can share a matrix of few rows.
@@ -57,18 +65,14 @@ impl Routing {
 
     /// The inputs that a run of tiles meets, some perhaps more than once.
     pub fn inputs(&self, tiles_each: usize, tiles: Range<usize>) -> impl Iterator<Item = usize> {
-        self.matrices(tiles_each, tiles).flat_map(|(_, _, routes)| routes).map(|route| route.input)
+        self.parts(tiles_each, tiles).flat_map(|part| part.routes).map(|route| route.input)
     }
 
-    /// Cuts a run of tiles, counted through the groups, into each one's matrix, own tiles and routes.
-    pub(crate) fn matrices(
-        &self,
-        tiles_each: usize,
-        tiles: Range<usize>,
-    ) -> impl Iterator<Item = (usize, Range<usize>, &[Route])> {
-        crate::runs_within(tiles, tiles_each).map(|(index, own)| {
+    /// Cuts a run of tiles, counted through the groups, into a part for each group.
+    pub fn parts(&self, tiles_each: usize, tiles: Range<usize>) -> impl Iterator<Item = Part<'_>> {
+        crate::runs_within(tiles, tiles_each).map(|(index, tiles)| {
             let group = &self.groups[index];
-            (group.matrix, own, &self.routes[group.routes.clone()])
+            Part { matrix: group.matrix, tiles, routes: &self.routes[group.routes.clone()] }
         })
     }
 }

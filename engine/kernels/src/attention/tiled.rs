@@ -18,6 +18,9 @@ const PART_ROWS: usize = STRIP_VECTORS * FLOAT_GROUP;
 const BLOCK_KEYS: usize = 64;
 
 impl Attention<'_> {
+    /// A tile has this many queries of one KV head, counted through its group of heads and then through the tokens.
+    pub const TILE_QUERIES: usize = PART_ROWS;
+
     /// The units of work for [`Kernels::attend`]. Neighbours share keys, and so are quicker done together.
     pub fn tiles(&self) -> usize {
         self.shape.kv_heads * self.shape.rows().div_ceil(PART_ROWS)
