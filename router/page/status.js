@@ -9,6 +9,7 @@ import { byId, element } from "./dom.js";
  * @property {number[]} sockets
  * @property {number[]} nodes
  * @property {number[]} cpus
+ * @property {number | null} lending_to
  * @property {string | null} kernels
  * @property {string | null} last_failure
  * @property {number | null} context
@@ -53,6 +54,7 @@ function replicaCard(replica) {
     Context: replica.context?.toLocaleString(),
     Memory: bytes === null ? null : `${(bytes / 2 ** 30).toFixed(1)} GiB`,
     Local: local === null ? null : percent(local),
+    Helping: replica.lending_to === null ? null : `replica ${replica.lending_to}`,
     "Last failure": replica.last_failure,
   }).flatMap(([name, value]) => (value ? [element("div", "", element("dt", "", name), element("dd", "", value))] : []));
   return element(

@@ -41,6 +41,12 @@ def test_each_node_has_a_replica_with_its_own_threads_and_weights(guest):
         assert "Paris" in guest.answer(f"bound answer {node}")
 
 
+def test_an_idle_replica_shares_pages_of_its_mailbox_with_a_busy_one(guest):
+    maps = [line for one in guest.replicas("bound status") for line in guest.lines(f"bound map {one['pid']}")]
+    assert any("numaserve-mailbox" in line and "mapmax=2" in line for line in maps)
+    assert "Paris" in guest.text("helped answer")
+
+
 def test_a_model_that_fits_no_node_spans_both_and_leaves_no_page_cache(guest):
     [replica] = guest.replicas("wide status")
     assert (replica["nodes"], replica["cpus"], replica["placement_problems"]) == ([0, 1], [0, 1, 2, 3], [])

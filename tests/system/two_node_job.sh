@@ -47,6 +47,7 @@ ask 0 | label "bound answer" &
 first=$!
 ask 1 | label "bound answer"
 wait $first
+ask 2 | label "helped answer"
 report bound
 stop
 

@@ -58,6 +58,7 @@ pub struct ModelTable {
     pub cpus: Option<Indexes>,
     pub threads: Option<NonZeroUsize>,
     pub prefill_threads: Option<NonZeroUsize>,
+    pub lend: Option<bool>,
     pub replicas: Option<NonZeroUsize>,
     pub context: Option<NonZeroUsize>,
     pub prompt_cache_mib: Option<u32>,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::num::NonZeroUsize;
 
 use numaserve_models::ModelSource;
-use numaserve_protocol::{ChatSpec, RequestDefaults};
+use numaserve_protocol::{ChatSpec, KernelChoice, RequestDefaults};
 
 use super::file::ModelTable;
 use super::{ConfigError, EngineConfig, ModelFlags};
@@ -31,6 +31,7 @@ pub struct Overrides {
     /// For decode, and for prefill too unless that has its own.
     pub threads: Option<NonZeroUsize>,
     pub prefill_threads: Option<NonZeroUsize>,
+    pub never_lends: bool,
 }
 
 impl Overrides {
@@ -46,6 +47,7 @@ impl Overrides {
             cpus: table.cpus.as_ref().map(|cpus| cpus.0.clone()),
             threads: table.threads,
             prefill_threads: table.prefill_threads,
+            never_lends: table.lend == Some(false),
         }
     }
 
@@ -73,6 +75,9 @@ impl ModelConfig {
                 // A runtime's own cache grows past its limit, and knows nothing of keys.
                 overrides.prompt_cache_bytes.get_or_insert(0);
             }
+            // Only our own kernels can compute a part of a product.
+            overrides.never_lends |=
+                engine.spec.runtime.is_some() || engine.spec.kernels == KernelChoice::Off;
             let usual = RequestDefaults::default();
             let defaults = RequestDefaults {
                 max_tokens: table.max_tokens.map_or(usual.max_tokens, usize::from),

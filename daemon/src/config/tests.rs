@@ -84,7 +84,8 @@ fn version_1_opens_whole_however_it_was_saved() {
                 nodes,
                 cpus,
                 threads,
-                prefill_threads
+                prefill_threads,
+                never_lends: false,
             }
         );
         assert_eq!(

@@ -1,5 +1,6 @@
-//! The memory that a plan has left, and the contexts, batches and prompt caches that it buys.
+//! The memory that a plan has left, and the contexts, batches, mailboxes and prompt caches that it buys.
 
+use numaserve_protocol::lending_bytes;
 use numaserve_protocol::measure::Footprint;
 
 use super::Demand;
@@ -115,6 +116,30 @@ pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut
             *footprint = larger;
         }
     }
+}
+
+/// Gives each model's replicas the mailboxes through which they lend, by the same rule. `threads` is by seat.
+/// Returns, by model, whether they lend.
+pub fn add_mailboxes(
+    demands: &[Demand],
+    threads: &[usize],
+    footprints: &mut [Footprint],
+    seats: &mut [Seat],
+    room: &mut FreeMemory,
+) -> Vec<bool> {
+    let add = |(model, (demand, footprint)): (usize, (&Demand, &mut Footprint))| {
+        let own = seats.iter().zip(threads).filter(|(seat, _)| seat.model == model);
+        let (siblings, lanes) =
+            (own.clone().skip(1).count(), own.map(|(_, &threads)| threads).max().unwrap_or(0));
+        let bytes = siblings as u64 * lending_bytes(lanes);
+        let lends = siblings > 0 && !demand.overrides.never_lends && room.can_spare(seats, model, bytes);
+        if lends && !demand.footprints.is_empty() {
+            room.grant(seats, model, bytes);
+            footprint.compute += bytes;
+        }
+        lends
+    };
+    demands.iter().zip(footprints).enumerate().map(add).collect()
 }
 
 /// Grows the prompt caches by the same rule. Returns, by model, whether the cache reached its full size.

@@ -70,6 +70,8 @@ pub struct ReplicaPlan {
     pub cpus: Vec<usize>,
     pub threads: Threads,
     pub footprint: Footprint,
+    /// Whether it computes for the other replicas of its model while it is idle.
+    pub lends: bool,
     /// Whether its nodes have room for the file's page cache as well.
     pub has_room_for_file: bool,
     pub reasons: Vec<String>,
@@ -98,10 +100,13 @@ impl Plan {
         seats.sort_by(|a, b| (a.model, &a.span.nodes).cmp(&(b.model, &b.span.nodes)));
         let mut footprints = memory::grow_contexts(demands, &mut seats, &mut room);
         memory::grow_batches(&mut footprints, &mut seats, &mut room);
+        let replica_cores = pools.divide(&seats)?;
+        let threads = replica_cores.iter().map(cores::ReplicaCores::threads);
+        let threads = Vec::from_iter(threads.map(|threads| threads.prefill.len().max(threads.decode.len())));
+        let lends = memory::add_mailboxes(demands, &threads, &mut footprints, &mut seats, &mut room);
         // The prompt caches are empty while the files load.
         let room_at_start = room.clone();
         let has_whole_cache = memory::grow_caches(demands, &mut footprints, &mut seats, &mut room);
-        let replica_cores = pools.divide(&seats)?;
 
         let spare =
             spare_cpus(machine, &cpus_of(replica_cores.iter().flat_map(|assigned| assigned.decode_cores())));
@@ -115,6 +120,7 @@ impl Plan {
                 bytes_by_node: seat.bytes_by_node.clone(),
                 cpus: cpus_of(&assigned.cores),
                 footprint,
+                lends: lends[seat.model],
                 has_room_for_file: room_at_start.holds(&seat.span, demand.file_bytes),
                 reasons: reasons::of_replica(machine, demands, seat, &threads, footprint, is_cache_whole),
                 threads,
@@ -127,6 +133,19 @@ impl Plan {
             router_cpus: if spare.is_empty() { machine.cpus() } else { spare },
             replicas,
         })
+    }
+
+    /// The ids of the other replicas of a replica's model, nearest first.
+    pub fn siblings(&self, id: usize) -> Vec<usize> {
+        let first_node =
+            |id: usize| self.machine.nodes.iter().find(|node| node.id == self.replicas[id].nodes[0]);
+        let is_sibling =
+            |&other: &usize| other != id && self.replicas[other].model == self.replicas[id].model;
+        let mut siblings = Vec::from_iter((0..self.replicas.len()).filter(is_sibling));
+        siblings.sort_by_key(|&other| {
+            first_node(id).zip(first_node(other)).map(|(from, to)| from.distance_to(to))
+        });
+        siblings
     }
 
     pub fn planned_bytes(&self, node: usize) -> u64 {

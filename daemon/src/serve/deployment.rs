@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use numaserve_protocol::measure::Footprint;
-use numaserve_protocol::{CacheSpec, WorkerSpec};
+use numaserve_protocol::{CacheSpec, LendingSpec, WorkerSpec};
 use numaserve_router::Seat;
 use procfs::process::Process;
 
@@ -165,6 +165,12 @@ impl Deployment {
             engine: files.engine.clone(),
             chat: self.config.models[plan.model].chat.clone(),
             defaults: self.config.models[plan.model].defaults,
+            lending: plan.lends.then(|| LendingSpec {
+                edition: self.models[plan.model].edition,
+                sockets: (0..self.plan.replicas.len()).map(|id| sockets.join(format!("{id}.lend"))).collect(),
+                own_id: id,
+                siblings: self.plan.siblings(id),
+            }),
             drops_page_cache: !plan.has_room_for_file,
             prompt_cache: CacheSpec {
                 memory_bytes: plan.footprint.prompt_cache,

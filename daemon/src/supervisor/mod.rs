@@ -215,7 +215,7 @@ impl Supervisor {
             Probe::NotSent => Sign::Resting,
             Probe::Answer(progress) => {
                 oom_kills.survived(before);
-                if matches!(progress, Progress::Idle | Progress::Saving) {
+                if matches!(progress, Progress::Idle | Progress::Lending { .. } | Progress::Saving) {
                     Sign::Resting
                 } else {
                     Sign::Mark(progress)

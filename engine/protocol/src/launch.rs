@@ -25,6 +25,24 @@ pub struct WorkerSpec {
     pub prompt_cache: CacheSpec,
     pub chat: ChatSpec,
     pub defaults: RequestDefaults,
+    /// `None` if it neither lends nor borrows.
+    pub lending: Option<LendingSpec>,
+}
+
+/// The memory that a lender of this many threads shares with each sibling.
+pub const fn lending_bytes(threads: usize) -> u64 {
+    (32 + 2 * threads as u64) << 20
+}
+
+/// A replica's place among those that can lend each other their cores.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LendingSpec {
+    pub edition: u64,
+    /// By the id of every replica, where it offers its help.
+    pub sockets: Vec<PathBuf>,
+    pub own_id: usize,
+    /// The other replicas of its model, nearest first.
+    pub siblings: Vec<usize>,
 }
 
 /// What a model assumes where a request does not say.
@@ -99,6 +117,10 @@ pub struct Loaded {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Progress {
     Idle,
+    /// Idle, but it is computing for this replica.
+    Lending {
+        to: usize,
+    },
     /// Idle, but for prompts that it has yet to write to disk.
     Saving,
     /// `steps` rises with every prompt, and within long ones.

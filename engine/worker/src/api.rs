@@ -19,6 +19,7 @@ use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use crate::job::{Jobs, Running};
+use crate::lending::Lending;
 use crate::prepare::Preparer;
 
 /// Some tokenizers recurse on each character of a long word. Only the pages that they touch cost memory.
@@ -32,6 +33,7 @@ pub(crate) type Steps = Box<dyn Fn() -> u64 + Send + Sync>;
 pub(crate) type Prepare = fn(&Preparer, &Request, &str) -> Result<Prepared, ErrorDetail>;
 
 struct Api {
+    lending: Lending,
     steps: Steps,
     preparer: Arc<Preparer>,
     prepare: Prepare,
@@ -48,6 +50,7 @@ pub(crate) fn start(
     preparer: Arc<Preparer>,
     prepare: Prepare,
     steps: Steps,
+    lending: Lending,
 ) -> std::io::Result<Jobs> {
     let (jobs, next_job) = mpsc::channel();
     let runtime = tokio::runtime::Builder::new_current_thread()
@@ -70,6 +73,7 @@ pub(crate) fn start(
             prepare,
             free_readers: Arc::new(Semaphore::new(READERS)),
             steps,
+            lending,
             prompts_begun: 0.into(),
             jobs,
             running: Mutex::default(),
@@ -130,7 +134,7 @@ async fn progress(State(api): State<Arc<Api>>) -> Json<Progress> {
     } else if api.preparer.catalog.is_writing() {
         Progress::Saving
     } else {
-        Progress::Idle
+        api.lending.owner().map_or(Progress::Idle, |to| Progress::Lending { to })
     })
 }
 

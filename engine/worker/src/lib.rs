@@ -9,6 +9,7 @@ mod external;
 mod generate;
 mod image_file;
 mod job;
+mod lending;
 mod measure;
 mod models;
 mod prepare;

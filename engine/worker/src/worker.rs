@@ -12,6 +12,7 @@ use numaserve_protocol::{Loaded, StartFailure, WorkerSpec};
 
 use crate::cache::{Catalog, Identity, PromptCache};
 use crate::generate::Generator;
+use crate::lending::Lending;
 use crate::models::Models;
 use crate::prepare::Preparer;
 use crate::sequence::Sequence;
@@ -54,7 +55,8 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let loaded = Loaded { sees: projector.is_ok(), unfit_projector, ..loaded(spec, &reader) };
     let preparer = Preparer::new(reader, catalog, spec.defaults, projector);
     let steps = Box::new(numaserve_llama::steps_computed);
-    let jobs = api::start(&spec.socket, Arc::clone(&preparer), Preparer::prepare, steps)
+    let lending = Lending::default();
+    let jobs = api::start(&spec.socket, Arc::clone(&preparer), Preparer::prepare, steps, lending.clone())
         .map_err(StartError::Socket)?;
 
     let settings = context_settings(context, &spec.threads);
@@ -69,6 +71,9 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let (mut state, drafting) =
         models.contexts(ContextSettings { batch_tokens: spec.batch_tokens, ..settings })?;
     let streaming = state.choose_streaming().map_err(StartError::FirstToken)?;
+    if let Some((place, arithmetic)) = spec.lending.as_ref().zip(model.kernels().zip(streaming)) {
+        lending.start((model, &mut state), arithmetic, &spec.threads, place).map_err(StartError::Lending)?;
+    }
     let cache = PromptCache::new(Arc::clone(&preparer.catalog), spec.prompt_cache.memory_bytes);
     let mut sequence = Sequence::new(model, state, cache).map_err(StartError::FirstToken)?;
     if let Some(drafting) = drafting {
@@ -77,7 +82,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     }
     let mut generator = Generator::new(&preparer, sequence);
     report(&Ok(Loaded { streaming: streaming.map(|streaming| streaming.name().into()), ..loaded }));
-    jobs.serve(|job, running| generator.run(&job, running));
+    jobs.serve(|job, running| lending.pausing(|| generator.run(&job, running)));
     Ok(())
 }
 

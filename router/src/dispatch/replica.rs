@@ -81,6 +81,8 @@ pub(crate) struct WorkerRecord {
     pub proof: Option<Proof>,
     pub has_answered: bool,
     pub cache_bytes: u64,
+    /// The id of the replica that it is helping, as of the last second.
+    pub lending_to: Option<usize>,
 }
 
 impl WorkerRecord {

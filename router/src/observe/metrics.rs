@@ -41,6 +41,11 @@ fn add_replica(samples: &Samples, state: ReplicaState, replica: &Replica) {
     let add = |name, help, value: f64| samples.add(name, help, value);
     add("replica_restarts_total", "Workers that failed and were started again.", *failures as f64);
     add("replica_prompt_cache_bytes", "The memory that its prompt cache holds.", worker.cache_bytes as f64);
+    add(
+        "replica_lending",
+        "1 while it is idle and computes for another replica.",
+        worker.lending_to.is_some().into(),
+    );
     add("replica_prefill_tokens_total", "Prompt tokens computed for completed requests.", prefill.tokens);
     add("replica_prefill_seconds_total", "The time that those prompt tokens took.", prefill.seconds);
     add(

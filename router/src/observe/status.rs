@@ -59,6 +59,7 @@ fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .
         "decode_threads": seat.decode_threads,
         "pid": worker.pid,
         "state": state.name(),
+        "lending_to": worker.lending_to,
         "last_failure": last_failure,
         "sees_images": loaded.map(|loaded| loaded.sees),
         "kernels": loaded.map(|loaded| &loaded.kernels),

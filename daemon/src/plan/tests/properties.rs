@@ -48,6 +48,7 @@ fn random_model(rng: &mut Rng, machine: &Machine) -> Demand {
         cpus: sometimes(rng, |rng| some_of(rng, machine.cpus())),
         threads: sometimes(rng, count),
         prefill_threads: sometimes(rng, count),
+        never_lends: false,
     };
     let scale = rng.u32(1..8);
     Demand { overrides, ..model(rng.u64(1..=1 << scale)) }

@@ -14,6 +14,7 @@ use std::sync::atomic::AtomicBool;
 
 use crate::error::caught;
 use crate::executor::Executor;
+use crate::lending::{Lenders, Siblings};
 use crate::log::explained;
 use crate::{ContextSettings, LlamaError, MemoryUse, Model, Token, c_int, count, shim, sys};
 pub use encoder::{Encoder, Purpose};
@@ -120,6 +121,13 @@ impl<'model> Context<'model> {
             batch_tokens,
             layout: Layout::WHOLE,
         })
+    }
+
+    /// From now on, siblings that are idle compute parts of its products.
+    pub fn borrow_from(&mut self, siblings: Siblings) {
+        if let Some(planner) = &mut self.executor.planner {
+            planner.workspace.lenders = Some(Lenders::new(siblings, self.model.as_ref()));
+        }
     }
 
     /// An encoder's has none, and cannot generate.

@@ -1,6 +1,6 @@
 //! Runs each graph that llama.cpp computes: on our threads, with our operators, until cancelled.
 //!
-//! It may use `graph`, `operators`, `settings` and the shim. It knows nothing of models or contexts.
+//! It may use `graph`, `operators`, `lending`, `settings` and the shim. It knows nothing of models or contexts.
 
 mod balance;
 mod barrier;
@@ -24,6 +24,7 @@ use self::step::Run;
 use self::streaming::Trial;
 use self::timing::StepTime;
 use crate::graph::{Graph, Work, all_nodes};
+use crate::lending::Lenders;
 use crate::{ContextSettings, LlamaError, shim, sys};
 
 /// What contexts that take turns share, since a pool's idle threads spin.
@@ -145,6 +146,7 @@ impl Executor {
             _ => self.threads.streaming.get(),
         });
         let parts = if let Some(Timing::Parts(parts)) = timing { parts } else { self.fewest_parts };
+        workspace.lenders.iter_mut().for_each(Lenders::refresh);
         let started = Instant::now();
         let status = pool.balanced(workspace, parts, |workspace, bounds| {
             let clock = timing.map(|_| started.into());

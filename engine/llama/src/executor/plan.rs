@@ -37,7 +37,7 @@ impl PlainCopies {
 
 /// Makes plans, and owns the memory that they point into.
 pub(crate) struct Planner {
-    workspace: Workspace,
+    pub workspace: Workspace,
     plain_copies: PlainCopies,
     arena: Arena,
     /// The last graph's id, whether its operators are apart, and its plan. Decoding reuses one for many tokens.

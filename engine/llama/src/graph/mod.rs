@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 
 pub(crate) use memory::{Arena, PlanTensors};
 pub(crate) use tensor::{Tensor, use_own_copies_at};
-pub(crate) use weights::Matrices;
+pub(crate) use weights::{Matrices, PackedWeights};
 pub use work::Work;
 
 use crate::{count, sys};

@@ -1,6 +1,6 @@
 //! Claims weights as a model loads, and keeps them in the kernels' layout.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
@@ -16,15 +16,29 @@ const HUGE_PAGE: usize = 2 << 20;
 thread_local! {
     /// While a model loads: whether we take its weights.
     static CLAIMING: Cell<Option<bool>> = const { Cell::new(None) };
+    static PACKED: RefCell<Vec<Matrices>> = const { RefCell::new(Vec::new()) };
     static LARGEST_CLAIMED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Runs `load`, in which we take the weights that we have kernels for if `claim` is set.
-pub(crate) fn claiming<T>(claim: bool, load: impl FnOnce() -> T) -> T {
+pub(crate) fn claiming<T>(claim: bool, load: impl FnOnce() -> T) -> (T, PackedWeights) {
     CLAIMING.set(Some(claim));
     let loaded = load();
     CLAIMING.set(None);
-    loaded
+    (loaded, PackedWeights(PACKED.take()))
+}
+
+/// A model's, in the order that they were loaded, which is the same in every process. The model must outlive them.
+pub struct PackedWeights(Vec<Matrices>);
+
+impl PackedWeights {
+    pub(crate) fn get(&self, place: usize) -> &Matrices {
+        &self.0[place]
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Matrices> {
+        self.0.iter()
+    }
 }
 
 /// The bytes of the largest tensor that this thread has sized for our buffer.
@@ -126,6 +140,7 @@ pub(crate) unsafe extern "C" fn pack(
     for (plain, packed) in plain.chunks(size / matrices.count).zip(packed.chunks_mut(shape.packed_bytes())) {
         shape.pack(plain, packed);
     }
+    PACKED.with_borrow_mut(|packed| packed.push(matrices));
 }
 
 pub(crate) unsafe extern "C" fn unpack(

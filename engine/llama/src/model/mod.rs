@@ -14,7 +14,7 @@ use numaserve_kernels::Kernels;
 
 use self::wordpiece::WordPiece;
 use crate::error::{c_path, caught};
-use crate::graph::weights::{claiming, largest_claimed};
+use crate::graph::weights::{PackedWeights, claiming, largest_claimed};
 use crate::log::explained;
 use crate::{LlamaError, c_int, count, shim, sys};
 
@@ -34,6 +34,7 @@ pub struct Model {
     vocabulary: *const sys::llama_vocab,
     kernels: Option<Kernels>,
     extent: Extent,
+    packed: PackedWeights,
     /// Made when first needed.
     wordpiece: OnceLock<Result<WordPiece, LlamaError>>,
 }
@@ -42,6 +43,12 @@ pub struct Model {
 unsafe impl Send for Model {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Model {}
+
+impl AsRef<PackedWeights> for Model {
+    fn as_ref(&self) -> &PackedWeights {
+        &self.packed
+    }
+}
 
 /// Once the loader has freed a staging buffer, glibc would serve blocks of its size from the heap, where their
 /// pages stay resident.
@@ -94,13 +101,15 @@ impl Model {
             };
             NonNull::new(sys::llama_model_load_from_file(path.as_ptr(), params))
         };
-        let raw = claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load))?;
+        let (raw, packed) =
+            claiming(kernels.is_some(), || explained("llama.cpp could not load the model", load));
+        let raw = raw?;
         // SAFETY: the model is live and not yet shared, and owns the vocabulary for as long as it lives.
         let vocabulary = unsafe {
             shim::numaserve_widen_graphs(raw.as_ptr());
             sys::llama_model_get_vocab(raw.as_ptr())
         };
-        Ok(Self { raw, kernels, extent, vocabulary, wordpiece: OnceLock::new() })
+        Ok(Self { raw, kernels, extent, packed, vocabulary, wordpiece: OnceLock::new() })
     }
 
     pub(crate) fn has_weights(&self) -> bool {

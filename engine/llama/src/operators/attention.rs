@@ -6,6 +6,7 @@ use numaserve_kernels::{Attention, AttentionShape, Chunking, FLOAT_GROUP};
 
 use super::{Action, Dealer, Operator, Place, Task, Thread, Workspace};
 use crate::graph::Tensor;
+use crate::lending::{FEWEST_LENT_TOKENS, Lanes, attend_runs, copy_cache};
 use crate::{count, sys};
 
 /// Tiles that are done together share the conversion of keys and values, and must fit the second-level cache.
@@ -37,7 +38,10 @@ pub(super) fn tasks(node: Tensor, earlier: &mut Vec<Task>, workspace: &mut Works
     let shape = AttentionShape { tokens, heads, kv_heads, keys: key_count, value_length: values.size()[0] };
     let attend = |pass| Attend { node, shape, pass };
     if !shape.suits_chunks() {
-        return Some(vec![Task::instead_of(node, attend(Pass::Tiles(Dealer::default())))]);
+        let is_lent = workspace.lenders.is_some() && tokens >= FEWEST_LENT_TOKENS;
+        let copy = Task::own(attend(Pass::CopyCache), node.sources(), []).writing(Place::CacheCopies);
+        let tiles = Task::instead_of(node, attend(Pass::Tiles { dealer: Dealer::default(), is_lent }));
+        return Some(if is_lent { vec![copy, tiles.reading(Place::CacheCopies)] } else { vec![tiles] });
     }
     let mut stores = Vec::new();
     while let Some(Task { action: Action::Stock(last), .. }) = earlier.last()
@@ -116,7 +120,12 @@ impl Store {
 }
 
 enum Pass {
-    Tiles(Dealer),
+    /// To the lenders, before tiles that are lent.
+    CopyCache,
+    Tiles {
+        dealer: Dealer,
+        is_lent: bool,
+    },
     /// These two are for some of the tokens.
     Chunks(Range<usize>, Vec<Store>),
     Merge(Range<usize>),
@@ -155,14 +164,25 @@ impl Operator for Attend {
         };
         let scratch = &mut private.scratch;
         match pass {
-            // Backwards, because a head's last tokens see the most keys and should not be left to the end.
-            Pass::Tiles(dealer) => team.deal(dealer, attention.tiles(), 1..=LONGEST_RUN_OF_TILES, |tiles| {
-                kernels.attend(
-                    &attention,
-                    attention.tiles() - tiles.end..attention.tiles() - tiles.start,
-                    scratch,
-                );
-            }),
+            Pass::CopyCache => {
+                if let Some(lenders) = &team.workspace.lenders {
+                    // SAFETY: the shares are apart, and the task writes the copies, which lent attention reads.
+                    unsafe { copy_cache(&attention, team.share(shape.keys), lenders) };
+                }
+            }
+            Pass::Tiles { dealer, is_lent } => {
+                // SAFETY: `private` is this thread's alone, and so are the lanes of its number.
+                let lanes = unsafe {
+                    Lanes::of(team.workspace.lenders.as_ref().filter(|_| *is_lent), private.thread)
+                };
+                let all = attention.tiles();
+                attend_runs(kernels, &attention, lanes, scratch, |run| {
+                    // Backwards, because a head's last tokens see the most keys and should not be left to the end.
+                    team.deal(dealer, all, 1..=LONGEST_RUN_OF_TILES, |tiles| {
+                        run(all - tiles.end..all - tiles.start)
+                    });
+                });
+            }
             Pass::Chunks(tokens, stores) => {
                 let chunking = &Chunking::new(&attention.of_tokens(tokens.clone()));
                 let parts = team.share(chunking.parts());

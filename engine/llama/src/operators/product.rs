@@ -6,9 +6,10 @@ use numaserve_kernels::{INPUT_BLOCK, InputBlock, Product, Rounding, Routing};
 
 use super::quantize::{self, Input};
 use super::task::MOST_UNDIVIDED_VALUES;
-use super::{Dealer, Operator, Place, Task, Team, Thread, Workspace};
+use super::{Dealer, Operator, Place, Private, Task, Team, Thread, Workspace};
 use crate::graph::schedule::overlap;
 use crate::graph::{Graph, Matrices, Tensor};
+use crate::lending::{Lanes, SharedProduct};
 use crate::{count, sys};
 
 /// Up to this many tokens a product is bound by memory, which is read fastest in one long run for each thread.
@@ -145,7 +146,7 @@ impl Products {
             (product.result, self.addition.map(|sum| sum.source(1)), matrices.shape.format());
 
         // A thread needs only its own experts' rows of the input, and quantizing so few costs less than a barrier.
-        let values = if experts.is_some() {
+        let values = if experts.is_some() && product.streamed_bytes() > 0 {
             product.tokens() * matrices.shape.columns()
         } else {
             product.input.elements()
@@ -206,23 +207,32 @@ impl Operator for Multiply {
             private.are_quantized.clear();
             private.are_quantized.resize(input.rows(), false);
         }
-        let (weights, routing) = (self.matrices.packed(), &private.routing);
+        let Private { thread, shares, scratch, routing, inputs: own_inputs, are_quantized, .. } = private;
+        let (weights, routing) = (self.matrices.packed(), &*routing);
         let product = Product { shape, weights, inputs: &[], routing, bias, streaming, outputs };
-        self.product.divide(team, product.tiles(), kernels.tiles_at_once(), |tiles| {
-            let inputs = if let Some(own) = &self.own_input {
-                for row in routing.inputs(shape.tiles(), tiles.clone()) {
-                    if !std::mem::replace(&mut private.are_quantized[row], true) {
-                        let target = &mut private.inputs[row * per_row..][..per_row];
-                        // SAFETY: the task reads the input, which is apart from the result.
-                        unsafe { own.quantize(kernels, shape.format(), row, 0, target) };
-                    }
+        let is_streamed = self.product.streamed_bytes() > 0;
+        let tiles = if is_streamed { team.share(product.tiles()) } else { 0..product.tiles() };
+        let inputs = if let Some(own) = &self.own_input {
+            for row in routing.inputs(shape.tiles(), tiles.clone()) {
+                if !std::mem::replace(&mut are_quantized[row], true) {
+                    let target = &mut own_inputs[row * per_row..][..per_row];
+                    // SAFETY: the task reads the input, which is apart from the result.
+                    unsafe { own.quantize(kernels, shape.format(), row, 0, target) };
                 }
-                &private.inputs
-            } else {
-                // SAFETY: the task reads them, so nothing writes them now.
-                unsafe { team.workspace.inputs(0..blocks) }
-            };
-            kernels.multiply(&Product { inputs, ..product }, tiles, &mut private.scratch);
-        });
+            }
+            own_inputs
+        } else {
+            // SAFETY: the task reads them, so nothing writes them now.
+            unsafe { team.workspace.inputs(0..blocks) }
+        };
+        // SAFETY: `private` is this thread's alone, and so are the lanes of its number.
+        let lanes = unsafe { Lanes::of(team.workspace.lenders.as_ref(), *thread) };
+        let product = &Product { inputs, ..product };
+        let shared = SharedProduct::new(kernels, (product, &self.matrices), lanes, scratch);
+        if is_streamed {
+            shared.multiply_share(tiles, shares);
+        } else {
+            shared.multiply_runs(|run| self.product.divide(team, tiles.end, kernels.tiles_at_once(), run));
+        }
     }
 }

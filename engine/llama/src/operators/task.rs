@@ -40,6 +40,8 @@ pub(crate) enum Place {
     Inputs,
     /// The workspace's partial results of attention.
     Partials,
+    /// The lenders' copies of one layer's KV cache.
+    CacheCopies,
 }
 
 impl Place {
@@ -53,6 +55,7 @@ impl Place {
             Self::Tensor(tensor) => tensor.span(),
             Self::Inputs => 1..2,
             Self::Partials => 2..3,
+            Self::CacheCopies => 3..4,
         }
     }
 }

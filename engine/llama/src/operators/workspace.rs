@@ -6,9 +6,13 @@ use std::time::Duration;
 
 use numaserve_kernels::{InputBlock, Kernels, Routing, Scratch};
 
+use crate::lending::{Lenders, Shares};
+
 #[derive(Default)]
 #[repr(align(128))]
 pub(crate) struct Private {
+    pub thread: usize,
+    pub shares: Shares,
     pub scratch: Scratch,
     pub routing: Routing,
     pub inputs: Vec<InputBlock>,
@@ -23,6 +27,7 @@ pub(crate) struct Private {
 
 pub(crate) struct Workspace {
     pub(super) kernels: Kernels,
+    pub lenders: Option<Lenders>,
     inputs: Vec<UnsafeCell<InputBlock>>,
     partials: Vec<Cell<f32>>,
     private: Vec<UnsafeCell<Private>>,
@@ -30,11 +35,12 @@ pub(crate) struct Workspace {
 
 impl Workspace {
     pub(crate) fn new(kernels: Kernels) -> Self {
-        Self { kernels, inputs: Vec::new(), private: Vec::new(), partials: Vec::new() }
+        Self { kernels, lenders: None, inputs: Vec::new(), private: Vec::new(), partials: Vec::new() }
     }
 
     pub(crate) fn reserve_threads(&mut self, threads: usize) {
-        self.private.resize_with(threads, UnsafeCell::default);
+        let new = |thread| UnsafeCell::new(Private { thread, ..Private::default() });
+        self.private.extend((self.private.len()..threads).map(new));
     }
 
     /// For that thread alone to use.

@@ -115,8 +115,14 @@ fn serve_as_adapter(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
             procfs::process::Process::new(running.pid.cast_signed()).and_then(|process| process.stat());
         stat.map_or(0, |stat| stat.utime + stat.stime)
     };
-    let jobs = api::start(&spec.socket, Arc::clone(&preparer), request::prepare, Box::new(cpu_ticks))
-        .map_err(StartError::Socket)?;
+    let jobs = api::start(
+        &spec.socket,
+        Arc::clone(&preparer),
+        request::prepare,
+        Box::new(cpu_ticks),
+        Default::default(),
+    )
+    .map_err(StartError::Socket)?;
 
     let link = Link::new(&Files::of(spec), running.port).map_err(StartError::Socket)?;
     let tasks =

@@ -1,5 +1,6 @@
 //! One model's replicas, as the router and the supervisor share them. Carries out the scheduler's decisions.
 
+mod lenders;
 mod slot;
 mod ticket;
 

@@ -32,9 +32,11 @@ pub(super) struct Relay<'a> {
 impl Relay<'_> {
     pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
         let (run, worker, accepted) = (self.run, &self.lease.worker, Notify::new());
+        let replica = self.lease.replica;
         let ended = tokio::select! {
             stopped = self.pass_on(&accepted) => stopped,
             failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
+            never = run.pool.watch_lenders(replica) => match never {},
         };
         self.lease.tokens_in_use.store(0, Ordering::Relaxed);
         ended

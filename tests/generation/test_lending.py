@@ -1,0 +1,105 @@
+"""An idle replica helps a busy one, and nothing that happens to it changes the answer."""
+
+import os
+import random
+import signal
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from daemon import SMALL, STAND_INS, TINY_MODELS, Daemon, cpu_ticks, wait_until
+
+
+def serving(model, *settings):
+    table = ["[[model]]", "replicas = 2", "context = 512", "prompt_cache_mib = 0", *settings]
+    return Daemon(model, config="\n".join(table))
+
+
+def answer(server, tokens=200, key="none"):
+    """Each key has its own cache, so with a new one the whole prompt is computed."""
+    prompt = random.Random(0).choices(range(10, 250), k=tokens)
+    reply = server.complete(prompt, key=key, max_tokens=24, ignore_eos=True, logprobs=5)
+    return reply.raise_for_status().json()["choices"][0]["logprobs"]
+
+
+def lender_seconds(server):
+    tasks = [task for one in server.replicas() for task in Path(f"/proc/{one['pid']}/task").iterdir()]
+    lenders = [task for task in tasks if (task / "comm").read_text() == "lender\n"]
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in lenders) / 1e9
+
+
+def owner_and_lender(server):
+    replicas = sorted(server.replicas(), key=lambda replica: replica["state"])
+    return replicas if [replica["state"] for replica in replicas] == ["busy", "idle"] else None
+
+
+@pytest.mark.parametrize(
+    ("model", "cache"),
+    [
+        (STAND_INS / "qwen3.5-35b-a3b.gguf", "f16"),
+        (STAND_INS / "qwen3-30b-a3b.gguf", "q8_0"),
+        (STAND_INS / "gpt-oss-20b.gguf", "f16"),
+        (TINY_MODELS / "gemma2.gguf", "f16"),
+    ],
+    ids=["hybrid", "quantized cache", "biases and sinks", "soft cap"],
+)
+def test_the_answer_is_the_same_to_the_bit(model, cache):
+    with serving(model, f"kv_cache = '{cache}'", "lend = false") as alone:
+        expected = answer(alone)
+        assert lender_seconds(alone) == 0
+    with serving(model, f"kv_cache = '{cache}'") as server:
+        for key in "abc":
+            assert answer(server, key=key) == expected
+            # A replica looks for its siblings as it computes, at most every 50 ms.
+            time.sleep(0.06)
+        assert lender_seconds(server) > 0.003
+
+
+def test_a_lender_may_stop_leave_or_die_at_any_moment():
+    with serving(SMALL, "lend = false") as alone:
+        expected = answer(alone, 100)
+    rng, done = random.Random(1), Counter()
+    with serving(SMALL) as server, ThreadPoolExecutor(1) as client:
+        while done.total() < 1000 or done["killed"] < 3:
+            asked = client.submit(answer, server, 100, f"round{done.total()}")
+            replicas = wait_until(lambda asked=asked: owner_and_lender(server) or asked.done())
+            while not asked.done():
+                pid = replicas[1]["pid"]
+                time.sleep(rng.uniform(0, 0.004))
+                [kind] = rng.choices(["paused", "frozen", "own request", "killed"], [90, 4, 5, 1])
+                if kind == "killed" and done[kind] == 3:
+                    continue
+                done[kind] += 1
+                if kind == "own request":
+                    server.complete("Hi", max_tokens=1).raise_for_status()
+                elif kind == "killed":
+                    os.kill(pid, signal.SIGKILL)
+                    asked.result()
+                    wait_until(lambda pid=pid: pid not in [one["pid"] for one in server.replicas()])
+                else:
+                    os.kill(pid, signal.SIGSTOP)
+                    time.sleep(0.06 if kind == "frozen" else rng.uniform(0, 0.002))
+                    os.kill(pid, signal.SIGCONT)
+            assert asked.result() == expected, done
+            server.wait_until_idle()
+        assert lender_seconds(server) > 0.1
+
+
+def test_status_shows_who_helps_whom_and_an_owners_death_leaves_no_lender_spinning():
+    with Daemon(SMALL, "--replicas", "2", "--context", "8192") as server, server.unread_request():
+        owner, lender = wait_until(lambda: owner_and_lender(server))
+        wait_until(lambda: server.replicas()[lender["id"]]["lending_to"] == owner["id"])
+        assert server.states()[lender["id"]] == "idle" and server.metric("replica_lending") == 1
+
+        os.kill(owner["pid"], signal.SIGKILL)
+        wait_until(lambda: server.replicas()[lender["id"]]["lending_to"] is None)
+
+        def is_resting():
+            before = cpu_ticks(lender["pid"])
+            time.sleep(0.3)
+            return cpu_ticks(lender["pid"]) == before
+
+        wait_until(is_resting, 10)
