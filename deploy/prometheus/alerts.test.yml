@@ -77,6 +77,16 @@ tests:
         values: 0+1x61
       - series: numaserve_replica_decode_seconds_total{instance="idle", model="b"}
         values: 0+1x61
+      - series: numaserve_replica_decode_tokens_total{instance="helped", model="c"}
+        values: 0+900x61
+      - series: numaserve_replica_decode_seconds_total{instance="helped", model="c"}
+        values: 0+30x61
+      - series: numaserve_replica_lending{instance="helped", model="c"}
+        values: 1x61
+      - series: numaserve_replica_decode_tokens_total{instance="loaded", model="c"}
+        values: 0+500x61
+      - series: numaserve_replica_decode_seconds_total{instance="loaded", model="c"}
+        values: 0+30x61
     promql_expr_test:
       - expr: sum by (instance) (ALERTS{alertname="NumaserveReplicaSlow", alertstate="firing"})
         eval_time: 60m

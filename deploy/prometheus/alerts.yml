@@ -5,6 +5,10 @@ groups:
       - record: numaserve:decode_tokens_per_second:30m
         expr: rate(numaserve_replica_decode_tokens_total[30m]) / (rate(numaserve_replica_decode_seconds_total[30m]) > 0.05)
 
+      # A replica that is helped decodes faster, by about a half for each lender, so its peers are held to less.
+      - record: numaserve:lenders:30m
+        expr: max by (model) (max_over_time(sum by (instance, model) (numaserve_replica_lending)[30m:1m])) or 0 * max by (model) (numaserve:decode_tokens_per_second:30m)
+
       - alert: NumaserveUnreachable
         expr: up{job="numaserve"} == 0
         for: 2m
@@ -63,7 +67,7 @@ groups:
             `MemorySwapMax=0` for the service, and kill the worker to have it loaded again.
 
       - alert: NumaserveReplicaSlow
-        expr: numaserve:decode_tokens_per_second:30m < on (model) group_left 0.6 * max by (model) (numaserve:decode_tokens_per_second:30m)
+        expr: numaserve:decode_tokens_per_second:30m < on (model) group_left 0.6 * max by (model) (numaserve:decode_tokens_per_second:30m) / (1 + numaserve:lenders:30m / 2)
         for: 30m
         labels:
           severity: warning

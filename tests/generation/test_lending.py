@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import signal
 import time
 from collections import Counter
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from daemon import SMALL, STAND_INS, TINY_MODELS, Daemon, cpu_ticks, wait_until
+from daemon import SMALL, STAND_INS, TINY_MODELS, Daemon, cpu_ticks, reported, wait_until
 
 
 def serving(model, *settings):
@@ -103,3 +104,20 @@ def test_status_shows_who_helps_whom_and_an_owners_death_leaves_no_lender_spinni
             return cpu_ticks(lender["pid"]) == before
 
         wait_until(is_resting, 10)
+
+
+def test_a_replica_that_cannot_make_its_mailbox_serves_all_the_same():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20,) * 2)
+
+    with Daemon(TINY_MODELS / "llama.gguf", "--replicas", "2", preexec_fn=limit) as server:
+        assert server.complete(max_tokens=2).status_code == 200 and "cannot lend its cores" in server.log()
+
+
+def test_the_plan_counts_the_mailbox(tmp_path):
+    def compute_bytes(lend):
+        (config := tmp_path / "numaserve.toml").write_text(f"[[model]]\nthreads = 1\nlend = {lend}")
+        plan = reported("plan", SMALL, "--replicas", "2", "--config", config)
+        return plan["replicas"][0]["memory"]["compute_bytes"]
+
+    assert compute_bytes("true") - compute_bytes("false") == (32 + 2) << 20

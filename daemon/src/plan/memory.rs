@@ -119,25 +119,26 @@ pub fn grow_batches(footprints: &mut [Footprint], seats: &mut [Seat], room: &mut
 }
 
 /// Gives each model's replicas the mailboxes through which they lend, by the same rule. `threads` is by seat.
-/// Returns, by model, whether they lend.
+/// Returns, by model, the bytes of each, if they lend.
 pub fn add_mailboxes(
     demands: &[Demand],
     threads: &[usize],
     footprints: &mut [Footprint],
     seats: &mut [Seat],
     room: &mut FreeMemory,
-) -> Vec<bool> {
+) -> Vec<Option<u64>> {
     let add = |(model, (demand, footprint)): (usize, (&Demand, &mut Footprint))| {
         let own = seats.iter().zip(threads).filter(|(seat, _)| seat.model == model);
         let (siblings, lanes) =
             (own.clone().skip(1).count(), own.map(|(_, &threads)| threads).max().unwrap_or(0));
         let bytes = siblings as u64 * lending_bytes(lanes);
-        let lends = siblings > 0 && !demand.overrides.never_lends && room.can_spare(seats, model, bytes);
-        if lends && !demand.footprints.is_empty() {
+        // An encoder, which keeps no state, does not lend.
+        let can_lend = siblings > 0 && footprint.state > 0 && !demand.overrides.never_lends;
+        (can_lend && room.can_spare(seats, model, bytes)).then(|| {
             room.grant(seats, model, bytes);
             footprint.compute += bytes;
-        }
-        lends
+            bytes
+        })
     };
     demands.iter().zip(footprints).enumerate().map(add).collect()
 }

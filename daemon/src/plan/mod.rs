@@ -70,8 +70,8 @@ pub struct ReplicaPlan {
     pub cpus: Vec<usize>,
     pub threads: Threads,
     pub footprint: Footprint,
-    /// Whether it computes for the other replicas of its model while it is idle.
-    pub lends: bool,
+    /// If it lends its cores while it is idle: how much of its compute buffers is for that.
+    pub mailbox_bytes: Option<u64>,
     /// Whether its nodes have room for the file's page cache as well.
     pub has_room_for_file: bool,
     pub reasons: Vec<String>,
@@ -103,7 +103,7 @@ impl Plan {
         let replica_cores = pools.divide(&seats)?;
         let threads = replica_cores.iter().map(cores::ReplicaCores::threads);
         let threads = Vec::from_iter(threads.map(|threads| threads.prefill.len().max(threads.decode.len())));
-        let lends = memory::add_mailboxes(demands, &threads, &mut footprints, &mut seats, &mut room);
+        let mailboxes = memory::add_mailboxes(demands, &threads, &mut footprints, &mut seats, &mut room);
         // The prompt caches are empty while the files load.
         let room_at_start = room.clone();
         let has_whole_cache = memory::grow_caches(demands, &mut footprints, &mut seats, &mut room);
@@ -120,7 +120,7 @@ impl Plan {
                 bytes_by_node: seat.bytes_by_node.clone(),
                 cpus: cpus_of(&assigned.cores),
                 footprint,
-                lends: lends[seat.model],
+                mailbox_bytes: mailboxes[seat.model],
                 has_room_for_file: room_at_start.holds(&seat.span, demand.file_bytes),
                 reasons: reasons::of_replica(machine, demands, seat, &threads, footprint, is_cache_whole),
                 threads,

@@ -104,7 +104,10 @@ impl Deployment {
         let is_same = (&old.source, &old.engine, &old.overrides, &old.chat, old.defaults)
             == (&new.source, &new.engine, &new.overrides, &new.chat, new.defaults)
             && self.config.prompt_cache_disk == config.prompt_cache_disk;
-        let footprint = self.plan.replicas.iter().find(|replica| replica.model == at)?.footprint;
+        let replica = self.plan.replicas.iter().find(|replica| replica.model == at)?;
+        // The plan adds the mailbox again.
+        let compute = replica.footprint.compute - replica.mailbox_bytes.unwrap_or(0);
+        let footprint = Footprint { compute, ..replica.footprint };
         (model.demand.footprints, model.demand.overrides.prompt_cache_bytes) =
             (vec![Footprint { larger_batch: None, ..footprint }], Some(footprint.prompt_cache));
         is_same.then_some(model)
@@ -115,7 +118,9 @@ impl Deployment {
         let mut machine = self.plan.machine.clone().remeasured();
         let held = |pid: u32| Some(Process::new(pid.try_into().ok()?).ok()?.status().ok()?.rssanon? << 10);
         for (replica, pid) in self.plan.replicas.iter().zip(workers) {
-            let (held, planned) = (pid.and_then(held).unwrap_or_default(), replica.footprint.bytes().max(1));
+            let held =
+                pid.and_then(held).map_or(0, |anonymous| anonymous + replica.mailbox_bytes.unwrap_or(0));
+            let planned = replica.footprint.bytes().max(1);
             for (&node, &share) in replica.nodes.iter().zip(&replica.bytes_by_node) {
                 let bytes = u128::from(held) * u128::from(share) / u128::from(planned);
                 machine.give_back(node, bytes.try_into().unwrap_or(held));
@@ -165,7 +170,7 @@ impl Deployment {
             engine: files.engine.clone(),
             chat: self.config.models[plan.model].chat.clone(),
             defaults: self.config.models[plan.model].defaults,
-            lending: plan.lends.then(|| LendingSpec {
+            lending: plan.mailbox_bytes.map(|_| LendingSpec {
                 edition: self.models[plan.model].edition,
                 sockets: (0..self.plan.replicas.len()).map(|id| sockets.join(format!("{id}.lend"))).collect(),
                 own_id: id,

@@ -280,11 +280,8 @@ impl Supervisor {
             "replica {} is ready",
             self.id,
         );
-        if let Some(reason) = &loaded.unfit_projector {
-            tracing::warn!(
-                "replica {} sees no images, for the projector beside its model failed: {reason}",
-                self.id
-            );
+        for warning in &loaded.warnings {
+            tracing::warn!("replica {} {warning}", self.id);
         }
     }
 

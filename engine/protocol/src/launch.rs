@@ -109,8 +109,8 @@ pub struct Loaded {
     pub tool_mode: String,
     pub reasons: bool,
     pub sees: bool,
-    /// Why one that was found beside the model is not used.
-    pub unfit_projector: Option<String>,
+    /// What it serves without, and why. Each completes a sentence about the replica.
+    pub warnings: Vec<String>,
 }
 
 /// What a worker is doing.

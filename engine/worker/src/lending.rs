@@ -28,9 +28,9 @@ impl Lending {
         // The decode threads' CPUs come first, because a sibling's decode uses only the first lanes.
         let cpus = decode.iter().chain(prefill.iter().filter(|cpu| !decode.contains(cpu)));
         let cpus = Vec::from_iter(cpus.map(|&cpu| (!are_loose).then_some(cpu)));
+        context.borrow_from(siblings.clone());
         let lender = Lender::start(Arc::clone(model), arithmetic, &cpus, &siblings)?;
         self.0.get_or_init(|| lender);
-        context.borrow_from(siblings);
         Ok(())
     }
 

@@ -31,8 +31,6 @@ pub enum StartError {
     Runtime(String),
     #[error("cannot start a process: {0}")]
     Spawn(std::io::Error),
-    #[error("cannot offer its cores to other replicas ({0}); set `lend = false` to do without")]
-    Lending(std::io::Error),
     #[error("cannot set up the prompt cache: {0}")]
     Cache(std::io::Error),
 }
@@ -41,7 +39,7 @@ impl StartError {
     /// Whether another try would fail in the same way.
     pub(crate) fn is_permanent(&self) -> bool {
         match self {
-            Self::Socket(_) | Self::Spawn(_) | Self::Lending(_) | Self::Cache(_) => false,
+            Self::Socket(_) | Self::Spawn(_) | Self::Cache(_) => false,
             Self::Load(error)
             | Self::Context(_, error)
             | Self::FirstToken(DecodeError::Failed(error))
@@ -88,7 +86,7 @@ pub(crate) fn loaded(spec: &WorkerSpec, PromptReader { model, format, .. }: &Pro
         tool_mode: format.tool_mode().into(),
         reasons: format.reasons(),
         sees: false,
-        unfit_projector: None,
+        warnings: Vec::new(),
     }
 }
 

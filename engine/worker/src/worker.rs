@@ -49,10 +49,13 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let format = ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?;
     let projector =
         models.with_projector(|path| Projector::load(path, Arc::clone(model), spec.engine.least_batch()))?;
-    let unfit_projector = projector.as_ref().and_then(|opened| Some(opened.as_ref().err()?.to_string()));
+    let unfit = projector.iter().filter_map(|opened| opened.as_ref().err());
+    let warnings = unfit
+        .map(|error| format!("sees no images, for the projector beside its model failed: {error}"))
+        .collect();
     let projector = projector.and_then(Result::ok).ok_or("this model has no `projector` that fits it");
     let reader = PromptReader::new(Arc::clone(model), format, context);
-    let loaded = Loaded { sees: projector.is_ok(), unfit_projector, ..loaded(spec, &reader) };
+    let mut loaded = Loaded { sees: projector.is_ok(), warnings, ..loaded(spec, &reader) };
     let preparer = Preparer::new(reader, catalog, spec.defaults, projector);
     let steps = Box::new(numaserve_llama::steps_computed);
     let lending = Lending::default();
@@ -71,8 +74,10 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let (mut state, drafting) =
         models.contexts(ContextSettings { batch_tokens: spec.batch_tokens, ..settings })?;
     let streaming = state.choose_streaming().map_err(StartError::FirstToken)?;
-    if let Some((place, arithmetic)) = spec.lending.as_ref().zip(model.kernels().zip(streaming)) {
-        lending.start((model, &mut state), arithmetic, &spec.threads, place).map_err(StartError::Lending)?;
+    if let Some((place, arithmetic)) = spec.lending.as_ref().zip(model.kernels().zip(streaming))
+        && let Err(error) = lending.start((model, &mut state), arithmetic, &spec.threads, place)
+    {
+        loaded.warnings.push(format!("cannot lend its cores to other replicas: {error}"));
     }
     let cache = PromptCache::new(Arc::clone(&preparer.catalog), spec.prompt_cache.memory_bytes);
     let mut sequence = Sequence::new(model, state, cache).map_err(StartError::FirstToken)?;

@@ -14,11 +14,19 @@ use super::lenders::{Lanes, Lenders};
 use super::mailbox::CACHE_COPY_BYTES;
 
 /// With fewer, copying the cache would cost too much of what lending saves.
-pub(crate) const FEWEST_LENT_TOKENS: usize = 64;
+const FEWEST_LENT_TOKENS: usize = 64;
 /// A few milliseconds' work. An order has at least one tile all the same.
 const MOST_MULTIPLY_ADDS: usize = 200 << 20;
 const ELEMENTS: [Element; 5] = [Element::F32, Element::F16, Element::BF16, Element::Q8_0, Element::Q4_0];
 const TILE: usize = Attention::TILE_QUERIES;
+
+/// A long context's mask does not fit in a slot, even for one tile.
+pub(crate) fn suits_lending(shape: AttentionShape) -> bool {
+    let group = shape.heads / shape.kv_heads;
+    shape.tokens >= FEWEST_LENT_TOKENS
+        && group <= MOST_HEADS_IN_GROUP
+        && TILE.div_ceil(group) * shape.keys <= MASK_ENTRIES
+}
 
 /// Where the copy has each KV head: its keys, and then its values. Heads that do not fit are not lent.
 #[derive(Clone, Copy)]
@@ -132,7 +140,6 @@ impl Lendable for Attending<'_> {
         let (tokens, keys, query_bytes) =
             (self.tokens(tiles), attention.shape.keys, row_bytes(&attention.queries.first));
         let fits = *kv_head < layout.heads
-            && group <= MOST_HEADS_IN_GROUP
             && tokens.len() * keys <= MASK_ENTRIES
             && tokens.len() * group * query_bytes <= QUERY_BYTES
             && tokens.len() * group * attention.shape.value_length <= OUTPUT_FLOATS;

@@ -110,13 +110,14 @@ impl<'a> Lanes<'a> {
     }
 
     /// Those that can take work now, nearest first. One whose lender is late with a slot cannot.
+    /// A slot that is still posted is from an owner that died.
     fn free(self, is_wanted: impl Fn(&Link) -> bool) -> Vec<Lane<'a>> {
         let Self { lenders: Some(lenders), thread } = self else { return Vec::new() };
         let lane = |(lender, link): (usize, &'a Option<Link>)| {
             let mailbox = link.as_ref().filter(|link| is_wanted(link))?.mailbox.as_ref()?;
             let slots = (thread < mailbox.lanes && !mailbox.is_busy())
                 .then(|| mailbox.slots(lenders.siblings.own_seat, thread))?;
-            slots.iter().all(Slot::is_free).then(|| Lane {
+            slots.iter().all(|slot| slot.is_free() || slot.take_back()).then(|| Lane {
                 lender,
                 slots,
                 mailbox,

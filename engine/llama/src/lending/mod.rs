@@ -15,7 +15,7 @@ mod shares;
 
 use std::path::PathBuf;
 
-pub(crate) use attention::{FEWEST_LENT_TOKENS, attend_runs, copy_cache};
+pub(crate) use attention::{attend_runs, copy_cache, suits_lending};
 pub use lender::Lender;
 pub(crate) use lenders::{Lanes, Lenders};
 pub use mailbox::CACHE_COPY_BYTES;

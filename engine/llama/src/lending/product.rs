@@ -47,6 +47,9 @@ impl<'a> SharedProduct<'a> {
         let is_lent = record.should_lend();
         let lanes = if is_lent { std::mem::take(&mut borrower.lanes) } else { Vec::new() };
         let whole = 1.0 + lanes.iter().map(|lane| record.weight(lane.lender)).sum::<f64>();
+        let routes =
+            product.routing.parts(product.shape.tiles(), tiles.clone()).map(|part| part.routes.len());
+        let most_tiles = OUTPUT_FLOATS / TILE_ROWS / routes.max().unwrap_or(1);
         for lane in lanes {
             #[expect(
                 clippy::cast_possible_truncation,
@@ -54,7 +57,7 @@ impl<'a> SharedProduct<'a> {
                 reason = "it is a part of `all`"
             )]
             let wanted = (all as f64 * record.weight(lane.lender) / whole).round() as usize;
-            let offered = wanted.min(tiles.len() - 1).min(OUTPUT_FLOATS / TILE_ROWS);
+            let offered = wanted.min(tiles.len() - 1).min(most_tiles);
             let parts = product.routing.parts(product.shape.tiles(), tiles.start..tiles.start + offered);
             let kept = borrower.post(lane, &lane.slots[0], parts.collect());
             tiles.start += offered - kept.iter().map(|part| part.tiles.len()).sum::<usize>();

@@ -6,7 +6,7 @@ use numaserve_kernels::{Attention, AttentionShape, Chunking, FLOAT_GROUP};
 
 use super::{Action, Dealer, Operator, Place, Task, Thread, Workspace};
 use crate::graph::Tensor;
-use crate::lending::{FEWEST_LENT_TOKENS, Lanes, attend_runs, copy_cache};
+use crate::lending::{Lanes, attend_runs, copy_cache, suits_lending};
 use crate::{count, sys};
 
 /// Tiles that are done together share the conversion of keys and values, and must fit the second-level cache.
@@ -38,7 +38,7 @@ pub(super) fn tasks(node: Tensor, earlier: &mut Vec<Task>, workspace: &mut Works
     let shape = AttentionShape { tokens, heads, kv_heads, keys: key_count, value_length: values.size()[0] };
     let attend = |pass| Attend { node, shape, pass };
     if !shape.suits_chunks() {
-        let is_lent = workspace.lenders.is_some() && tokens >= FEWEST_LENT_TOKENS;
+        let is_lent = workspace.lenders.is_some() && suits_lending(shape);
         let copy = Task::own(attend(Pass::CopyCache), node.sources(), []).writing(Place::CacheCopies);
         let tiles = Task::instead_of(node, attend(Pass::Tiles { dealer: Dealer::default(), is_lent }));
         return Some(if is_lent { vec![copy, tiles.reading(Place::CacheCopies)] } else { vec![tiles] });

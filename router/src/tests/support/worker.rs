@@ -135,7 +135,7 @@ pub(super) async fn supervise(slot: Slot, replica: usize, socket: PathBuf, jobs:
             tool_mode,
             reasons: false,
             sees: false,
-            unfit_projector: None,
+            warnings: Vec::new(),
         };
         handle.ready(socket, loaded);
         tokio::select! {
