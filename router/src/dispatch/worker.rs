@@ -132,9 +132,14 @@ impl Worker {
         read_json(self.post(PROGRESS_PATH, "", &()).await?).await
     }
 
+    /// Its progress, or `None` if that does not come in time.
+    pub(crate) async fn probe(&self) -> Option<Result<Progress, WorkerError>> {
+        tokio::time::timeout(TIME_TO_ANSWER, self.progress()).await.ok()
+    }
+
     /// Whether it leaves a probe unanswered, as a frozen one does. One that is gone is not silent.
     pub(crate) async fn is_silent(&self) -> bool {
-        tokio::time::timeout(TIME_TO_ANSWER, self.progress()).await.is_err()
+        self.probe().await.is_none()
     }
 
     async fn post(&self, path: &str, id: &str, body: &impl Serialize) -> Result<Body, WorkerError> {

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use numaserve_protocol::Progress;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::Pool;
 use crate::dispatch::worker::Worker;
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
-const TIME_TO_ANSWER: Duration = Duration::from_millis(400);
 
 impl Pool {
     /// Keeps `lending_to` up to date until it is dropped. `owner` is the id of the replica that has a request.
@@ -20,8 +19,8 @@ impl Pool {
         loop {
             sleep(BETWEEN_LOOKS).await;
             let ask = |(replica, worker): (usize, Worker)| async move {
-                let answer = timeout(TIME_TO_ANSWER, worker.progress()).await;
-                let is_helping = matches!(answer, Ok(Ok(Progress::Lending { to })) if to == owner);
+                let answer = worker.probe().await;
+                let is_helping = matches!(answer, Some(Ok(Progress::Lending { to })) if to == owner);
                 let lending_to = &mut self.lock().replicas[replica].worker.lending_to;
                 // If it helps another owner, that one's watch says so.
                 *lending_to = if is_helping { Some(owner) } else { lending_to.filter(|&to| to != owner) };
