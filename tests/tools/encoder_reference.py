@@ -1,4 +1,4 @@
-"""Writes what sentence-transformers gives for an embedding model and a cross-encoder.
+"""Writes what sentence-transformers gives for embedding models and cross-encoders.
 
     encoder_reference.py engine/worker/tests/fixtures
 
@@ -14,6 +14,8 @@ from typing import Any
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MULTILINGUAL_RANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
 PLACES = 5
 
 # Over 200 tokens, and under the 256 at which sentence-transformers cuts this model's input.
@@ -76,19 +78,19 @@ def method(model: str, output: str) -> str:
     return f"{model} in F32, by tests/tools/encoder_reference.py with {versions}. {output}"
 
 
-def embeddings() -> dict[str, object]:
-    model = library("sentence_transformers").SentenceTransformer(EMBEDDER, device="cpu")
+def embeddings(name: str, texts: list[str]) -> dict[str, object]:
+    model = library("sentence_transformers").SentenceTransformer(name, device="cpu")
     cases = []
-    for text in TEXTS:
+    for text in texts:
         tokens = model.tokenizer(text)["input_ids"]
         assert len(tokens) <= model.max_seq_length, "the reference would cut this text"
         vector = model.encode(text, normalize_embeddings=True).tolist()
         cases.append({"text": text, "tokens": tokens, "embedding": [round(x, PLACES) for x in vector]})
-    return {"method": method(EMBEDDER, "The embeddings have unit length."), "texts": cases}
+    return {"method": method(name, "The embeddings have unit length."), "texts": cases}
 
 
-def rankings() -> dict[str, object]:
-    model = library("sentence_transformers").CrossEncoder(RANKER, device="cpu")
+def rankings(name: str) -> dict[str, object]:
+    model = library("sentence_transformers").CrossEncoder(name, device="cpu")
     unchanged = library("torch").nn.Identity()
 
     def scored(query: str, text: str) -> dict[str, object]:
@@ -100,8 +102,8 @@ def rankings() -> dict[str, object]:
         {"query": query, "documents": [scored(query, text) for text in texts]}
         for query, texts in SEARCHES.items()
     ]
-    output = "The tokens are those of the pair; all after the first [SEP] have token type 1."
-    return {"method": method(RANKER, output), "queries": cases}
+    output = "The tokens are those of the pair; in BERT, all after the first [SEP] have token type 1."
+    return {"method": method(name, output), "queries": cases}
 
 
 def render(value: object, indent: str = "") -> str:
@@ -118,8 +120,16 @@ def render(value: object, indent: str = "") -> str:
 def main() -> None:
     if len(sys.argv) != 2 or not Path(sys.argv[1]).is_dir():
         sys.exit(__doc__)
-    for name, reference in [("minilm", embeddings), ("ms-marco", rankings)]:
-        Path(sys.argv[1], f"{name}-reference.json").write_text(render(reference()) + "\n", encoding="utf-8")
+    for name, reference in [
+        ("minilm", embeddings(EMBEDDER, TEXTS)),
+        ("ms-marco", rankings(RANKER)),
+        (
+            "multilingual-minilm",
+            embeddings(MULTILINGUAL_EMBEDDER, [*TEXTS[2:6], "사과와 수건", "नमस्ते दुनिया"]),
+        ),
+        ("mmarco", rankings(MULTILINGUAL_RANKER)),
+    ]:
+        Path(sys.argv[1], f"{name}-reference.json").write_text(render(reference) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -18,8 +18,9 @@ static std::vector<float> row_of(const ggml_tensor * table, size_t index) {
 
 extern "C" {
 
+// RoBERTa's tokenizers give every token the first segment, even where the model has a second.
 bool numaserve_has_segments(const llama_model * model) noexcept {
-    return model->type_embd && model->type_embd->ne[1] > 1;
+    return model->type_embd && model->type_embd->ne[1] > 1 && model->vocab.get_type() == LLAMA_VOCAB_TYPE_WPM;
 }
 
 // llama.cpp adds the first segment's embedding to every row, so the later rows get the difference.

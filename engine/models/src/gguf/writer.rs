@@ -13,6 +13,7 @@ pub enum Value {
     U32(u32),
     F32(f32),
     Text(String),
+    Bytes(Vec<u8>),
     I32s(Vec<i32>),
     F32s(Vec<f32>),
     Texts(Vec<String>),
@@ -93,6 +94,10 @@ fn put_value(header: &mut Vec<u8>, value: &Value) {
         put_length(header, length);
     };
     match value {
+        Value::Bytes(bytes) => {
+            start_array(kind::U8, bytes.len());
+            header.extend(bytes);
+        }
         Value::I32s(numbers) => {
             start_array(kind::I32, numbers.len());
             header.extend(numbers.iter().flat_map(|number| number.to_le_bytes()));

@@ -55,6 +55,19 @@ fn only_a_cross_encoder_keeps_its_head_and_both_keep_their_token_types_exact() {
 }
 
 #[test]
+fn xlm_roberta_loses_its_unused_positions_and_keeps_its_tokenizer() {
+    for (architecture, pooling) in
+        [("XLMRobertaModel", 1), ("XLMRobertaForMaskedLM", 1), ("XLMRobertaForSequenceClassification", 4)]
+    {
+        let model = import(&Checkpoint::xlm_roberta(architecture)).unwrap();
+        assert_eq!((model.trained_context(), model.metadata(c"bert.pooling_type")), (126, Some(pooling)));
+        // "cafes" could also be "▁cafe" and "s", which score less together.
+        assert_eq!(model.tokenize(" hello  cafes ✅✅", true, false).unwrap(), [0, 5, 8, 4, 3, 2]);
+        assert!(!model.has_segments(), "it has two token types, but its pairs use only the first");
+    }
+}
+
+#[test]
 fn wordpiece_follows_the_normalizers_case_and_accents() {
     for (lowercase, strip_accents, hello, cafe) in
         [(true, None, 5, 7), (true, Some(false), 5, 8), (false, None, 6, 8), (false, Some(true), 6, 7)]
@@ -128,7 +141,7 @@ fn a_pipeline_that_cannot_be_reproduced_is_refused() {
 #[test]
 fn a_bert_that_would_be_imported_wrongly_is_refused() {
     for (key, value, words) in [
-        ("architectures", json!(["XLMRobertaForSequenceClassification"]), "its architecture is XLMRoberta"),
+        ("architectures", json!(["MPNetModel"]), "its architecture is MPNetModel"),
         ("id2label", json!({ "0": "no", "1": "maybe", "2": "yes" }), "classifier of 3 labels"),
         ("id2label", Json::Null, "classifier of 2 labels"),
         ("hidden_act", json!("relu"), "activation is relu"),

@@ -87,6 +87,7 @@ fn arranged(mut data: Vec<u8>, shape: &[usize], arrangement: Arrangement) -> Vec
             }
             data
         }
+        Arrangement::RowsFrom { first } => data.split_off(first * outer_bytes),
         Arrangement::ExpertHalf { half } => {
             data.chunks_exact(outer_bytes / 2).skip(half).step_by(2).collect::<Vec<_>>().concat()
         }

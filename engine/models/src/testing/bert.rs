@@ -1,4 +1,4 @@
-//! Tiny synthetic BERT checkpoints.
+//! Tiny synthetic encoders.
 
 use std::collections::BTreeMap;
 
@@ -26,6 +26,19 @@ impl Checkpoint {
         let mut checkpoint = Self::bert("BertForSequenceClassification", "bert.");
         checkpoint.config["id2label"] = json!({ "0": "LABEL_0" });
         checkpoint.add_with_bias("classifier", &[1, 32]);
+        checkpoint
+    }
+
+    pub fn xlm_roberta(architecture: &str) -> Self {
+        let prefix = if architecture == "XLMRobertaModel" { "" } else { "roberta." };
+        let mut checkpoint = Self { tokenizer: unigram_tokenizer(), ..Self::bert(architecture, prefix) };
+        if architecture.ends_with("MaskedLM") {
+            checkpoint.add_with_bias("lm_head.dense", &[32, 32]);
+        } else if architecture.ends_with("Classification") {
+            checkpoint.config["id2label"] = json!({ "0": "LABEL_0" });
+            checkpoint.add_with_bias("classifier.dense", &[32, 32]);
+            checkpoint.add_with_bias("classifier.out_proj", &[1, 32]);
+        }
         checkpoint
     }
 
@@ -76,14 +89,8 @@ impl Checkpoint {
 
 fn tokenizer() -> Json {
     let vocab: BTreeMap<&str, u32> = SPECIAL.into_iter().chain(PIECES).zip(0..).collect();
-    let added = SPECIAL.map(|text| {
-        json!({
-            "id": vocab[text], "content": text, "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
-    });
     json!({
-        "added_tokens": added,
+        "added_tokens": added_tokens(&SPECIAL),
         "normalizer": {
             "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true,
             "strip_accents": null, "lowercase": true,
@@ -95,4 +102,27 @@ fn tokenizer() -> Json {
             "continuing_subword_prefix": "##", "max_input_chars_per_word": 100,
         },
     })
+}
+
+fn unigram_tokenizer() -> Json {
+    let special = ["<s>", "<pad>", "</s>", "<unk>"];
+    let pieces = [("▁", -4.0), ("▁hello", -3.0), ("▁cafe", -3.0), ("s", -3.0), ("▁cafes", -5.0)];
+    json!({
+        "added_tokens": added_tokens(&special),
+        "normalizer": { "type": "Replace", "pattern": { "Regex": " {2,}" }, "content": " " },
+        "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "add_prefix_space": true },
+        "post_processor": { "type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 2] },
+        "model": { "unk_id": 3, "vocab": Vec::from_iter(special.map(|text| (text, 0.0)).iter().chain(&pieces)) },
+    })
+}
+
+/// They have the first ids.
+fn added_tokens(texts: &[&str]) -> Json {
+    let token = |(id, text)| {
+        json!({
+            "id": id, "content": text, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    };
+    texts.iter().enumerate().map(token).collect()
 }

@@ -11,6 +11,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
+use self::bert::Family;
 use super::CONFIG;
 use crate::error::{ModelError, Result};
 use crate::gguf::{Metadata, Value};
@@ -66,12 +67,17 @@ pub enum Arrangement {
     ExpertHalf {
         half: usize,
     },
+    /// A matrix without its first rows.
+    RowsFrom {
+        first: usize,
+    },
 }
 
 impl Arrangement {
     pub fn stored_shape(self, shape: &[usize]) -> Vec<usize> {
         match (self, shape) {
             (Self::ExpertHalf { .. }, &[experts, rows, columns]) => vec![experts, 2 * rows, columns],
+            (Self::RowsFrom { first }, &[rows, columns]) => vec![first + rows, columns],
             _ => shape.to_vec(),
         }
     }
@@ -83,12 +89,21 @@ impl Architecture {
         let describe = match config["architectures"][0].as_str() {
             Some("LlamaForCausalLM") => llama::describe,
             Some("GraniteMoeForCausalLM") => granite_moe::describe,
-            Some("BertModel") => bert::describe_embedder,
-            Some("BertForSequenceClassification") => bert::describe_ranker,
+            Some("BertModel") => |config: &Json| bert::describe_embedder(config, Family::Bert, ""),
+            Some("BertForSequenceClassification") => {
+                |config: &Json| bert::describe_ranker(config, Family::Bert)
+            }
+            Some("XLMRobertaModel") => |config: &Json| bert::describe_embedder(config, Family::Roberta, ""),
+            Some("XLMRobertaForMaskedLM") => {
+                |config: &Json| bert::describe_embedder(config, Family::Roberta, "roberta.")
+            }
+            Some("XLMRobertaForSequenceClassification") => {
+                |config: &Json| bert::describe_ranker(config, Family::Roberta)
+            }
             other => {
                 return Err(ModelError::unsupported(format!(
                     "its architecture is {}, and only LlamaForCausalLM, GraniteMoeForCausalLM, \
-                     BertModel and BertForSequenceClassification are imported",
+                     and the encoders of BERT and XLM-RoBERTa are imported",
                     other.unwrap_or("not named")
                 )));
             }

@@ -6,13 +6,16 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod unigram;
 mod verify;
 mod wordpiece;
 
 use std::path::Path;
 
+use roles::Pairing;
 use serde_json::Value as Json;
 use tokenizers::Tokenizer;
+use unigram::Unigram;
 use wordpiece::WordPiece;
 
 use crate::error::{ModelError, Result};
@@ -48,20 +51,23 @@ pub fn describe(folder: &Path, size: u32, mut metadata: Metadata, scratch: &Path
     let settings: Json = json::read_or_default(&folder.join(TOKENIZER_CONFIG))?;
 
     let mut tokens = tokens::Tokens::list(&tokenizer, size)?;
-    let wordpiece = WordPiece::of(&description);
-    let (variants, edges) = match &wordpiece {
-        Some(wordpiece) => (
-            wordpiece.describe(&mut tokens, &mut metadata),
-            wordpiece.describe_roles(&settings, &tokenizer, size, &mut metadata)?,
-        ),
-        None => (
-            bpe::describe(&description, &mut tokens, &mut metadata)?,
-            roles::describe(folder, &settings, &tokenizer, size, &mut metadata)?,
-        ),
+    let (wordpiece, unigram) = (WordPiece::of(&description), Unigram::of(&description));
+    let (variants, of_encoder) = if let Some(wordpiece) = &wordpiece {
+        let unknown = tokenizer.token_to_id(wordpiece.unknown);
+        (wordpiece.describe(&mut tokens, &mut metadata), Some((unknown, Pairing::OneSeparator)))
+    } else if let Some(unigram) = &unigram {
+        (unigram.describe(&mut tokens, &mut metadata)?, Some((Some(unigram.unknown), Pairing::TwoSeparators)))
+    } else {
+        (bpe::describe(&description, &mut tokens, &mut metadata)?, None)
+    };
+    let edges = match of_encoder {
+        Some(own) => roles::describe_for_encoder(&settings, &tokenizer, size, own, &mut metadata)?,
+        None => roles::describe(folder, &settings, &tokenizer, size, &mut metadata)?,
     };
     tokens.describe(&mut metadata)?;
     template::describe(folder, &settings, &mut metadata)?;
-    verify::first_variant_met(&verify::expectations(&tokenizer, &edges)?, metadata, variants, scratch)
+    let expectations = verify::expectations(&tokenizer, &edges, unigram.is_some())?;
+    verify::first_variant_met(&expectations, metadata, variants, scratch)
 }
 
 fn unusable(error: impl std::fmt::Display) -> ModelError {

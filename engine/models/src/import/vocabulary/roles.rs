@@ -71,13 +71,56 @@ pub fn describe(
     Ok(edges)
 }
 
+/// How an encoder's tokenizer puts a query and a document together.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pairing {
+    /// `[CLS] a [SEP] b [SEP]`
+    OneSeparator,
+    /// `<s> a </s> </s> b </s>`
+    TwoSeparators,
+}
+
+pub fn describe_for_encoder(
+    settings: &Json,
+    tokenizer: &Tokenizer,
+    size: u32,
+    (unknown, pairing): (Option<u32>, Pairing),
+    metadata: &mut Metadata,
+) -> Result<Edges> {
+    let edges = edges_of(tokenizer)?;
+    // llama.cpp uses these whether or not the file names them.
+    for (role, id, purpose) in [
+        ("bos", edges.start, "to start a text"),
+        ("eos", edges.end, "to end a text"),
+        // The key is spelled so in every GGUF.
+        ("seperator", edges.end, "to end a text"),
+        ("unknown", unknown, "for unknown words"),
+    ] {
+        let id = id.filter(|&id| id < size).ok_or_else(|| unusable(format!("it has no token {purpose}")))?;
+        metadata.set(format!("tokenizer.ggml.{role}_token_id"), Value::U32(id));
+    }
+    for (role, key, usual) in
+        [("padding", "pad_token", ["[PAD]", "<pad>"]), ("mask", "mask_token", ["[MASK]", "<mask>"])]
+    {
+        let named = settings[key].as_str().or(settings[key]["content"].as_str());
+        if let Some(id) = named.into_iter().chain(usual).find_map(|text| tokenizer.token_to_id(text)) {
+            metadata.set(format!("tokenizer.ggml.{role}_token_id"), Value::U32(id));
+        }
+    }
+    // llama.cpp's server makes its pairs by these.
+    for (role, added) in [("bos", true), ("eos", true), ("sep", pairing == Pairing::TwoSeparators)] {
+        metadata.set(format!("tokenizer.ggml.add_{role}_token"), Value::Bool(added));
+    }
+    Ok(edges)
+}
+
 /// One number, or a list of them.
 fn numbers(value: &Json) -> impl Iterator<Item = u32> {
     let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     values.iter().filter_map(|number| number.as_u64()?.try_into().ok())
 }
 
-pub fn edges_of(tokenizer: &Tokenizer) -> Result<Edges> {
+fn edges_of(tokenizer: &Tokenizer) -> Result<Edges> {
     let encoding = tokenizer.encode("a", true).map_err(unusable)?;
     let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
     let before = added.iter().take_while(|&&flag| flag == 1).count();

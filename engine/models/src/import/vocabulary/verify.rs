@@ -41,12 +41,23 @@ const ADDED_TOKENS_TRIED: usize = 16;
 /// A text, and the ids that it must have.
 type Expectation = (String, Vec<u32>);
 
-pub fn expectations(tokenizer: &Tokenizer, edges: &Edges) -> Result<Vec<Expectation>> {
+/// SentencePiece drops the spaces at the end of a text, and llama.cpp follows it. Some of its conversions to a
+/// `tokenizer.json` keep one, so with `is_sentencepiece` none is tried.
+pub fn expectations(
+    tokenizer: &Tokenizer,
+    edges: &Edges,
+    is_sentencepiece: bool,
+) -> Result<Vec<Expectation>> {
     let mut added = Vec::from_iter(tokenizer.get_added_tokens_decoder());
     added.sort_by_key(|(id, _)| *id);
     let sample = added.iter().take(ADDED_TOKENS_TRIED).chain(added.iter().rev().take(ADDED_TOKENS_TRIED));
     let in_context = sample.map(|(_, token)| format!("{0}user\nHi {0} there{0}{0}\n", token.content));
-    let expect = |text: String| {
+    let expect = |mut text: String| {
+        if is_sentencepiece {
+            text = added.iter().fold(text.trim_end().into(), |text: String, (_, token)| {
+                text.replace(&format!(" {}", token.content), &token.content)
+            });
+        }
         let encoding = tokenizer.encode(text.as_str(), false).map_err(unusable)?;
         Ok((text, edges.start.iter().chain(encoding.get_ids()).chain(&edges.end).copied().collect()))
     };
