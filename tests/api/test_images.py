@@ -29,15 +29,53 @@ def odds(daemon, messages):
     return [token["logprob"] for token in answer["choices"][0]["logprobs"]["content"]], answer
 
 
-def test_the_answer_follows_the_pixels_and_never_the_cache(seeing):
+def cached(answer):
+    return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def assert_seen_alike(daemon, first, second):
+    """The cache knows an image by its pixels."""
+    odds(daemon, showing(first))
+    _, answer = odds(daemon, showing(second))
+    assert answer["usage"]["prompt_tokens"] - cached(answer) < 32
+
+
+def test_the_answer_follows_the_pixels(seeing):
     red, first = odds(seeing, showing(RED))
     assert (
         red != odds(seeing, showing(BLUE))[0]
         and odds(seeing, showing(RED, BLUE))[0] != odds(seeing, showing(BLUE, RED))[0]
     )
     again, second = odds(seeing, showing(RED))
-    assert again == red and second["usage"] == first["usage"]
-    assert odds(seeing, showing(png((0, 0, 0, 0))))[0] == odds(seeing, showing(png((255, 255, 255))))[0]
+    assert again == pytest.approx(red, abs=0.02) and cached(second) > 0.8 * first["usage"]["prompt_tokens"]
+    assert_seen_alike(seeing, png((0, 0, 0, 0)), png((255, 255, 255)))
+
+
+@pytest.mark.parametrize(
+    ("model", "projector"), [("llama", "projector"), ("gemma4", "projector"), ("qwen35", "growing-projector")]
+)
+def test_a_conversation_with_images_goes_on_from_the_cache_to_the_same_answers(model, projector):
+    """Qwen's positions are not its tokens' indexes, and Gemma's layers forget."""
+
+    def converse(cache):
+        config = f"{MODEL.replace('512', '2048')}{cache}projector = '{TINY_MODELS}/heads/{projector}.gguf'"
+        with Daemon(TINY_MODELS / f"{model}.gguf", config=config) as daemon:
+            messages, turns = [], []
+            for question in (user("ab " * 50), showing(RED), user("And?"), showing(BLUE), user("So?")):
+                messages += question
+                turns.append(odds(daemon, messages))
+                messages.append({"role": "assistant", "content": "I see."})
+                odds(daemon, showing(BLUE, text="Something else"))
+            messages[2] = showing(png((255, 0, 1)))[0]
+            return [*turns, odds(daemon, messages[:-1])]
+
+    turns, fresh = converse(""), converse("prompt_cache_mib = 0\n")
+    for (own, _), (expected, _) in zip(turns, fresh, strict=True):
+        assert own == pytest.approx(expected, abs=0.05)
+    lengths = [answer["usage"]["prompt_tokens"] for _, answer in turns]
+    reused = [cached(answer) for _, answer in turns]
+    assert all(lengths[turn - 1] - 32 < reused[turn] for turn in range(1, 5)), (lengths, reused)
+    assert reused[5] < lengths[1] - 16, "other pixels are another image"
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "gif", "webp"])
@@ -45,8 +83,9 @@ def test_a_file_shows_what_a_png_of_its_upright_pixels_does(seeing, kind):
     lying = Image.new("RGB", (64, 32), "white")
     lying.paste("black", (0, 0, 32, 32))
     upright = lying if kind == "gif" else lying.transpose(Image.Transpose.ROTATE_270)
-    file = saved(lying, kind, exif=turned(), lossless=True, quality=100)
-    assert odds(seeing, showing(file))[0] == odds(seeing, showing(saved(upright, "png")))[0]
+    assert_seen_alike(
+        seeing, saved(lying, kind, exif=turned(), lossless=True, quality=100), saved(upright, "png")
+    )
 
 
 def test_text_turns_are_drafted_and_cached_between_images(seeing):
@@ -54,10 +93,7 @@ def test_text_turns_are_drafted_and_cached_between_images(seeing):
     before = seeing.chat(text, max_tokens=40, ignore_eos=True)
     odds(seeing, showing(RED))
     after = seeing.chat(text, max_tokens=40, ignore_eos=True)
-    assert (
-        after["choices"] == before["choices"]
-        and after["usage"]["prompt_tokens_details"]["cached_tokens"] > 128
-    )
+    assert after["choices"] == before["choices"] and cached(after) > 128
     assert seeing.chat(text, max_tokens=40, logit_bias={"70": 100})["timings"]["draft_n_accepted"] > 0
 
 

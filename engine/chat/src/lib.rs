@@ -14,5 +14,5 @@ mod text;
 
 pub use format::{ChatFormat, Ending, KEPT_SYNTAX_BYTES, ReplyReader, ReplySpec, Syntax, with_schema_shown};
 pub use grammar::{Constraint, Vocabulary};
-pub use prompt::{FittedImage, Prompt, PromptPiece, PromptReader, TokenizedPrompt, image_refused};
+pub use prompt::{FittedImage, PlacedImage, Prompt, PromptReader, image_refused};
 pub use text::TextStream;

@@ -22,7 +22,9 @@ use llama_cpp_sys_2 as sys;
 
 pub use affinity::pin_to;
 pub use chat::{ChatTemplate, ReplyParser, steps_rendered};
-pub use context::{Context, DecodeError, Encoder, Heads, PartTimes, Projector, Purpose, StateShape};
+pub use context::{
+    Context, DecodeError, Encoder, Heads, PartTimes, Projector, Purpose, StatePart, StateShape,
+};
 pub use error::LlamaError;
 pub use graph::Work;
 pub use lending::{Borrowed, INPUT_COPY_BYTES, LANE_BYTES, Lender, MASK_BYTES, Siblings};

@@ -14,7 +14,7 @@ use crate::cache::{Catalog, Identity, PromptCache};
 use crate::generate::Generator;
 use crate::lending::Lending;
 use crate::models::Models;
-use crate::prepare::Preparer;
+use crate::prepare::{Preparer, Vision};
 use crate::sequence::Sequence;
 use crate::start::{StartError, context_settings, loaded, report};
 use crate::{api, encode, external};
@@ -53,10 +53,16 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let warnings = unfit
         .map(|error| format!("sees no images, for the projector beside its model failed: {error}"))
         .collect();
-    let projector = projector.and_then(Result::ok).ok_or("this model has no `projector` that fits it");
+    let vision = match projector.and_then(Result::ok) {
+        Some(projector) => {
+            let identity = Identity::of_files(spec.engine.projector.as_slice()).map_err(StartError::Cache)?;
+            Ok(Vision { projector, identity: identity.with(&format!("batch {}", spec.engine.least_batch())) })
+        }
+        None => Err("this model has no `projector` that fits it"),
+    };
     let reader = PromptReader::new(Arc::clone(model), format, context);
-    let mut loaded = Loaded { sees: projector.is_ok(), warnings, ..loaded(spec, &reader) };
-    let preparer = Preparer::new(reader, catalog, spec.defaults, projector);
+    let mut loaded = Loaded { sees: vision.is_ok(), warnings, ..loaded(spec, &reader) };
+    let preparer = Preparer::new(reader, catalog, spec.defaults, vision);
     let steps = Box::new(numaserve_llama::steps_computed);
     let lending = Lending::default();
     let jobs = api::start(&spec.socket, Arc::clone(&preparer), Preparer::prepare, steps, lending.clone())

@@ -88,7 +88,7 @@ pub(crate) struct WorkerRecord {
     pub pid: Option<u32>,
     /// Set while the worker may be given requests.
     pub client: Option<Worker>,
-    pub loaded: Option<Loaded>,
+    pub loaded: Option<Arc<Loaded>>,
     /// How much of its context the running request fills.
     pub tokens_in_use: Arc<AtomicUsize>,
     pub proof: Option<Proof>,

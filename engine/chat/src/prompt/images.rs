@@ -1,36 +1,38 @@
 //! The room that a chat's images take among its tokens.
 
 use std::fmt::Display;
+use std::ops::Range;
 
 use numaserve_llama::Token;
 use numaserve_protocol::{ErrorDetail, Images, Part};
 use serde::{Deserialize, Serialize};
 
-use super::PromptReader;
 use super::masks::Masks;
+use super::{Prompt, PromptReader};
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum PromptPiece {
-    Text(Vec<Token>),
-    Image(FittedImage),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct FittedImage {
-    /// Among the request's images.
-    pub index: usize,
     /// The width and the height to scale it to.
     pub sides: [u32; 2],
     pub tokens: usize,
+    /// Of its pixels, and of all else that decides what the model sees of them.
+    pub hash: [u8; 32],
 }
 
-/// How much of a context they take.
-pub(super) fn length(pieces: &[PromptPiece]) -> usize {
-    let tokens = |piece: &PromptPiece| match piece {
-        PromptPiece::Text(tokens) => tokens.len(),
-        PromptPiece::Image(image) => image.tokens,
-    };
-    pieces.iter().map(tokens).sum()
+impl FittedImage {
+    /// What the prompt cache knows its cells by: pieces of its hash, which no token of text equals.
+    pub fn cell_names(&self) -> impl Iterator<Item = Token> {
+        let pieces = self.hash.as_chunks().0.iter().map(|&bytes| Token::from_le_bytes(bytes) | Token::MIN);
+        pieces.cycle().take(self.tokens)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PlacedImage {
+    /// Among the request's images.
+    pub index: usize,
+    pub sides: [u32; 2],
+    pub cells: Range<usize>,
 }
 
 pub fn image_refused(index: usize, problem: impl Display) -> ErrorDetail {
@@ -40,35 +42,59 @@ pub fn image_refused(index: usize, problem: impl Display) -> ErrorDetail {
 }
 
 impl PromptReader {
-    pub(super) fn read_with_images(
+    /// Stops as soon as they cannot fit, because each takes long to decode.
+    pub(super) fn fit_images(
         &self,
         rendered: &str,
         images: &Images,
-        masks: &Masks,
         fit: impl Fn(usize) -> Result<FittedImage, ErrorDetail>,
-    ) -> Result<Vec<PromptPiece>, ErrorDetail> {
-        let (mut pieces, mut is_shown) = (Vec::new(), vec![false; images.files.len()]);
-        for (at, part) in images.parts(rendered).into_iter().enumerate() {
+    ) -> Result<Vec<FittedImage>, ErrorDetail> {
+        let (mut uses, mut last) = (vec![0; images.files.len()], None);
+        for part in images.parts(rendered) {
+            match part {
+                Part::Text("") => {}
+                Part::Text(_) => last = None,
+                Part::Image(index) => (uses[index], last) = (uses[index] + 1, Some(index)),
+            }
+        }
+        if let Some(index) = uses.iter().position(|&uses| uses == 0).or(last) {
+            return Err(image_refused(
+                index,
+                "has no place in the model's chat template; put it in a user's message",
+            ));
+        }
+        let mut tokens = 0;
+        let fit = |(index, uses): (usize, usize)| {
+            self.check_fewest(tokens)?;
+            fit(index).inspect(|image| tokens += uses * image.tokens)
+        };
+        uses.into_iter().enumerate().map(fit).collect()
+    }
+
+    pub(super) fn lay_out(
+        &self,
+        parts: Vec<Part>,
+        fitted: &[FittedImage],
+        add_start: bool,
+        masks: &Masks,
+    ) -> Result<Prompt, ErrorDetail> {
+        let mut prompt = Prompt::default();
+        for (at, part) in parts.into_iter().enumerate() {
             match part {
                 Part::Text(text) => {
-                    let tokens = self.tokenize_masked(text, at == 0, masks)?;
-                    pieces.extend((!tokens.is_empty()).then_some(PromptPiece::Text(tokens)));
+                    prompt.tokens.extend(self.tokenize_masked(text, add_start && at == 0, masks)?)
                 }
                 Part::Image(index) => {
-                    pieces.push(PromptPiece::Image(fit(index)?));
-                    is_shown[index] = true;
-                    self.check_length(length(&pieces))?;
+                    let (image, start) = (&fitted[index], prompt.tokens.len());
+                    prompt.tokens.extend(image.cell_names());
+                    prompt.images.push(PlacedImage {
+                        index,
+                        sides: image.sides,
+                        cells: start..prompt.tokens.len(),
+                    });
                 }
             }
         }
-        self.check_length(length(&pieces))?;
-        let ends_in_image = matches!(pieces.last(), Some(PromptPiece::Image(_))).then(|| is_shown.len() - 1);
-        match is_shown.iter().position(|&is_shown| !is_shown).or(ends_in_image) {
-            Some(index) => Err(image_refused(
-                index,
-                "has no place in the model's chat template; put it in a user's message",
-            )),
-            None => Ok(pieces),
-        }
+        Ok(prompt)
     }
 }

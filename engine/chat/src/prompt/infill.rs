@@ -3,11 +3,11 @@
 use numaserve_llama::{InfillTokens, Token};
 use numaserve_protocol::{ErrorDetail, Infill};
 
-use super::{PromptReader, TokenizedPrompt};
+use super::{Prompt, PromptReader};
 
 impl PromptReader {
     /// Other files leave room for an answer of `answer_tokens`, or of a quarter of the context if that is less.
-    pub fn read_infill(&self, infill: &Infill, answer_tokens: usize) -> Result<TokenizedPrompt, ErrorDetail> {
+    pub fn read_infill(&self, infill: &Infill, answer_tokens: usize) -> Result<Prompt, ErrorDetail> {
         let InfillTokens { prefix, suffix, middle, project, file } =
             self.model.infill_tokens().ok_or_else(|| {
                 let message =
@@ -42,6 +42,6 @@ impl PromptReader {
         let (opening, cursor) = (tokens.len(), tokens.len() + before.len());
         tokens.extend(before.into_iter().chain(after));
         let turns = vec![cursor.saturating_sub(super::UNSETTLED_TOKENS)];
-        Ok(TokenizedPrompt { tokens, opening: Some(opening), turns })
+        Ok(Prompt { tokens, opening: Some(opening), turns, images: Vec::new() })
     }
 }

@@ -14,53 +14,38 @@ use numaserve_protocol::{Chat, ErrorDetail, Message, Part, Text, ToolCall};
 use serde::{Deserialize, Serialize};
 
 use crate::format::{ChatFormat, ReplySpec};
-pub use images::{FittedImage, PromptPiece, image_refused};
+pub use images::{FittedImage, PlacedImage, image_refused};
 use masks::{Masks, Spellings};
 
 /// Text that is added to a raw prompt can change how its end is tokenized.
 const UNSETTLED_TOKENS: usize = 8;
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Prompt {
-    Text(TokenizedPrompt),
-    /// It ends in text. It is never cached, because tokens do not say what an image showed.
-    WithImages(Vec<PromptPiece>),
-}
-
-impl Prompt {
-    /// How much of a context it takes.
-    pub fn length(&self) -> usize {
-        match self {
-            Self::Text(text) => text.tokens.len(),
-            Self::WithImages(pieces) => images::length(pieces),
-        }
-    }
-
-    /// The tokens after its last image.
-    pub fn ending(&self) -> &[Token] {
-        match self {
-            Self::Text(text) => &text.tokens,
-            Self::WithImages(pieces) => match pieces.last() {
-                Some(PromptPiece::Text(tokens)) => tokens,
-                _ => &[],
-            },
-        }
-    }
-}
-
 /// With the lengths at which later prompts are likely to depart from this one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct TokenizedPrompt {
+pub struct Prompt {
+    /// One for each cell of the context that it takes. Those of an image only [name](FittedImage::cell_names) it.
     pub tokens: Vec<Token>,
+    /// In order. Text follows the last.
+    pub images: Vec<PlacedImage>,
     /// Where other conversations will: after the system prompt.
     pub opening: Option<usize>,
     /// Where this conversation's next turn may.
     pub turns: Vec<usize>,
 }
 
-impl TokenizedPrompt {
-    fn open_ended(tokens: Vec<Token>) -> Self {
-        Self { turns: vec![tokens.len().saturating_sub(UNSETTLED_TOKENS)], tokens, opening: None }
+impl Prompt {
+    /// The tokens after its last image.
+    pub fn ending(&self) -> &[Token] {
+        &self.tokens[self.images.last().map_or(0, |image| image.cells.end)..]
+    }
+
+    /// How many tokens come before its first image, if it has one.
+    pub fn first_image(&self) -> Option<usize> {
+        self.images.first().map(|image| image.cells.start)
+    }
+
+    fn open_ended(self) -> Self {
+        Self { turns: vec![self.tokens.len().saturating_sub(UNSETTLED_TOKENS)], ..self }
     }
 }
 
@@ -109,7 +94,7 @@ impl PromptReader {
         self.spellings.controls.is_match(text)
     }
 
-    pub fn read_raw(&self, text: &Text) -> Result<TokenizedPrompt, ErrorDetail> {
+    pub fn read_raw(&self, text: &Text) -> Result<Prompt, ErrorDetail> {
         let tokens = match text {
             Text::String(text) => {
                 self.check_bytes(text.len())?;
@@ -119,7 +104,7 @@ impl PromptReader {
             Text::Tokens(tokens) => self.known_tokens(tokens)?,
         };
         self.check_length(tokens.len())?;
-        Ok(TokenizedPrompt::open_ended(tokens))
+        Ok(Prompt { tokens, ..Prompt::default() }.open_ended())
     }
 
     pub fn known_tokens(&self, tokens: &[Token]) -> Result<Vec<Token>, ErrorDetail> {
@@ -154,24 +139,23 @@ impl PromptReader {
                 Part::Image(_) => None,
             });
         self.check_pieces(&Vec::from_iter(texts))?;
-        if !images.files.is_empty() {
-            return Ok((Prompt::WithImages(self.read_with_images(&rendered, images, &masks, fit)?), reply));
-        }
-        let tokens = self.tokenize_masked(&rendered, true, &masks)?;
-        self.check_length(tokens.len())?;
+        let fitted = self.fit_images(&rendered, images, fit)?;
+        let lay_out = |text: &str, add_start| self.lay_out(images.parts(text), &fitted, add_start, &masks);
+        let prompt = lay_out(&rendered, true)?;
+        self.check_length(prompt.tokens.len())?;
         if *is_begun {
-            return Ok((Prompt::Text(TokenizedPrompt::open_ended(tokens)), reply));
+            return Ok((prompt.open_ended(), reply));
         }
         let departures = departures::find(&self.format, &messages, &options, &rendered, started);
         let opening = departures.opening.and_then(|at| {
-            let start = self.tokenize_masked(&rendered[..at], true, &masks).ok()?;
-            Some(start.iter().zip(&tokens).take_while(|(a, b)| a == b).count())
+            let start = lay_out(&rendered[..at], true).ok()?.tokens;
+            Some(start.iter().zip(&prompt.tokens).take_while(|(a, b)| a == b).count())
         });
         let turns = departures.turns.into_iter().filter_map(|at| {
-            let after = self.tokenize_masked(&rendered[at..], false, &masks).ok()?.len();
-            tokens.len().checked_sub(after.max(1))
+            let after = lay_out(&rendered[at..], false).ok()?.tokens.len();
+            prompt.tokens.len().checked_sub(after.max(1))
         });
-        Ok((Prompt::Text(TokenizedPrompt { opening, turns: turns.collect(), tokens }), reply))
+        Ok((Prompt { opening, turns: turns.collect(), ..prompt }, reply))
     }
 
     /// A message's size for [`Self::check_bytes`]. Each call and each message takes a token at the least.

@@ -9,16 +9,9 @@ fn small_reader() -> PromptReader {
 }
 
 impl PromptReader {
-    fn read_messages(
-        &self,
-        messages: &[Message],
-        options: &ChatOptions,
-    ) -> Result<TokenizedPrompt, ErrorDetail> {
+    fn read_messages(&self, messages: &[Message], options: &ChatOptions) -> Result<Prompt, ErrorDetail> {
         let chat = Chat { messages: messages.into(), options: options.clone(), ..Chat::default() };
-        match self.read_chat(&chat, "", |_| panic!("there is no image"))?.0 {
-            Prompt::Text(prompt) => Ok(prompt),
-            other => panic!("{other:?}"),
-        }
+        Ok(self.read_chat(&chat, "", |_| panic!("there is no image"))?.0)
     }
 }
 
@@ -44,7 +37,7 @@ fn a_chat_is_marked_after_its_system_prompt_and_around_its_last_message() {
         (Role::User, "C"),
     ];
     let messages = turns.map(|(role, content)| Message::new(role, content));
-    let TokenizedPrompt { tokens, opening, turns, .. } =
+    let Prompt { tokens, opening, turns, .. } =
         small_reader().read_messages(&messages, &ChatOptions::default()).unwrap();
     let after = |length: usize| spelled(&SMALL, &tokens[length..]);
     assert!(after(opening.unwrap()).starts_with("A<|im_end|>"), "{}", after(opening.unwrap()));
@@ -77,9 +70,8 @@ fn a_control_token_or_a_tag_that_a_client_types_anywhere_stays_text() {
             let tool = json!({"name": "f", "description": text, "parameters": parameters, "strict": false});
             reader.read_messages(&messages, &typed(json!({"tools": [{"function": tool}]}))).unwrap()
         };
-        let specials = |prompt: &TokenizedPrompt| {
-            prompt.tokens.iter().filter(|&&token| reader.model.is_special(token)).count()
-        };
+        let specials =
+            |prompt: &Prompt| prompt.tokens.iter().filter(|&&token| reader.model.is_special(token)).count();
         let (plain, attacked) = (read("CONTENT"), read(hostile));
         assert_eq!(specials(&attacked), specials(&plain), "{hostile}");
         let expected = spelled(&reader.model, &plain.tokens);
@@ -143,7 +135,7 @@ fn a_control_token_in_the_schema_of_an_answer_stays_text() {
 fn a_text_that_is_too_long_is_counted_with_the_image_after_it() {
     let images = numaserve_protocol::Images { mark: "zmarkz".into(), files: vec![String::new()] };
     let messages = vec![Message::new(Role::User, " a".repeat(600) + &images.place(0))];
-    let fit = |index| Ok(FittedImage { index, sides: [1, 1], tokens: 1000 });
+    let fit = |_| Ok(FittedImage { sides: [1, 1], tokens: 1000, hash: [0; 32] });
     let error = small_reader().read_chat(&Chat { messages, images, ..Chat::default() }, "", fit).unwrap_err();
     assert!(error.message.starts_with("the prompt has 16"), "{}", error.message);
 }

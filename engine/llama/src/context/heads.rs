@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicBool;
 
 use super::drafts::KeptGraphs;
-use super::{Context, DecodeError};
+use super::{Context, DecodeError, StatePart};
 use crate::error::caught;
 use crate::operators::Shortlist;
 use crate::{ContextSettings, LlamaError, MemoryUse, Model, Token, c_int, shim, sys};
@@ -128,14 +128,14 @@ impl<'model> Heads<'model> {
 
     /// All that they have read.
     pub fn save(&mut self) -> Option<Vec<u8>> {
-        let mut saved = vec![0; self.context.checkpoint_bytes()];
-        self.context.save_checkpoint(&mut saved).then_some(saved)
+        let mut saved = vec![0; self.context.state_bytes(StatePart::Checkpoint)];
+        self.context.save_state(StatePart::Checkpoint, &mut saved).then_some(saved)
     }
 
     /// After a failure, [forget](Self::forget).
     #[must_use]
     pub fn restore(&mut self, saved: &[u8]) -> bool {
-        self.context.restore_checkpoint(saved)
+        self.context.restore_state(StatePart::Checkpoint, saved)
     }
 
     /// Needed before a `position` that leaves a gap.

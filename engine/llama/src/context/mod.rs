@@ -25,7 +25,7 @@ pub use encoder::{Encoder, Purpose};
 pub use heads::Heads;
 pub use projector::Projector;
 use state::Layout;
-pub use state::StateShape;
+pub use state::{StatePart, StateShape};
 pub use timing::PartTimes;
 
 const SEQUENCE: sys::llama_seq_id = 0;

@@ -24,7 +24,14 @@ pub struct StateShape {
     pub has_checkpoints: bool,
 }
 
-/// A tensor with a row for each cell. With one sequence, a token's cell is its position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatePart {
+    Checkpoint,
+    /// With the rows and their positions, which after an image are no longer their indexes.
+    Whole,
+}
+
+/// A tensor with a row for each cell. With one sequence, a token's cell is its index.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct RowTensor {
     data: *mut u8,
@@ -134,21 +141,32 @@ impl Context<'_> {
         })
     }
 
-    pub fn checkpoint_bytes(&self) -> usize {
-        // SAFETY: the context is live.
-        let size = |flags| unsafe { sys::llama_state_seq_get_size_ext(self.raw.as_ptr(), SEQUENCE, flags) };
-        self.layout.checkpoint.map_or(0, size)
+    fn flags(&self, part: StatePart) -> Option<Flags> {
+        if part == StatePart::Whole { Some(EVERYTHING) } else { self.layout.checkpoint }
     }
 
-    /// Fills exactly [`Self::checkpoint_bytes`].
+    pub fn state_bytes(&self, part: StatePart) -> usize {
+        // SAFETY: the context is live.
+        let size = |flags| unsafe { sys::llama_state_seq_get_size_ext(self.raw.as_ptr(), SEQUENCE, flags) };
+        self.flags(part).map_or(0, size)
+    }
+
+    /// Fills exactly [`Self::state_bytes`].
     #[must_use]
-    pub fn save_checkpoint(&mut self, saved: &mut [u8]) -> bool {
+    pub fn save_state(&mut self, part: StatePart, saved: &mut [u8]) -> bool {
         self.apply_guesses();
         let (raw, length) = (self.raw.as_ptr(), saved.len());
         // SAFETY: the context is live, and llama.cpp writes no more than the length passed with the buffer.
-        self.layout.checkpoint.is_none_or(|flags| unsafe {
+        self.flags(part).is_none_or(|flags| unsafe {
             sys::llama_state_seq_get_data_ext(raw, saved.as_mut_ptr(), length, SEQUENCE, flags) == length
         })
+    }
+
+    /// Takes a [whole](StatePart::Whole) state. After a failure, clear it; its rows are lost too.
+    #[must_use]
+    pub fn restore_whole(&mut self, saved: &[u8]) -> bool {
+        self.clear();
+        self.restore_state(StatePart::Whole, saved)
     }
 
     /// Makes the context hold `tokens`, whose rows must be in place. After a failure, clear it.
@@ -157,25 +175,26 @@ impl Context<'_> {
         self.clear();
         let claimed = self.layout.tensors.is_empty()
             || tokens.chunks(self.batch_tokens).all(|batch| self.claim_cells(batch));
-        claimed && self.restore_checkpoint(checkpoint)
+        claimed && self.restore_state(StatePart::Checkpoint, checkpoint)
     }
 
     /// Goes back to `length` tokens, at which `checkpoint` was saved. After a failure, clear it.
     #[must_use]
     pub fn rewind(&mut self, length: usize, checkpoint: &[u8]) -> bool {
-        self.restore_checkpoint(checkpoint) && self.truncate(length)
+        self.restore_state(StatePart::Checkpoint, checkpoint) && self.truncate(length)
     }
 
-    pub(super) fn restore_checkpoint(&mut self, checkpoint: &[u8]) -> bool {
+    pub(super) fn restore_state(&mut self, part: StatePart, checkpoint: &[u8]) -> bool {
         self.drop_guesses();
-        let untouched = Vec::from_iter(self.layout.tensors.iter().map(|tensor| tensor.data.addr()));
+        let tensors = self.layout.tensors.iter().filter(|_| part == StatePart::Checkpoint);
+        let untouched = Vec::from_iter(tensors.map(|tensor| tensor.data.addr()));
         self.lenders().inspect(|lenders| lenders.cache.outdate_all_but(&untouched));
         let (raw, length) = (self.raw.as_ptr(), checkpoint.len());
         // SAFETY: the context is live, and llama.cpp reads no more than the length passed with the buffer.
         let restore = |flags| unsafe {
             sys::llama_state_seq_set_data_ext(raw, checkpoint.as_ptr(), length, SEQUENCE, flags) == length
         };
-        self.layout.checkpoint.is_none_or(|flags| length > 0 && restore(flags))
+        self.flags(part).is_none_or(|flags| length > 0 && restore(flags))
     }
 
     fn claim_cells(&mut self, tokens: &[Token]) -> bool {

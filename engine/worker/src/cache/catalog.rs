@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::OnceLock;
 
+use numaserve_chat::Prompt;
 use numaserve_llama::{StateShape, Token};
 use numaserve_protocol::{BLOCK_TOKENS, DiskSpec};
 
@@ -35,8 +36,8 @@ impl Catalog {
     }
 
     /// Gives the hash of the prompt up to each whole block, and how many of its tokens are on disk.
-    pub(crate) fn look_up(&self, tokens: &[Token], scope: &str) -> (Vec<u64>, usize) {
-        let prefixes = Prefixes::new(self.identity, scope, tokens);
+    pub(crate) fn look_up(&self, prompt: &Prompt, scope: &str) -> (Vec<u64>, usize) {
+        let (prefixes, tokens) = (Prefixes::new(self.identity, scope, prompt), &prompt.tokens);
         let on_disk = |_| self.reach(&prefixes, tokens, 0, 0, |key| self.is_on_disk(key)).resumable;
         (prefixes.hints(tokens.len()).collect(), self.disk.as_ref().map_or(0, on_disk))
     }
@@ -59,6 +60,14 @@ impl Catalog {
         at_least: usize,
         has: impl Fn(Key) -> bool,
     ) -> Reach {
+        let text = prefixes.text_within(tokens.len());
+        let whole = (at_least.max(text) + 1..=tokens.len())
+            .rev()
+            .find(|&length| has(prefixes.end(&tokens[..length])));
+        if let Some(resumable) = whole.or((at_least > text).then_some(at_least)) {
+            return Reach { resumable, known: resumable };
+        }
+        let (tokens, rows_in_place) = (&tokens[..text], rows_in_place.min(text));
         let (shape, blocks) = (self.shape(), tokens.len() / BLOCK_TOKENS);
         let has_rows = shape.row_bytes > 0;
         let missing =

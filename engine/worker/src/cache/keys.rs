@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
+use numaserve_chat::Prompt;
 use numaserve_llama::{Model, Token};
 use numaserve_protocol::{BLOCK_TOKENS, KvCache};
 use sha2::{Digest, Sha256};
@@ -38,9 +39,17 @@ impl Identity {
         Self(Key::of(Sha256::new_with_prefix(name)))
     }
 
+    pub(crate) fn with(self, setting: &str) -> Self {
+        Self(self.0.followed_by(setting, &[]))
+    }
+
+    pub(crate) fn bytes(self) -> [u8; 16] {
+        self.0.0
+    }
+
     /// The names of the first layout say nothing of it.
     pub(super) fn in_layout(self, layout: u32) -> Self {
-        if layout == 1 { self } else { Self(self.0.followed_by(&format!("layout {layout}"), &[])) }
+        if layout == 1 { self } else { self.with(&format!("layout {layout}")) }
     }
 
     /// By length, time and samples: hashing all of a large model would take as long as loading it.
@@ -66,7 +75,7 @@ impl Identity {
         let kernels = model.kernels().map_or("off", |kernels| kernels.name());
         // Prompts on disk are named by this, and those of an f16 cache by the first two alone.
         let cache = if cache == KvCache::F16 { "" } else { cache.name() };
-        Self(self.0.followed_by(&format!("{kernels} {is_stretched}{cache}"), &[]))
+        self.with(&format!("{kernels} {is_stretched}{cache}"))
     }
 }
 
@@ -74,12 +83,15 @@ impl Identity {
 pub(crate) struct Prefixes {
     /// Of the scope alone, and then up to the end of each whole block.
     chain: Vec<Key>,
+    /// How many tokens come before the first image, if there is one.
+    first_image: Option<usize>,
 }
 
 impl Prefixes {
-    pub(crate) fn new(identity: Identity, scope: &str, tokens: &[Token]) -> Self {
-        let mut prefixes = Self { chain: vec![identity.0.followed_by(scope, &[])] };
-        prefixes.extend(tokens);
+    pub(crate) fn new(identity: Identity, scope: &str, prompt: &Prompt) -> Self {
+        let chain = vec![identity.0.followed_by(scope, &[])];
+        let mut prefixes = Self { chain, first_image: prompt.first_image() };
+        prefixes.extend(&prompt.tokens);
         prefixes
     }
 
@@ -87,6 +99,11 @@ impl Prefixes {
         for block in tokens.chunks_exact(BLOCK_TOKENS).skip(self.chain.len() - 1) {
             self.chain.push(self.chain[self.chain.len() - 1].followed_by("block", block));
         }
+    }
+
+    /// How many of the first `length` tokens come before any image.
+    pub(crate) fn text_within(&self, length: usize) -> usize {
+        self.first_image.map_or(length, |first| first.min(length))
     }
 
     pub(crate) fn has_scope_of(&self, other: &Self) -> bool {

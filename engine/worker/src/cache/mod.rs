@@ -2,6 +2,7 @@
 //!
 //! Rows are kept in blocks, which all prompts with that prefix share, so a turn saves only what it added. An
 //! *end* holds the rest of the state at one length: the rows after the last whole block, and the checkpoint.
+//! From a prompt's first image on there are no blocks, and an end holds the whole state.
 
 mod catalog;
 mod disk;
@@ -14,7 +15,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use numaserve_llama::{Context, StateShape, Token};
+use numaserve_chat::Prompt;
+use numaserve_llama::{Context, StatePart, StateShape, Token};
 use numaserve_protocol::{BLOCK_TOKENS, CacheReport};
 
 pub use catalog::Catalog;
@@ -56,7 +58,7 @@ impl PromptCache {
     pub fn new(catalog: Arc<Catalog>, budget: u64) -> Self {
         Self {
             memory: Memory::new(budget.try_into().unwrap_or(usize::MAX)),
-            prefixes: Prefixes::new(catalog.identity, "", &[]),
+            prefixes: Prefixes::new(catalog.identity, "", &Prompt::default()),
             catalog,
             request: 0,
             began: SystemTime::now(),
@@ -73,7 +75,7 @@ impl PromptCache {
     }
 
     /// From now on, all tokens are a prefix of `prompt` or go on from it. True if the scope is the last one's.
-    pub(crate) fn begin(&mut self, scope: &str, prompt: &[Token]) -> bool {
+    pub(crate) fn begin(&mut self, scope: &str, prompt: &Prompt) -> bool {
         (self.request, self.began) = (self.request + 1, SystemTime::now());
         let last = std::mem::replace(&mut self.prefixes, Prefixes::new(self.catalog.identity, scope, prompt));
         self.prefixes.has_scope_of(&last)
@@ -103,8 +105,13 @@ impl PromptCache {
         if self.catalog.shape().row_bytes == 0 {
             0..0
         } else {
-            tokens.start / BLOCK_TOKENS..tokens.end / BLOCK_TOKENS
+            tokens.start / BLOCK_TOKENS..self.prefixes.text_within(tokens.end) / BLOCK_TOKENS
         }
+    }
+
+    /// Whether the state after `length` tokens has an image in it, and so is saved whole.
+    pub(crate) fn is_whole_at(&self, length: usize) -> bool {
+        self.prefixes.text_within(length) < length
     }
 
     #[must_use]
@@ -113,7 +120,7 @@ impl PromptCache {
         self.load(&part).map(|rows| context.restore_rows(part.rows, &rows)).is_some()
     }
 
-    /// Makes the context hold `tokens`, whose whole blocks are in place.
+    /// Makes the context hold `tokens`, whose whole blocks are in place, if it needs them.
     #[must_use]
     pub(crate) fn restore_end(&mut self, context: &mut Context, tokens: &[Token]) -> bool {
         let part = self.end(tokens, Audience::NextTurn);
@@ -122,8 +129,12 @@ impl PromptCache {
         }
         let Some(bytes) = self.load(&part) else { return false };
         let (rows, checkpoint) = bytes.split_at(self.row_bytes(&part));
-        context.restore_rows(part.rows.clone(), rows);
-        let resumed = context.resume(tokens, checkpoint);
+        let resumed = if self.is_whole_at(tokens.len()) {
+            context.restore_whole(checkpoint)
+        } else {
+            context.restore_rows(part.rows.clone(), rows);
+            context.resume(tokens, checkpoint)
+        };
         if !resumed {
             self.memory.remove(part.key);
             self.catalog.disk.iter().for_each(|disk| disk.remove(part.key));
@@ -151,7 +162,6 @@ impl PromptCache {
         }
     }
 
-    /// If the state has checkpoints, the context must hold exactly `tokens`.
     pub(crate) fn save_end(&mut self, context: &mut Context, tokens: &[Token], audience: Audience) {
         let part = self.end(tokens, audience);
         self.save(context, &part, self.passing_rank(&part));
@@ -161,7 +171,7 @@ impl PromptCache {
     pub(crate) fn report(&mut self, length: usize, known_tokens: usize) -> CacheReport {
         let mut hints: HashSet<_> = self.memory.hints().chain(self.prefixes.hint(length)).collect();
         if !self.catalog.shape().has_checkpoints {
-            hints.extend(self.prefixes.hints(length));
+            hints.extend(self.prefixes.hints(self.prefixes.text_within(length)));
         }
         let before = std::mem::replace(&mut self.reported_hints, hints);
         CacheReport {
@@ -179,7 +189,9 @@ impl PromptCache {
     }
 
     fn end(&self, tokens: &[Token], audience: Audience) -> Part {
-        let rows = tokens.len() / BLOCK_TOKENS * BLOCK_TOKENS..tokens.len();
+        let length = tokens.len();
+        let rows =
+            if self.is_whole_at(length) { length } else { length / BLOCK_TOKENS * BLOCK_TOKENS }..length;
         Part { key: self.prefixes.end(tokens), rows, audience: Some(audience) }
     }
 
@@ -187,8 +199,13 @@ impl PromptCache {
         part.rows.len() * self.catalog.shape().row_bytes
     }
 
+    /// Whether the context must hold exactly `length` tokens for their end to be saved.
+    pub(crate) fn needs_checkpoint_at(&self, length: usize) -> bool {
+        self.catalog.shape().has_checkpoints || self.is_whole_at(length)
+    }
+
     fn has_checkpoint(&self, part: &Part) -> bool {
-        part.audience.is_some() && self.catalog.shape().has_checkpoints
+        part.audience.is_some() && self.needs_checkpoint_at(part.rows.end)
     }
 
     fn is_empty(&self, part: &Part) -> bool {
@@ -227,13 +244,14 @@ impl PromptCache {
         if self.is_empty(part) || (self.memory.get(part.key).is_some() && self.touch(part)) {
             return;
         }
-        let checkpoint_bytes = if self.has_checkpoint(part) { context.checkpoint_bytes() } else { 0 };
+        let rest = if self.is_whole_at(part.rows.end) { StatePart::Whole } else { StatePart::Checkpoint };
+        let checkpoint_bytes = if self.has_checkpoint(part) { context.state_bytes(rest) } else { 0 };
         let Some(mut bytes) = self.memory.allocate(self.row_bytes(part) + checkpoint_bytes, below) else {
             return;
         };
         let (rows, checkpoint) = bytes.split_at_mut(self.row_bytes(part));
         context.save_rows(part.rows.clone(), rows);
-        if !self.has_checkpoint(part) || context.save_checkpoint(checkpoint) {
+        if !self.has_checkpoint(part) || context.save_state(rest, checkpoint) {
             self.insert(part, Arc::new(bytes));
             self.touch(part);
         }
@@ -260,7 +278,7 @@ impl PromptCache {
     }
 
     fn insert(&mut self, part: &Part, bytes: Bytes) {
-        let is_resumable = self.catalog.shape().has_checkpoints == part.audience.is_some();
+        let is_resumable = self.needs_checkpoint_at(part.rows.end) == part.audience.is_some();
         let entry = Entry {
             bytes,
             rank: self.rank(part),

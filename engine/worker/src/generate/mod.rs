@@ -2,20 +2,20 @@
 
 mod answer;
 mod logprobs;
+mod start;
 
 use std::time::{Duration, Instant};
 
-use numaserve_chat::{FittedImage, Prompt, PromptReader, Vocabulary};
-use numaserve_llama::{Context, Projector};
-use numaserve_protocol::{End, Help, Logprobs, Output, Piece, Summary, Timings, Usage};
+use numaserve_chat::{PromptReader, Vocabulary};
+use numaserve_llama::Projector;
+use numaserve_protocol::{End, Help, Summary, Timings, Usage};
 
-use crate::image_file;
 use crate::job::{Failure, Running, outcome};
 use crate::prepare::{GenerationJob, Preparer};
 use crate::sampler::{Sampler, SamplerDefaults};
 use crate::sequence::Sequence;
 use answer::{Answer, Shared};
-use logprobs::Distribution;
+use start::Start;
 
 pub(crate) struct Generator<'model> {
     reader: &'model PromptReader,
@@ -26,12 +26,15 @@ pub(crate) struct Generator<'model> {
 }
 
 impl<'model> Generator<'model> {
-    pub(crate) fn new(
-        Preparer { reader, projector, .. }: &'model Preparer,
-        sequence: Sequence<'model>,
-    ) -> Self {
+    pub(crate) fn new(Preparer { reader, vision, .. }: &'model Preparer, sequence: Sequence<'model>) -> Self {
         let (vocabulary, defaults) = (Vocabulary::of(&reader.model), SamplerDefaults::of(&reader.model));
-        Self { reader, projector: projector.as_ref().ok(), vocabulary, sequence, defaults }
+        Self {
+            reader,
+            projector: vision.as_ref().ok().map(|vision| &vision.projector),
+            vocabulary,
+            sequence,
+            defaults,
+        }
     }
 
     pub(crate) fn run(&mut self, job: &GenerationJob, running: &Running) -> End {
@@ -51,49 +54,28 @@ impl<'model> Generator<'model> {
             generation,
             running,
         };
-        let show =
-            |context: &mut Context, &FittedImage { index, sides, .. }: &FittedImage| -> Result<(), Failure> {
-                let projector = self.projector.expect("the prompt was read with one");
-                let image = image_file::scaled(image_file::decode(index, &running.images[index])?, sides);
-                Ok(context.decode_image(projector, sides, &image, cancel)?)
-            };
         let started = Instant::now();
         self.sequence.take_drafted();
         self.sequence.take_help();
 
-        let mut usage = Usage { prompt_tokens: prompts.iter().map(Prompt::length).sum(), ..Usage::default() };
+        let mut usage = Usage {
+            prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
+            ..Usage::default()
+        };
         let (mut prefill_time, mut help, mut invalid_calls) = (Duration::ZERO, Help::default(), 0);
         for index in 0..prompts.len() * generation.answers {
             let (place, choice, begun) =
                 (index / generation.answers, index % generation.answers, Instant::now());
-            let (prompt, model) = (&prompts[place], shared.model);
-            let send = |pieces, logprobs| running.send(Output::Token { answer: index, pieces, logprobs });
-            if let Some(echo) = job.echoes.get(place) {
-                send(vec![Piece::Text(echo.clone())], None);
-            }
+            let (prompt, echo) = (&prompts[place], job.echoes.get(place).map(String::as_str));
             // After the first answer this goes back to the end of the prompt, which it has just computed.
-            let (cached_tokens, logits) = match (prompt, generation.top_logprobs) {
-                (Prompt::Text(text), Some(count)) if generation.echoes => {
-                    // A start token that the text does not spell takes up none of it.
-                    let spelled = model.piece(text.tokens[0], true);
-                    let is_in_text = job.echoes[place].as_bytes().starts_with(&spelled);
-                    send(Vec::new(), Some(Logprobs::unscored(model.piece(text.tokens[0], is_in_text))));
-                    let score = |token, logits: &[f32]| {
-                        send(Vec::new(), Some(Distribution::of(logits, count).describe(token, model)));
-                    };
-                    (0, self.sequence.prefill_scoring(&text.tokens, &job.cache_scope, cancel, score)?)
-                }
-                (Prompt::Text(text), _) => self.sequence.prefill(text, &job.cache_scope, cancel)?,
-                (Prompt::WithImages(pieces), _) => {
-                    (0, self.sequence.prefill_with_images(pieces, cancel, show)?)
-                }
-            };
+            let start = Start { shared, index, scope: &job.cache_scope, projector: self.projector };
+            let (cached_tokens, logits) = start.prefill(&mut self.sequence, prompt, echo)?;
             if choice == 0 {
                 usage.cached_tokens += cached_tokens;
                 prefill_time += begun.elapsed();
             }
             // The replica that prepared the job may have had a longer context.
-            let limit = job.most_output.min(self.reader.context.saturating_sub(prompt.length()));
+            let limit = job.most_output.min(self.reader.context.saturating_sub(prompt.tokens.len()));
             let sampler = Sampler::new(&generation.sampling, &self.defaults, prompt.ending(), choice);
             let mut answer = Answer::new(shared, sampler, index, limit);
             let mut next = answer.next(logits)?;

@@ -72,13 +72,16 @@ impl Preparer {
         let context = self.reader.context;
         let most_tokens = most_tokens.map(|most| most.saturating_add(SPECIAL_TOKENS));
         let mut query = self.tokenize_input(query, "query", most_tokens.map(|_| context))?;
-        if most_tokens.is_some() && query.len() > context / 2 {
-            let length = |document: &String| {
-                self.tokenize_input(document, "documents", most_tokens).map(|tokens| tokens.len())
-            };
-            let longest = documents
-                .iter()
-                .try_fold(0, |longest, document| length(document).map(|own| own.max(longest)))?;
+        let read = |(index, document): (usize, &String)| {
+            self.tokenize_input(
+                document,
+                &format!("documents[{index}]"),
+                most_tokens.map(|most| most.min(context)),
+            )
+        };
+        let documents = self.within_limits("documents", documents.iter().enumerate().map(read))?;
+        if most_tokens.is_some() {
+            let longest = documents.iter().map(Vec::len).max().unwrap_or(0);
             query = self.shortened(query, Some(context.saturating_sub(longest).max(context / 2)));
         }
         // BERT and ModernBERT part the two by one separator, and RoBERTa by two.
@@ -87,11 +90,11 @@ impl Preparer {
         // A document's first token is left out of the pair.
         let room = (context + 1).saturating_sub(query.len() + usize::from(separator.is_some()));
         let most_tokens = most_tokens.map(|most| most.min(room));
-        let pair = |(index, document): (usize, &String)| {
-            let document = self.tokenize_input(document, &format!("documents[{index}]"), most_tokens)?;
-            Ok(query.iter().copied().chain(separator).chain(document.into_iter().skip(1)).collect())
+        let pair = |document| {
+            let document = self.shortened(document, most_tokens).into_iter().skip(1);
+            Ok(query.iter().copied().chain(separator).chain(document).collect())
         };
-        let pairs = self.within_limits("documents", documents.iter().enumerate().map(pair))?;
+        let pairs = self.within_limits("documents", documents.into_iter().map(pair))?;
         Ok(EncoderJob::Rerank { pairs, query_tokens: query.len() }.prepared())
     }
 

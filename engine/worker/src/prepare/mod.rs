@@ -12,8 +12,9 @@ use numaserve_protocol::{
     ErrorDetail, Generation, Job, MOST_INPUT_TOKENS, Prepared, Request, RequestDefaults, Text,
 };
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use crate::cache::Catalog;
+use crate::cache::{Catalog, Identity};
 use crate::image_file;
 use foreign_ids::IdReader;
 pub(crate) use inputs::EncoderJob;
@@ -31,12 +32,18 @@ pub(crate) struct GenerationJob {
     pub cache_scope: String,
 }
 
+pub(crate) struct Vision {
+    pub projector: Projector,
+    /// Of its file and its settings.
+    pub identity: Identity,
+}
+
 pub(crate) struct Preparer {
     pub reader: PromptReader,
     pub catalog: Arc<Catalog>,
     defaults: RequestDefaults,
     /// The error says why there is none.
-    pub projector: Result<Projector, &'static str>,
+    pub vision: Result<Vision, &'static str>,
     /// An embedding model has one.
     ids: Option<IdReader>,
     /// The plan has room for one image that is being read.
@@ -48,14 +55,14 @@ impl Preparer {
         reader: PromptReader,
         catalog: Catalog,
         defaults: RequestDefaults,
-        projector: Result<Projector, &'static str>,
+        vision: Result<Vision, &'static str>,
     ) -> Arc<Self> {
         let ids = (reader.model.purpose() == Purpose::Embed).then(|| IdReader::new(&reader.model));
         Arc::new(Self {
             reader,
             catalog: catalog.into(),
             defaults,
-            projector,
+            vision,
             ids,
             decoding_image: Mutex::default(),
         })
@@ -103,15 +110,16 @@ impl Preparer {
             }
             Request::Infill(infill, _) => {
                 let prompt = self.reader.read_infill(infill, max_tokens).map_err(default_param("prompt"))?;
-                (vec![Prompt::Text(prompt)], None, Vec::new())
+                (vec![prompt], None, Vec::new())
             }
             Request::Embed { .. } | Request::Rerank { .. } => unreachable!("they generate nothing"),
         };
-        let (prefixes, tokens_on_disk) = match &prompts[0] {
-            Prompt::Text(text) if !generation.scores_prompt() => self.catalog.look_up(&text.tokens, scope),
-            _ => Default::default(),
+        let (prefixes, tokens_on_disk) = if generation.scores_prompt() {
+            Default::default()
+        } else {
+            self.catalog.look_up(&prompts[0], scope)
         };
-        let lengths = || prompts.iter().map(Prompt::length);
+        let lengths = || prompts.iter().map(|prompt| prompt.tokens.len());
         let most_output = max_tokens.min(self.reader.context - lengths().min().unwrap_or(0));
         let (prompt_tokens, generation, cache_scope) = (lengths().sum(), generation.clone(), scope.into());
         let job = GenerationJob { prompts, echoes, reply, generation, most_output, cache_scope };
@@ -126,7 +134,7 @@ impl Preparer {
             if texts.len() > 1 && tokens > MOST_INPUT_TOKENS {
                 return Err(inputs::too_many_tokens("prompt"));
             }
-            prompts.push(Prompt::Text(prompt));
+            prompts.push(prompt);
         }
         Ok(prompts)
     }
@@ -152,12 +160,16 @@ impl Preparer {
     /// Decodes it too, so that a broken one is refused before it waits.
     fn fit_image(&self, index: usize, file: &str) -> Result<FittedImage, ErrorDetail> {
         let unseen = |problem: &&str| image_refused(index, format_args!("cannot be seen: {problem}"));
-        let projector = self.projector.as_ref().map_err(unseen)?;
+        let Vision { projector, identity } = self.vision.as_ref().map_err(unseen)?;
         let _alone = self.decoding_image.lock().expect("a panic ends the process");
-        let sides = image_file::decode(index, file)?.dimensions().into();
-        let fitted = projector
-            .fitted(sides)
-            .and_then(|sides| Ok(FittedImage { index, sides, tokens: projector.tokens(sides)? }));
+        let pixels = image_file::decode(index, file)?;
+        let fitted = projector.fitted(pixels.dimensions().into()).and_then(|sides| {
+            let shape = [pixels.width(), sides[0], sides[1]].map(u32::to_le_bytes);
+            let hash = Sha256::new_with_prefix(identity.bytes())
+                .chain_update(shape.as_flattened())
+                .chain_update(&*pixels);
+            Ok(FittedImage { sides, tokens: projector.tokens(sides)?, hash: hash.finalize().into() })
+        });
         fitted.map_err(|error| image_refused(index, format_args!("cannot be used: {error}")))
     }
 }

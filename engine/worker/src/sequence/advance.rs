@@ -52,7 +52,7 @@ impl<'model> Sequence<'model> {
     /// Whether [`Self::advance`] has a use for the tokens that a grammar forces.
     pub(crate) fn wants_forced_tokens(&self) -> bool {
         self.speculation.as_ref().is_some_and(|speculation| speculation.drafter.reads_text())
-            && !self.has_images
+            && self.first_image.is_none()
     }
 
     /// Computes the accepted tokens that the context has lost, in a batch that is short enough to be exact.
@@ -83,7 +83,7 @@ impl<'model> Sequence<'model> {
         {
             self.replay(cancel)?;
         }
-        let Some(mut speculation) = self.speculation.take_if(|_| !self.has_images) else {
+        let Some(mut speculation) = self.speculation.take_if(|_| self.first_image.is_none()) else {
             return draw(self.push(token, cancel)?);
         };
         let next = self.check_draft(&mut speculation, (token, forced), most_draws - 1, cancel, draw);

@@ -1,13 +1,12 @@
 //! The tokens that a context holds, and the shortest way from there, or from the cache, to the next prompt.
 
 mod advance;
-mod images;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use numaserve_chat::TokenizedPrompt;
+use numaserve_chat::{PlacedImage, Prompt};
 use numaserve_llama::{Context, DecodeError, Model, Token};
 use numaserve_protocol::{BLOCK_TOKENS, CacheReport, MOST_DRAFT_TOKENS};
 
@@ -34,8 +33,8 @@ pub struct Sequence<'model> {
     saved: usize,
     /// How many tokens of the current prompt the cache had seen before.
     known: usize,
-    /// Tokens do not identify an image, so nothing in such a context is saved or reused.
-    has_images: bool,
+    /// Where the current prompt's first image starts. A drafter cannot follow such a prompt.
+    first_image: Option<usize>,
     speculation: Option<Speculation<'model>>,
 }
 
@@ -57,20 +56,32 @@ impl<'model> Sequence<'model> {
             longest: 0,
             saved: 0,
             known: 0,
-            has_images: false,
+            first_image: None,
             speculation: None,
         })
     }
 
-    /// Makes the sequence equal to `prompt`. Gives how many tokens were reused, and the next token's logits.
+    /// [`Self::prefill_showing`], for a prompt of text alone.
     pub fn prefill(
         &mut self,
-        prompt: &TokenizedPrompt,
+        prompt: &Prompt,
         scope: &str,
         cancel: &AtomicBool,
     ) -> Result<(usize, &mut [f32]), DecodeError> {
+        self.prefill_showing(prompt, scope, cancel, |_, _| unreachable!("the prompt has no image"))
+    }
+
+    /// Makes the sequence equal to `prompt`. Gives how many tokens were reused, and the next token's logits.
+    /// `show` appends an image.
+    pub fn prefill_showing<E: From<DecodeError>>(
+        &mut self,
+        prompt: &Prompt,
+        scope: &str,
+        cancel: &AtomicBool,
+        show: impl Fn(&mut Context, &PlacedImage) -> Result<(), E>,
+    ) -> Result<(usize, &mut [f32]), E> {
         let tokens = &prompt.tokens[..];
-        self.begin(tokens, scope);
+        self.begin(prompt, scope);
         // The last token is always computed, for its logits.
         self.restore_longest_prefix(&tokens[..tokens.len() - 1], cancel)?;
         let reused = self.tokens.len();
@@ -82,14 +93,14 @@ impl<'model> Sequence<'model> {
         }
         self.cache.save_lost_blocks(&mut self.context, reused);
 
-        if self.context.state_shape().has_checkpoints {
+        if self.cache.needs_checkpoint_at(tokens.len()) {
             for (length, audience) in to_come {
                 if length == self.saved || length >= self.saved + FEWEST_TOKENS_BETWEEN_CHECKPOINTS {
-                    self.append(&tokens[self.tokens.len()..length], 0, cancel)?;
+                    self.compute_up_to(length, prompt, cancel, &show)?;
                     self.save_end(audience);
                 }
             }
-            self.append(&tokens[self.tokens.len()..], 1, cancel)?;
+            self.compute_up_to(tokens.len(), prompt, cancel, &show)?;
         } else {
             self.append(&tokens[reused..], 1, cancel)?;
             // Rows stay as they are, so no batch had to stop at these.
@@ -100,15 +111,34 @@ impl<'model> Sequence<'model> {
         Ok((reused, self.context.logits()))
     }
 
+    /// `length` lies in no image. The prompt's last token leaves its logits.
+    fn compute_up_to<E: From<DecodeError>>(
+        &mut self,
+        length: usize,
+        Prompt { tokens, images, .. }: &Prompt,
+        cancel: &AtomicBool,
+        show: impl Fn(&mut Context, &PlacedImage) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let to_compute = self.tokens.len()..length;
+        for image in images.iter().filter(|image| to_compute.contains(&image.cells.start)) {
+            self.append(&tokens[self.tokens.len()..image.cells.start], 0, cancel)?;
+            self.intact = false;
+            show(&mut self.context, image)?;
+            self.record_batch(&tokens[image.cells.clone()]);
+        }
+        Ok(self.append(&tokens[self.tokens.len()..length], (length == tokens.len()).into(), cancel)?)
+    }
+
     /// As [`Self::prefill`], but it reuses nothing, and shows `score` each later token with the logits that predict it.
     pub fn prefill_scoring(
         &mut self,
-        tokens: &[Token],
+        prompt: &Prompt,
         scope: &str,
         cancel: &AtomicBool,
         mut score: impl FnMut(Token, &[f32]),
     ) -> Result<&mut [f32], DecodeError> {
-        self.begin(tokens, scope);
+        let tokens = &prompt.tokens;
+        self.begin(prompt, scope);
         self.clear();
         self.restore_longest_prefix(&[], cancel)?;
         self.saved = 0;
@@ -124,13 +154,16 @@ impl<'model> Sequence<'model> {
         Ok(self.context.logits().rchunks_exact_mut(row).next().expect("a prompt has a token"))
     }
 
-    fn begin(&mut self, tokens: &[Token], scope: &str) {
-        let is_same_scope = self.cache.begin(scope, tokens);
-        if !is_same_scope || self.has_images {
+    fn begin(&mut self, prompt: &Prompt, scope: &str) {
+        if !self.cache.begin(scope, prompt) {
             self.clear();
         }
+        self.keep_common_prefix(&prompt.tokens[..prompt.tokens.len() - 1]);
+        self.first_image = prompt.first_image();
         if let Some(Speculation { drafter, rewinder, replayed, .. }) = &mut self.speculation {
-            drafter.begin(tokens, scope);
+            if self.first_image.is_none() {
+                drafter.begin(&prompt.tokens, scope);
+            }
             rewinder.forget();
             replayed.clear();
         }
@@ -164,7 +197,7 @@ impl<'model> Sequence<'model> {
     fn clear(&mut self) {
         self.context.clear();
         self.tokens.clear();
-        (self.intact, self.has_images, self.longest) = (true, false, 0);
+        (self.intact, self.longest) = (true, 0);
     }
 
     fn save_end(&mut self, audience: Audience) {
@@ -173,20 +206,26 @@ impl<'model> Sequence<'model> {
     }
 
     /// The lengths that later prompts may want to go on from.
-    fn ends(&self, prompt: &TokenizedPrompt) -> BTreeMap<usize, Audience> {
+    fn ends(&self, prompt: &Prompt) -> BTreeMap<usize, Audience> {
         if self.cache.is_off() {
             return BTreeMap::new();
         }
         let mut for_anyone = Vec::from_iter(prompt.opening);
         if self.context.state_shape().has_checkpoints {
-            for_anyone.extend((0..prompt.tokens.len()).step_by(MOST_TOKENS_BETWEEN_CHECKPOINTS));
+            let text = prompt.first_image().unwrap_or(prompt.tokens.len());
+            for_anyone.extend((0..text).step_by(MOST_TOKENS_BETWEEN_CHECKPOINTS));
             // An earlier prompt diverged from this one here, and there is no checkpoint nearby.
             for_anyone
                 .extend(Some(self.known).filter(|&known| known >= self.tokens.len() + 2 * BLOCK_TOKENS));
         }
         let turns = prompt.turns.iter().map(|&length| (length, Audience::NextTurn));
         let all = turns.chain(for_anyone.into_iter().map(|length| (length, Audience::Anyone)));
-        all.filter(|(length, _)| (1..prompt.tokens.len()).contains(length)).collect()
+        let is_in_image = |length: usize| {
+            prompt.images.iter().any(|image| (image.cells.start + 1..image.cells.end).contains(&length))
+        };
+        let mut ends: BTreeMap<_, _> = all.collect();
+        ends.retain(|length, _| (1..prompt.tokens.len()).contains(length) && !is_in_image(*length));
+        ends
     }
 
     /// `outputs` is for the last batch.
@@ -197,7 +236,7 @@ impl<'model> Sequence<'model> {
             self.context.decode(batch, if left == 0 { outputs } else { 0 }, cancel)?;
             let position = self.tokens.len();
             self.record_batch(batch);
-            if let Some(speculation) = self.speculation.as_mut().filter(|_| !self.has_images) {
+            if let Some(speculation) = self.speculation.as_mut().filter(|_| self.first_image.is_none()) {
                 speculation.drafter.observe(position, batch, (&self.context, 0), cancel)?;
             }
         }
@@ -207,24 +246,25 @@ impl<'model> Sequence<'model> {
     /// The context now holds `batch` after the tokens that it had, and nothing more.
     fn record_batch(&mut self, batch: &[Token]) {
         self.intact = true;
-        if !self.has_images {
-            self.tokens.extend(batch);
-            self.longest = self.longest.max(self.tokens.len());
-            self.cache.save_new_blocks(&mut self.context, &self.tokens, self.tokens.len() - batch.len());
-        }
+        self.tokens.extend(batch);
+        self.longest = self.longest.max(self.tokens.len());
+        self.cache.save_new_blocks(&mut self.context, &self.tokens, self.tokens.len() - batch.len());
     }
 
-    /// Makes the sequence the longest prefix of `wanted` that takes no computing.
-    fn restore_longest_prefix(
-        &mut self,
-        mut wanted: &[Token],
-        cancel: &AtomicBool,
-    ) -> Result<(), DecodeError> {
+    fn keep_common_prefix(&mut self, wanted: &[Token]) {
         let common = self.tokens.iter().zip(wanted).take_while(|(held, wanted)| held == wanted).count();
         if !self.intact || common < self.tokens.len() {
             self.tokens.truncate(common);
             self.intact = self.can_truncate(common) && self.context.truncate(common);
         }
+    }
+
+    /// Makes the sequence the longest prefix of `wanted` that takes no computing. Its tokens are a prefix already.
+    fn restore_longest_prefix(
+        &mut self,
+        mut wanted: &[Token],
+        cancel: &AtomicBool,
+    ) -> Result<(), DecodeError> {
         self.known = 0;
         loop {
             let rows = self.tokens.len().min(wanted.len());
@@ -250,8 +290,9 @@ impl<'model> Sequence<'model> {
         // Otherwise rows left from another conversation's sliding window could be taken for this one's.
         self.context.clear();
         self.intact = false;
-        self.tokens.truncate(tokens.len());
-        for index in self.cache.blocks_in(self.tokens.len()..tokens.len()) {
+        let is_whole = self.cache.is_whole_at(tokens.len());
+        self.tokens.truncate(if is_whole { 0 } else { tokens.len() });
+        for index in self.cache.blocks_in(self.tokens.len()..tokens.len()).filter(|_| !is_whole) {
             let end = (index + 1) * BLOCK_TOKENS;
             if cancel.load(Ordering::Relaxed) {
                 return Err(DecodeError::Cancelled);
@@ -276,6 +317,8 @@ impl<'model> Sequence<'model> {
         let is_safe =
             self.context.ring_cells().is_none_or(|cells| self.longest + MOST_DRAFT_TOKENS <= needed + cells);
         is_safe
+            // A position says where to cut, and from an image on it is not a token's index.
+            && self.first_image.is_none_or(|first| length <= first)
             && !self.model.is_recurrent()
             && self.context.oldest_position().is_some_and(|oldest| oldest <= needed)
     }

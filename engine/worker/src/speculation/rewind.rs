@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 
-use numaserve_llama::{Context, DecodeError, Model, Token};
+use numaserve_llama::{Context, DecodeError, Model, StatePart, Token};
 
 /// A KV cache can be cut anywhere, and our recurrent operators hold back a guess's updates. Any other state is copied
 /// before a draft, and goes back to that copy.
@@ -29,8 +29,8 @@ impl Rewinder {
     #[must_use]
     pub(crate) fn mark(&mut self, context: &mut Context, length: usize) -> bool {
         if self.needs_copy && self.marked != Some(length) {
-            self.copy.resize(context.checkpoint_bytes(), 0);
-            self.marked = context.save_checkpoint(&mut self.copy).then_some(length);
+            self.copy.resize(context.state_bytes(StatePart::Checkpoint), 0);
+            self.marked = context.save_state(StatePart::Checkpoint, &mut self.copy).then_some(length);
         } else {
             self.marked = Some(length);
         }

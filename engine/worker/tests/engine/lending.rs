@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use numaserve_kernels::{Kernels, Streaming};
 use numaserve_llama::{
-    CacheType, Context, ContextSettings, Extent, Lender, Model, NodeShare, Siblings, Split,
+    CacheType, Context, ContextSettings, Extent, Lender, Model, NodeShare, Siblings, Split, StatePart,
 };
 
 use crate::support::*;
@@ -66,10 +66,12 @@ fn history(model: &Model, context: &mut Context, aside: impl Fn(&mut dyn FnMut()
     };
     let answer = [&[1; 20][..], &[3, 8, 16, 1, 70, 1, 1]].concat();
     let tokens = go_on(context, 1, &[200, 101]);
-    let (mut rows, mut checkpoint) =
-        (vec![0; tokens.len() * context.state_shape().row_bytes], vec![0; context.checkpoint_bytes()]);
+    let (mut rows, mut checkpoint) = (
+        vec![0; tokens.len() * context.state_shape().row_bytes],
+        vec![0; context.state_bytes(StatePart::Checkpoint)],
+    );
     context.save_rows(0..tokens.len(), &mut rows);
-    assert!(context.save_checkpoint(&mut checkpoint));
+    assert!(context.save_state(StatePart::Checkpoint, &mut checkpoint));
     go_on(context, 2, &[&answer[..], &[300], &answer].concat());
     assert!(context.rewind(tokens.len(), &checkpoint));
     go_on(context, 3, &answer);

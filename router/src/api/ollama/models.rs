@@ -46,7 +46,7 @@ pub(in crate::api) async fn show(incoming: Incoming) -> Result<Json<Value>, ApiE
     let (pool, name) = incoming.read(|fields| fields.take::<String>("name", "a string"))?;
     let pool = name.map_or(Ok(&pool), |name| find_model(&incoming.api, Some(&name)))?;
     let loaded = pool.loaded().ok_or_else(ApiError::not_ready)?;
-    let Loaded { architecture, context, width, kind, .. } = &loaded;
+    let Loaded { architecture, context, width, kind, .. } = &*loaded;
     let capabilities = [
         ("completion", *kind == ModelKind::Chat),
         ("embedding", *kind == ModelKind::Embedding),

@@ -125,7 +125,7 @@ fn refusal(why: Refusal, retry_after: Duration) -> ApiError {
 
 impl Pool {
     /// What its workers say of their model. `None` while none has loaded it.
-    pub(crate) fn loaded(&self) -> Option<Loaded> {
+    pub(crate) fn loaded(&self) -> Option<Arc<Loaded>> {
         self.lock().replicas.iter().find_map(|replica| replica.worker.loaded.clone())
     }
 

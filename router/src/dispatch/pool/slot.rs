@@ -65,7 +65,7 @@ impl WorkerHandle {
     pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
         let mut state = self.slot.pool.lock();
         let Replica { seat, worker, .. } = &mut state.replicas[self.slot.replica];
-        (worker.client, worker.loaded) = (Some(Worker::at(socket, seat.edition)), Some(loaded));
+        (worker.client, worker.loaded) = (Some(Worker::at(socket, seat.edition)), Some(loaded.into()));
         state.apply(Event::WorkerReady(self.slot.replica));
         self.slot.pool.changed.notify_waiters();
     }

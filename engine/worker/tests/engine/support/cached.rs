@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use numaserve_chat::TokenizedPrompt;
+use numaserve_chat::Prompt;
 use numaserve_llama::{Context, Model, Token};
 use numaserve_protocol::DiskSpec;
 use numaserve_worker::{Catalog, Identity, PromptCache, Sequence};
@@ -17,11 +17,12 @@ pub struct Cached<'model> {
     catalog: Arc<Catalog>,
 }
 
-pub fn marked(tokens: &[Token], opening: usize) -> TokenizedPrompt {
-    TokenizedPrompt {
+pub fn marked(tokens: &[Token], opening: usize) -> Prompt {
+    Prompt {
         tokens: tokens.into(),
         opening: Some(opening),
         turns: vec![tokens.len().saturating_sub(8)],
+        images: Vec::new(),
     }
 }
 
@@ -41,7 +42,7 @@ impl<'model> Cached<'model> {
         self.prefill_in("", &marked(tokens, 0))
     }
 
-    pub fn prefill_in(&mut self, scope: &str, prompt: &TokenizedPrompt) -> (usize, Vec<f32>) {
+    pub fn prefill_in(&mut self, scope: &str, prompt: &Prompt) -> (usize, Vec<f32>) {
         let (reused, logits) = self.sequence.prefill(prompt, scope, &NEVER).unwrap();
         let answer = (reused, logits.to_vec());
         self.wait_for_disk();
@@ -49,7 +50,7 @@ impl<'model> Cached<'model> {
     }
 
     /// Gives how much of the prompt was reused.
-    pub fn answer(&mut self, prompt: &TokenizedPrompt, answer: &[Token]) -> usize {
+    pub fn answer(&mut self, prompt: &Prompt, answer: &[Token]) -> usize {
         let (reused, _) = self.prefill_in("", prompt);
         for &token in answer {
             self.sequence.push(token, &NEVER).unwrap();
