@@ -106,9 +106,10 @@ target/stand-ins/%.gguf: tests/tools/stand_in_model.py tests/tools/random_gguf.p
 	mkdir -p $(@D)
 	$(VENV)/bin/python $< $* $@ $(SIZE.$*)
 
-$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_projector.py tiny_layers.py random_gguf.py) | $(VENV)/installed
+$(TINY_MODELS): $(addprefix tests/tools/,tiny_models.py tiny_heads.py tiny_projector.py tiny_adapter.py tiny_layers.py random_gguf.py) | $(VENV)/installed
 	rm -rf $(@D)
 	$(VENV)/bin/python $< $(@D)
 	$(VENV)/bin/python tests/tools/tiny_heads.py $(@D)/heads
 	$(VENV)/bin/python tests/tools/tiny_projector.py $(@D)/heads
+	for name in llama qwen35moe; do $(VENV)/bin/python tests/tools/tiny_adapter.py $(@D)/$$name.gguf $(@D)/heads/$$name-adapter.gguf; done
 	touch $@

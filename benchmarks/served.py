@@ -54,7 +54,7 @@ def numaserve(binary: str, *arguments: str, config: str = "") -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / "numaserve.toml").write_text(config)
         command = [binary, "serve", *arguments, "--listen", address, "--config", str(file)]
-        with running(command, lambda: states(f"http://{address}") == {"idle"}):
+        with running(command, lambda: states(f"http://{address}") - {"unloaded"} == {"idle"}):
             yield f"http://{address}"
 
 

@@ -32,7 +32,10 @@ fn main() {
         .std("c++17")
         // A context's graphs and scheduler are private members.
         .flag("-fno-access-control")
-        .files(["shim/backend.cpp", "shim/calls.cpp", "shim/drafts.cpp", "shim/images.cpp", "shim/pairs.cpp"])
+        .files(
+            ["backend", "calls", "drafts", "images", "pairs", "weights"]
+                .map(|name| format!("shim/{name}.cpp")),
+        )
         .compile("numaserve_shim");
     println!("cargo::rerun-if-changed=shim");
 }

@@ -11,7 +11,7 @@ use crate::api::Api;
 use crate::dispatch::fleet::Fleet;
 use crate::http::{Port, Settings, connections};
 use crate::observe::page::History;
-use crate::observe::{Observer, haproxy, status};
+use crate::observe::{Observer, Viewer, haproxy, status};
 use crate::routes;
 
 pub struct App {
@@ -36,8 +36,8 @@ impl App {
         shutdown: oneshot::Receiver<()>,
     ) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let mut background_tasks: JoinSet<()> =
-                self.fleet.pools.iter().map(|pool| Arc::clone(pool).run_alarms()).collect();
+            let mut background_tasks = JoinSet::new();
+            background_tasks.spawn(Arc::clone(&self.fleet.dispatcher).run_alarms());
             background_tasks.spawn(History::keep(Arc::clone(&self.observer)));
             let api = Arc::new(Api::new(Arc::clone(&self.fleet), Arc::clone(&self.port)));
             connections::serve(&self.port, routes::new(&api, &self.observer), listener, shutdown).await;
@@ -68,7 +68,8 @@ impl App {
         drop(self.fleet.snapshots());
     }
 
+    /// With the keys' names.
     pub fn status(&self) -> serde_json::Value {
-        status::describe(&self.observer)
+        status::describe(&self.observer, Viewer::Admin)
     }
 }

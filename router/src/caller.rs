@@ -6,6 +6,20 @@ pub(crate) struct Caller {
     pub key_name: Option<String>,
     pub tenant: Tenant,
     pub cache_scope: String,
+    pub rights: Rights,
+}
+
+/// What a key may do.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rights {
+    /// Names of the models that it may use. `None` is all.
+    pub models: Option<Vec<String>>,
+    /// The longest answer.
+    pub max_tokens: Option<usize>,
+    /// How many of its requests may wait, for all models together.
+    pub places: Option<usize>,
+    /// It sees the other keys' names and usage.
+    pub is_admin: bool,
 }
 
 /// Whose request it is.
@@ -14,4 +28,6 @@ pub(crate) struct Tenant {
     pub id: u128,
     pub weight: f64,
     pub is_background: bool,
+    /// As in [`Rights`].
+    pub places: Option<usize>,
 }

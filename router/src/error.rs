@@ -71,6 +71,13 @@ impl ApiError {
             .retry_after(Duration::from_secs(2))
     }
 
+    pub(crate) fn load_failed() -> Self {
+        let message = "the model could not be loaded; the server's log says why";
+        Self::server(StatusCode::SERVICE_UNAVAILABLE, message)
+            .with_code("load_failed")
+            .retry_after(Duration::from_secs(10))
+    }
+
     pub(crate) fn draining() -> Self {
         let message = "the server is finishing its requests, and will then stop";
         Self::server(StatusCode::SERVICE_UNAVAILABLE, message).with_code("draining")

@@ -15,10 +15,11 @@ mod routes;
 mod tests;
 
 pub use app::App;
+pub use caller::Rights;
 pub use dispatch::fleet::Fleet;
-pub use dispatch::pool::{Probe, Slot, WorkerHandle};
+pub use dispatch::pool::{Pool, Probe, Slot, WorkerHandle};
 pub use dispatch::replica::{Proof, Seat, ShareProof};
-pub use dispatch::scheduler::Limits;
+pub use dispatch::scheduler::{Claim, Limits, Residence};
 pub use http::Settings;
 pub use http::keys::{Key, Keys};
 pub use http::tls::{Tls, TlsError};

@@ -14,13 +14,16 @@ use crate::api::{self, Api};
 use crate::error::ApiError;
 use crate::http::connections::Routes;
 use crate::http::cors::Cors;
-use crate::observe::{self, Observer, page};
+use crate::observe::{self, Observer, Viewer, page};
 use crate::request_log::{IGNORED_HEADER, RequestLog};
 
 pub(crate) fn new(api: &Arc<Api>, observer: &Arc<Observer>) -> Routes {
+    let probes =
+        observe::probes().route_layer(middleware::from_fn_with_state(Arc::clone(api), identify_viewer));
+    let probes = probes.with_state(Arc::clone(observer));
     let with_probes = |routes: Router<Arc<Api>>| {
         routes
-            .merge(observe::probes().with_state(Arc::clone(observer)))
+            .merge(probes.clone())
             .method_not_allowed_fallback(wrong_method)
             .layer(middleware::from_fn_with_state(Arc::clone(api), receive))
             .layer(middleware::from_fn(api::reshape_errors))
@@ -57,6 +60,14 @@ async fn authenticate(
             return ([(WWW_AUTHENTICATE, "Bearer")], error).into_response();
         }
     };
+    next.run(request).await
+}
+
+/// A missing or unknown key is no error here.
+async fn identify_viewer(State(api): State<Arc<Api>>, mut request: Request, next: Next) -> Response {
+    let is_admin =
+        api.port.settings().keys.authenticate(request.headers()).is_ok_and(|caller| caller.rights.is_admin);
+    request.extensions_mut().insert(if is_admin { Viewer::Admin } else { Viewer::Anyone });
     next.run(request).await
 }
 

@@ -71,7 +71,6 @@ def test_a_file_that_cannot_be_applied_changes_nothing_and_the_command_says_why(
             ("queu = 1", ":1: unknown key `queu`"),
             (model(tmp_path / "absent.gguf"), "absent.gguf"),
             (model(TINY, "cpus = [4000]"), "4000"),
-            (model(TINY, replicas=1), "cannot change how many replicas"),
             ("log_format = 'json'\n" + model(TINY), "cannot change `log_format`"),
         ]:
             assert_refused(server.reload(config + "\n" + OLD + NEW), BAD_INPUT, "not reloaded", cause)

@@ -170,7 +170,12 @@ class Daemon:
 
     def wait_until_idle(self):
         wait_until(
-            lambda: self.alive() and set(self.states()) == {"idle"} and not self.status()["waiting"], 600
+            lambda: (
+                self.alive()
+                and set(self.states()) - {"unloaded"} == {"idle"}
+                and not self.status()["waiting"]
+            ),
+            600,
         )
 
     def metric(self, name, **labels):

@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod logging;
 mod manual;
+mod models;
 mod plan;
 mod pull;
 mod reload;
@@ -26,6 +27,7 @@ use numaserve_protocol::measure::Measurement;
 use crate::config::{DaemonArguments, ServeArguments};
 use crate::error::{Error, cannot};
 use doctor::DoctorArguments;
+use models::ModelsArguments;
 use plan::PlanArguments;
 
 #[derive(Parser)]
@@ -37,11 +39,11 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve models over the OpenAI and Anthropic APIs
+    /// Serve models over the OpenAI, Anthropic and Ollama APIs
     Serve(ServeArguments),
     /// Show what would run where, and why; starts nothing
     Plan(PlanArguments),
-    /// Show where a running daemon's replicas really are
+    /// Show a running daemon's replicas and requests
     Status(DaemonArguments),
     /// Have a running daemon read its config again, and wait until that has taken effect
     Reload(DaemonArguments),
@@ -52,6 +54,8 @@ pub enum Command {
         #[arg(help = MODEL_HELP)]
         model: String,
     },
+    /// List, remove or update the stored models
+    Models(ModelsArguments),
     /// Measure a model's speed and memory on this machine, alone or against other servers
     Bench(BenchArguments),
     /// Try the speed-ups on a workload, and write the fastest config that answers no worse
@@ -80,6 +84,7 @@ impl Command {
             Self::Reload(arguments) => print(&reload::reload(&arguments)?)?,
             Self::Doctor(arguments) => print(&doctor::doctor(arguments)?)?,
             Self::Pull { model } => print(&pull::pull(&model)?)?,
+            Self::Models(arguments) => print(&models::models(arguments)?)?,
             Self::Bench(arguments) => print(&bench::bench(arguments)?)?,
             Self::Tune(arguments) => print(&tune::tune(arguments)?)?,
             Self::Manual { folder } => manual::write(&folder).map_err(cannot("write the manual"))?,

@@ -27,6 +27,6 @@ pub struct PlanArguments {
 pub fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {
     let config = Config::without_secrets(sources, flags)?;
     let machine = topology.as_deref().map_or_else(Machine::detect, Machine::from_xml_file)?;
-    let plan = Plan::new(&machine, &demands(&config)?)?;
+    let plan = Plan::new(&machine, &demands(&config, &machine)?)?;
     Ok(if json { format!("{:#}", plan.to_json()) } else { plan.to_string() })
 }

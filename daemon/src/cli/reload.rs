@@ -3,16 +3,18 @@
 use crate::config::{Config, DaemonArguments};
 use crate::display::counted;
 use crate::error::Error;
-use crate::serve::control;
+use crate::serve::control::{self, Changes, Reloaded};
 
 pub fn reload(arguments: &DaemonArguments) -> Result<String, Error> {
     let reloaded = control::reload(&Config::address(arguments)?)?;
-    let replaced = format!("Reloaded; {} replaced", counted(reloaded.replaced_replicas, "replica"));
-    Ok(if arguments.json {
-        serde_json::json!(reloaded).to_string()
-    } else if reloaded.revoked_keys.is_empty() {
-        replaced
-    } else {
-        format!("{replaced}; revoked: {}", reloaded.revoked_keys.join(", "))
-    })
+    if arguments.json {
+        return Ok(serde_json::json!(reloaded).to_string());
+    }
+    let Reloaded { changes: Changes { replaced_replicas, added_models, removed_models }, revoked_keys } =
+        reloaded;
+    let mut report = format!("Reloaded; {} replaced", counted(replaced_replicas, "replica"));
+    for (what, names) in [("added", added_models), ("removed", removed_models), ("revoked", revoked_keys)] {
+        report.extend((!names.is_empty()).then(|| format!("; {what}: {}", names.join(", "))));
+    }
+    Ok(report)
 }

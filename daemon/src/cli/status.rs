@@ -31,6 +31,21 @@ const COLUMNS: [(&str, &str, Show); 13] = [
     ("SWAPPED", "swapped_bytes", bytes),
 ];
 
+const REQUEST_COLUMNS: [(&str, &str, Show); 8] = [
+    ("KEY", "key", text),
+    ("MODEL", "model", text),
+    ("STATE", "state", text),
+    ("REPLICA", "replica", number),
+    ("AGE", "age_seconds", seconds),
+    ("PROMPT", "prompt_tokens", number),
+    ("PREFILLED", "prefilled_tokens", number),
+    ("GENERATED", "generated_tokens", number),
+];
+
+fn seconds(value: &Value) -> Option<String> {
+    value.as_f64().map(|seconds| format!("{seconds:.1} s"))
+}
+
 fn number(value: &Value) -> Option<String> {
     value.as_u64().map(|number| number.to_string())
 }
@@ -72,10 +87,7 @@ fn describe(status: &Value) -> String {
     if replicas.is_empty() {
         return "The daemon is still fetching and sizing its models.".into();
     }
-    let row =
-        |replica: &Value| COLUMNS.map(|(_, field, show)| show(&replica[field]).unwrap_or("-".into())).into();
-    let heading = COLUMNS.map(|(heading, ..)| heading.to_owned()).into();
-    let mut report = table(std::iter::once(heading).chain(replicas.iter().map(row)));
+    let mut report = table_of(&COLUMNS, replicas);
     for replica in replicas {
         let problems = replica["placement_problems"].as_array().into_iter().flatten().filter_map(text);
         report.extend(problems.map(|problem| format!("Replica {} is misplaced: {problem}\n", replica["id"])));
@@ -84,6 +96,19 @@ fn describe(status: &Value) -> String {
                 .map(|cause| format!("Replica {}'s last failure: {cause}\n", replica["id"])),
         );
     }
+    if let Some(requests) = status["requests"].as_array().filter(|requests| !requests.is_empty()) {
+        report += &format!("\n{}", table_of(&REQUEST_COLUMNS, requests));
+    }
     let waiting = status["waiting"].as_u64().and_then(|waiting| waiting.try_into().ok());
     report + &format!("{} waiting", counted(waiting.unwrap_or_default(), "request"))
+}
+
+fn table_of(columns: &[(&str, &str, Show)], items: &[Value]) -> String {
+    let row = |item: &Value| {
+        columns.iter().map(|(_, field, show)| show(&item[field]).unwrap_or("-".into())).collect()
+    };
+    table(
+        std::iter::once(columns.iter().map(|&(heading, ..)| heading.into()).collect())
+            .chain(items.iter().map(row)),
+    )
 }

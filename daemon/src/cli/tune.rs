@@ -18,7 +18,7 @@ pub fn tune(arguments: TuneArguments) -> Result<String, Error> {
             for model in &arguments.draft_model {
                 model.parse::<ModelSource>()?.resolve()?;
             }
-            Ok((setup, Plan::new(&machine, &demands(&config)?)?.replicas.swap_remove(0).threads))
+            Ok((setup, Plan::new(&machine, &demands(&config, &machine)?)?.replicas.swap_remove(0).threads))
         })
     })
 }

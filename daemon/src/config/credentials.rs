@@ -48,7 +48,7 @@ impl Credentials {
 
     /// Reads a secret's file, or the newer text if the file is one of systemd's copies.
     pub fn read(&self, path: &Path) -> io::Result<String> {
-        self.read_in_place_of(copies_folder().as_deref(), path)
+        self.read_in_place_of(copies_folder().as_deref(), &numaserve_models::with_home(path))
     }
 
     fn read_in_place_of(&self, copies: Option<&Path>, path: &Path) -> io::Result<String> {

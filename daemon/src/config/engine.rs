@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use numaserve_models::ModelSource;
-use numaserve_protocol::{EngineSpec, KernelChoice, KvCache, Runtime, Speculation};
+use numaserve_protocol::{Adapter, EngineSpec, KernelChoice, KvCache, Runtime, Speculation};
 
 use super::file::ModelTable;
 use super::{ConfigError, Kernels, ModelFlags};
@@ -11,7 +11,7 @@ use super::{ConfigError, Kernels, ModelFlags};
 const BATCH_TOKENS: RangeInclusive<usize> = 64..=8192;
 const DRAFT_TOKENS: RangeInclusive<usize> = 1..=32;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct EngineConfig {
     /// Without the files that must be fetched.
     pub spec: EngineSpec,
@@ -35,6 +35,7 @@ impl EngineConfig {
             batch_tokens: table.batch_tokens,
             speculation: table.speculation.unwrap_or(implied).filter(|_| !flags.no_speculation),
             draft_tokens: table.draft_tokens,
+            adapter: table.lora.clone().map(|file| Adapter { file, scale: table.lora_scale.unwrap_or(1.0) }),
             runtime: runtime.map(|program| Runtime {
                 program,
                 arguments: table.runtime_arguments.clone(),
@@ -68,6 +69,12 @@ impl EngineConfig {
             }
             _ if !is_built_in && spec.projector.is_some() => {
                 "`projector` is for the built-in engine; leave it or `runtime` out"
+            }
+            _ if !is_built_in && spec.adapter.is_some() => {
+                "`lora` is for the built-in engine; give a `runtime` its adapter in `runtime_arguments`"
+            }
+            _ if table.lora_scale.is_some_and(|scale| spec.adapter.is_none() || !scale.is_finite()) => {
+                "`lora_scale` is a number, and needs a `lora`"
             }
             _ => return Ok(Self { spec, draft_model }),
         };

@@ -3,9 +3,10 @@
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
+use numaserve_models::with_home;
 use numaserve_protocol::{Effort, KvCache, Speculation, TokenIds};
 use numaserve_router::Key;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use super::indexes::Indexes;
@@ -37,6 +38,9 @@ pub struct ConfigFile {
     pub placement: Option<Placement>,
     pub placement_check_seconds: Option<NonZeroU32>,
     pub stall_seconds: Option<NonZeroU32>,
+    #[serde(deserialize_with = "path")]
+    pub models_folder: Option<PathBuf>,
+    #[serde(deserialize_with = "path")]
     pub prompt_cache_folder: Option<PathBuf>,
     pub prompt_cache_disk_mib: Option<NonZeroU32>,
     pub share_prompt_cache: bool,
@@ -61,6 +65,8 @@ pub struct ModelTable {
     pub lend: Option<bool>,
     pub split: Option<bool>,
     pub replicas: Option<NonZeroUsize>,
+    pub keep_loaded: Option<bool>,
+    pub idle_seconds: Option<NonZeroU32>,
     pub context: Option<NonZeroUsize>,
     pub prompt_cache_mib: Option<u32>,
     #[serde(default, deserialize_with = "names::kernels")]
@@ -72,20 +78,37 @@ pub struct ModelTable {
     pub speculation: Option<Option<Speculation>>,
     pub draft_model: Option<String>,
     pub draft_tokens: Option<usize>,
+    #[serde(default, deserialize_with = "path")]
     pub projector: Option<PathBuf>,
+    #[serde(default, deserialize_with = "path")]
     pub runtime: Option<PathBuf>,
     #[serde(default)]
     pub runtime_arguments: Vec<String>,
+    #[serde(default, deserialize_with = "path")]
+    pub lora: Option<PathBuf>,
+    pub lora_scale: Option<f32>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
     pub max_tokens: Option<NonZeroUsize>,
     #[serde(default, deserialize_with = "names::token_ids")]
     pub token_ids: Option<TokenIds>,
     pub truncate: Option<bool>,
+    #[serde(default, deserialize_with = "path")]
     pub chat_template_file: Option<PathBuf>,
     #[serde(default, deserialize_with = "names::effort")]
     pub reasoning_effort: Option<Effort>,
     pub reasoning_budget: Option<usize>,
     #[serde(default)]
     pub chat_template_kwargs: serde_json::Map<String, serde_json::Value>,
+}
+
+fn path<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+    PathBuf::deserialize(input).map(|path| Some(with_home(&path)))
 }
 
 /// One reading of the file. A failure is kept until the text is needed.
@@ -97,7 +120,10 @@ pub struct ConfigText {
 
 impl ConfigText {
     pub fn read(path: &Path) -> Self {
-        Self { path: path.into(), text: std::fs::read_to_string(path).map_err(|error| error.to_string()) }
+        Self {
+            path: path.into(),
+            text: std::fs::read_to_string(with_home(path)).map_err(|error| error.to_string()),
+        }
     }
 
     fn get(&self) -> Result<&str, ConfigError> {
@@ -177,6 +203,9 @@ fn explain(message: &str, line: &str) -> String {
         _ if message.ends_with("expected a sequence") && line.contains("cors_origins") => {
             "`cors_origins` is a list, as in `cors_origins = [\"https://chat.example.com\"]`".into()
         }
+        _ if message.ends_with("expected a sequence") && line.trim_start().starts_with("models") => {
+            "a key's `models` is a list, as in `models = [\"chat\"]`".into()
+        }
         // For these two, serde would quote a secret.
         _ if message.ends_with("KeyTable") || message.ends_with("a sequence") && !line.contains("model") => {
             "a key is a [[key]] table, with two brackets, that holds a `name` and a `secret`".into()
@@ -193,6 +222,7 @@ fn explain(message: &str, line: &str) -> String {
             .replace("usize", "a whole number")
             .replace("u32", "a whole number")
             .replace("f64", "a number")
+            .replace("f32", "a number")
             .replace('\n', "; "),
     }
 }

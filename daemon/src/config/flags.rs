@@ -47,7 +47,7 @@ pub struct ServeArguments {
     /// The host and port to listen on [default: 127.0.0.1:8080]
     #[arg(long, env = "NUMASERVE_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
-    /// How many requests may wait for a model's replicas; the rest get 429 [default: 64]
+    /// How many requests may wait for a model's replicas; the rest get 429 [default: 1024]
     #[arg(long, env = "NUMASERVE_QUEUE", value_name = "N")]
     pub queue: Option<usize>,
     /// How to write the log [default: text]

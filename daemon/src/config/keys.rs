@@ -1,12 +1,13 @@
 //! The API keys.
 
+use std::num::NonZeroUsize;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use numaserve_router::Key;
+use numaserve_router::{Key, Rights};
 use serde::Deserialize;
 
-use super::{ConfigText, Credentials};
+use super::{ConfigError, ConfigText, Credentials, ModelConfig};
 
 const WEIGHTS: RangeInclusive<f64> = 0.001..=1000.0;
 const MOST_SECRET_BYTES: usize = 4096;
@@ -21,11 +22,27 @@ pub struct KeyTable {
     #[serde(default)]
     background: bool,
     cache_group: Option<String>,
+    models: Option<Vec<String>>,
+    max_tokens: Option<NonZeroUsize>,
+    queue: Option<usize>,
+    #[serde(default)]
+    admin: bool,
 }
 
 /// No error holds the secret.
 pub fn resolve(table: KeyTable, earlier: &[Key], credentials: &Credentials) -> Result<Key, String> {
-    let KeyTable { name, secret, secret_file, weight, background, cache_group } = table;
+    let KeyTable {
+        name,
+        secret,
+        secret_file,
+        weight,
+        background,
+        cache_group,
+        models,
+        max_tokens,
+        queue,
+        admin,
+    } = table;
     let secret = match (secret, secret_file) {
         (Some(secret), None) => secret,
         (None, Some(path)) => credentials
@@ -45,7 +62,18 @@ pub fn resolve(table: KeyTable, earlier: &[Key], credentials: &Credentials) -> R
     } else if let Some(other) = earlier.iter().find(|other| other.name == name || other.secret == secret) {
         Err(format!("the key {name:?} has the name or the secret of {:?}; give each its own", other.name))
     } else {
-        Ok(Key { name, secret, weight, is_background: background, cache_group })
+        let rights =
+            Rights { models, max_tokens: max_tokens.map(usize::from), places: queue, is_admin: admin };
+        Ok(Key { name, secret, weight, is_background: background, cache_group, rights })
+    }
+}
+
+pub fn check_models(keys: &[Key], models: &[ModelConfig]) -> Result<(), ConfigError> {
+    let mut named =
+        keys.iter().flat_map(|key| key.rights.models.iter().flatten().map(move |name| (key, name)));
+    match named.find(|(_, name)| !models.iter().any(|model| model.is_called(name))) {
+        Some((key, name)) => Err(ConfigError::UnknownModel { key: key.name.clone(), model: name.clone() }),
+        None => Ok(()),
     }
 }
 

@@ -11,6 +11,7 @@ mod keys;
 mod model;
 mod names;
 mod origin;
+mod sampling;
 
 use std::num::NonZeroU32;
 use std::path::PathBuf;
@@ -26,7 +27,7 @@ use file::ConfigFile;
 pub use file::ConfigText;
 pub use flags::{DaemonArguments, ModelFlags, ServeArguments, Sources};
 pub use keys::secrets_in;
-pub use model::{ModelConfig, Overrides};
+pub use model::{Keeping, ModelConfig, Overrides};
 pub use names::{LogFormat, Placement, Unbind};
 pub use numaserve_bench::Kernels;
 
@@ -46,6 +47,12 @@ pub enum ConfigError {
     BlankName,
     #[error("{0}")]
     Settings(&'static str),
+    #[error("`{key}` runs from {least} to {most}")]
+    OutOfRange { key: &'static str, least: f32, most: f32 },
+    #[error("the key {key:?} has `{model}` among its `models`, but no model is called that")]
+    UnknownModel { key: String, model: String },
+    #[error("the `models_folder` {} has no GGUF that can be served", .0.display())]
+    EmptyFolder(PathBuf),
     #[error("cannot use the `chat_template_file` {}: {}", .0.display(), .1)]
     Template(PathBuf, std::io::Error),
     #[error(transparent)]
@@ -114,14 +121,22 @@ impl Config {
             }
             _ => None,
         };
-        let mut tables = file.model.into_iter().map(toml::Spanned::into_inner);
-        let mut first = tables.next().unwrap_or_default();
-        first.source = sources.model.or(first.source);
-        let unnamed = Overrides::of(&first, &flags);
-        let models = match first.source {
-            None if tables.len() == 0 => Vec::new(),
-            _ => ModelConfig::resolve_all(std::iter::once(first).chain(tables), &flags)?,
+        let mut tables = Vec::from_iter(file.model.into_iter().map(toml::Spanned::into_inner));
+        if let Some(source) = sources.model {
+            tables.resize_with(tables.len().max(1), Default::default);
+            tables[0].source = Some(source);
+        }
+        let unnamed = Overrides::of(tables.first().unwrap_or(&Default::default()), &flags);
+        let models = match (&tables[..], &file.models_folder) {
+            ([only], None) if only.source.is_none() => Vec::new(),
+            (_, folder) => ModelConfig::resolve_all(tables, folder.as_deref(), &flags)?,
         };
+        match &file.models_folder {
+            Some(folder) if models.is_empty() => return Err(ConfigError::EmptyFolder(folder.clone())),
+            // Its files come and go, so there a key may name a model that is absent.
+            Some(_) => {}
+            None => keys::check_models(&file.keys, &models)?,
+        }
         for model in models.iter().filter(|model| model.engine.spec.runtime.is_some()) {
             if file.prompt_cache_folder.is_some()
                 && models.iter().all(|model| model.engine.spec.runtime.is_some())

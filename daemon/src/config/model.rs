@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
+use std::path::Path;
+use std::time::Duration;
 
 use numaserve_models::ModelSource;
 use numaserve_protocol::{ChatSpec, KernelChoice, RequestDefaults};
@@ -18,6 +20,18 @@ pub struct ModelConfig {
     pub overrides: Overrides,
     pub chat: ChatSpec,
     pub defaults: RequestDefaults,
+    pub keeping: Keeping,
+    /// It was found in the `models_folder`, and is left out if it cannot be served.
+    pub is_optional: bool,
+}
+
+/// How long a model stays in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Keeping {
+    #[default]
+    UntilRoomIsNeeded,
+    Always,
+    UntilIdleFor(Duration),
 }
 
 /// The settings that the user fixed, which the plan would otherwise choose.
@@ -64,44 +78,96 @@ impl Overrides {
 }
 
 impl ModelConfig {
+    /// Whether workers that were started for one serve for the other.
+    pub fn runs_as(&self, other: &Self) -> bool {
+        (&self.source, &self.engine, &self.overrides, &self.chat, &self.defaults)
+            == (&other.source, &other.engine, &other.overrides, &other.chat, &other.defaults)
+    }
+
+    pub fn is_called(&self, name: &str) -> bool {
+        self.names.iter().any(|own| own.eq_ignore_ascii_case(name))
+    }
+
     pub(super) fn resolve_all(
-        tables: impl Iterator<Item = ModelTable>,
+        tables: Vec<ModelTable>,
+        folder: Option<&Path>,
         flags: &ModelFlags,
     ) -> Result<Vec<Self>, ConfigError> {
-        let (mut models, mut taken) = (Vec::new(), HashSet::new());
+        let mut models = Vec::<Self>::new();
         for table in tables {
-            let source: ModelSource = table.source.as_deref().ok_or(ConfigError::NoModel)?.parse()?;
-            let (mut overrides, chat) = (Overrides::of(&table, flags), super::chat::resolve(&table)?);
-            let engine = EngineConfig::of(&table, flags)?;
-            if engine.spec.runtime.is_some() {
-                // A runtime's own cache grows past its limit, and knows nothing of keys.
-                overrides.prompt_cache_bytes.get_or_insert(0);
-            }
-            // Only our own kernels can compute a part of a product.
-            overrides.never_lends |=
-                engine.spec.runtime.is_some() || engine.spec.kernels == KernelChoice::Off;
-            let usual = RequestDefaults::default();
-            let defaults = RequestDefaults {
-                max_tokens: table.max_tokens.map_or(usual.max_tokens, usize::from),
-                token_ids: table.token_ids.unwrap_or(usual.token_ids),
-                truncates: table.truncate.unwrap_or(usual.truncates),
-            };
-            let mut names = vec![table.name.unwrap_or_else(|| source.name())];
-            names.extend(table.aliases);
-            if names.iter().any(|name| name.trim().is_empty()) {
+            let model =
+                Self::of(table.source.as_deref().ok_or(ConfigError::NoModel)?.parse()?, table, flags)?;
+            if model.names.iter().any(|name| name.trim().is_empty()) {
                 return Err(ConfigError::BlankName);
-            }
-            if let Some(name) = names.iter().find(|name| taken.contains(&name.to_ascii_lowercase())) {
+            } else if let Some(name) =
+                model.names.iter().find(|name| models.iter().any(|other| other.is_called(name)))
+            {
                 return Err(ConfigError::SameName(name.clone()));
             }
-            taken.extend(names.iter().map(|name| name.to_ascii_lowercase()));
-            models.push(Self { source, names, engine, overrides, chat, defaults });
+            models.push(model);
         }
         // Two tables may have one source, whose names then stand for the first.
-        for Self { source, names, .. } in &mut models {
-            let implied = [source.name(), source.to_string()];
-            names.extend(implied.into_iter().filter(|name| taken.insert(name.to_ascii_lowercase())));
+        for at in 0..models.len() {
+            for name in [models[at].source.name(), models[at].source.to_string()] {
+                if !models.iter().any(|model| model.is_called(&name)) {
+                    models[at].names.push(name);
+                }
+            }
         }
+        folder.map(|folder| Self::add_found(folder, flags, &mut models)).transpose()?;
         Ok(models)
+    }
+
+    /// A file that has a table is left to that. One whose name is taken is named by its path in the folder.
+    fn add_found(folder: &Path, flags: &ModelFlags, models: &mut Vec<Self>) -> Result<(), ConfigError> {
+        let file_of = |source: &ModelSource| source.path()?.canonicalize().ok();
+        let named = HashSet::<_>::from_iter(models.iter().map(|model| file_of(&model.source)));
+        for source in
+            ModelSource::all_in(folder)?.into_iter().filter(|source| !named.contains(&file_of(source)))
+        {
+            let in_folder = source
+                .path()
+                .and_then(|path| path.strip_prefix(folder).ok())
+                .map(|path| path.display().to_string());
+            let name = [source.name()]
+                .into_iter()
+                .chain(in_folder)
+                .find(|name| !models.iter().any(|model| model.is_called(name)));
+            let table = ModelTable {
+                name: Some(name.ok_or_else(|| ConfigError::SameName(source.name()))?),
+                ..ModelTable::default()
+            };
+            models.push(Self { is_optional: true, ..Self::of(source, table, flags)? });
+        }
+        Ok(())
+    }
+
+    fn of(source: ModelSource, table: ModelTable, flags: &ModelFlags) -> Result<Self, ConfigError> {
+        let (mut overrides, chat) = (Overrides::of(&table, flags), super::chat::resolve(&table)?);
+        let engine = EngineConfig::of(&table, flags)?;
+        if engine.spec.runtime.is_some() {
+            // A runtime's own cache grows past its limit, and knows nothing of keys.
+            overrides.prompt_cache_bytes.get_or_insert(0);
+        }
+        // Only our own kernels can compute a part of a product.
+        overrides.never_lends |= engine.spec.runtime.is_some() || engine.spec.kernels == KernelChoice::Off;
+        let usual = RequestDefaults::default();
+        let defaults = RequestDefaults {
+            sampling: super::sampling::resolve(&table)?,
+            max_tokens: table.max_tokens.map_or(usual.max_tokens, usize::from),
+            token_ids: table.token_ids.unwrap_or(usual.token_ids),
+            truncates: table.truncate.unwrap_or(usual.truncates),
+        };
+        let keeping = match (table.keep_loaded == Some(true), table.idle_seconds) {
+            (true, Some(_)) => {
+                return Err(ConfigError::Settings("a model has `keep_loaded` or `idle_seconds`, not both"));
+            }
+            (true, None) => Keeping::Always,
+            (false, Some(seconds)) => Keeping::UntilIdleFor(Duration::from_secs(seconds.get().into())),
+            (false, None) => Keeping::UntilRoomIsNeeded,
+        };
+        let mut names = vec![table.name.unwrap_or_else(|| source.name())];
+        names.extend(table.aliases);
+        Ok(Self { source, names, engine, overrides, chat, defaults, keeping, is_optional: false })
     }
 }

@@ -136,7 +136,7 @@ fn the_shipped_example_holds_the_defaults() {
             drain,
             supervision,
             models[0].engine.spec.kernels,
-            models[0].defaults,
+            models[0].defaults.clone(),
             clients,
         )
     };

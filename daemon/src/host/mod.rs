@@ -113,6 +113,25 @@ impl Machine {
         }
     }
 
+    /// As if that many bytes on the node were in use.
+    pub fn take(&mut self, node: usize, bytes: u64) {
+        let on_node = self.nodes.iter_mut().filter(|own| own.id == node).map(|node| &mut node.memory);
+        on_node
+            .chain([&mut self.memory_limit])
+            .flatten()
+            .for_each(|memory| memory.available = memory.available.saturating_sub(bytes));
+    }
+
+    /// As if the cores of these CPUs, and their part of the quota, were another's.
+    pub fn take_cores(&mut self, cpus: &[usize]) {
+        let before = self.cores().count();
+        self.nodes
+            .iter_mut()
+            .for_each(|node| node.cores.retain(|core| !core.cpus.iter().any(|cpu| cpus.contains(cpu))));
+        let taken = (before - self.cores().count()) as f64;
+        self.cpu_quota = self.cpu_quota.map(|quota| quota - taken);
+    }
+
     /// As it would be with nothing else running.
     pub fn emptied(&self) -> Self {
         let mut machine = self.clone();

@@ -24,10 +24,6 @@ pub struct ReplicaCores {
 }
 
 impl ReplicaCores {
-    pub fn decode_cores(&self) -> &[Core] {
-        &self.cores[self.cores.len() - self.decode..]
-    }
-
     /// One CPU of each core. A second spinning thread on a core only slows the first.
     pub fn threads(&self) -> Threads {
         let [prefill, decode] = [self.prefill, self.decode].map(|count| {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Plan, ReplicaPlan};
+use super::{Plan, ReaderPlan, ReplicaPlan};
 use crate::host::Node;
 
 impl Plan {
@@ -18,10 +18,15 @@ impl Plan {
                 "planned_bytes": self.planned_bytes(node.id),
             })
         };
+        let reader = |reader: &ReaderPlan| {
+            let model = self.replicas_of(reader.model).next().map(|replica| &replica.name);
+            json!({"model": model, "node": reader.node, "bytes": reader.bytes})
+        };
         json!({
             "simulated": self.machine.simulated,
             "nodes": self.machine.nodes.iter().map(node).collect::<Vec<_>>(),
             "replicas": self.replicas.iter().enumerate().map(replica).collect::<Vec<_>>(),
+            "readers": Value::from_iter(self.readers.iter().map(reader)),
             "router_cpus": self.router_cpus,
             "notes": self.notes,
         })
@@ -45,6 +50,7 @@ fn replica((id, replica): (usize, &ReplicaPlan)) -> Value {
         "model": footprint.map(|_| &replica.name),
         "nodes": replica.nodes,
         "cpus": replica.cpus,
+        "takes_turns": replica.takes_turns,
         "memory_policy": replica.memory_policy(),
         "shares": replica.shares,
         "mailbox_bytes": replica.mailbox.map(|mailbox| mailbox.bytes),

@@ -18,6 +18,23 @@ const CACHED_CHECKPOINTS: u64 = 32;
 const CACHE_STEPS: u64 = 8;
 const MIB: u64 = 1 << 20;
 
+/// What is available of each *memory*: every node's, and last the control group's.
+pub fn memories(machine: &Machine) -> Vec<u64> {
+    let FreeMemory { on_node, under_limit, .. } = FreeMemory::new(machine);
+    on_node.into_iter().chain([under_limit]).collect()
+}
+
+/// What bytes on some nodes, given by their ids, take of each of the [`memories`].
+pub fn by_memory(machine: &Machine, on_nodes: impl Iterator<Item = (usize, u64)> + Clone) -> Vec<u64> {
+    let on = |id| on_nodes.clone().filter(|&(node, _)| node == id).map(|(_, bytes)| bytes).sum();
+    machine
+        .nodes
+        .iter()
+        .map(|node| on(node.id))
+        .chain([on_nodes.clone().map(|(_, bytes)| bytes).sum()])
+        .collect()
+}
+
 #[derive(Clone)]
 pub struct FreeMemory {
     pub on_node: Vec<u64>,
@@ -34,6 +51,12 @@ impl FreeMemory {
             under_limit: available(machine.memory_limit),
             tenants: vec![0; machine.nodes.len()],
         }
+    }
+
+    /// Takes what is left of each of the [`memories`].
+    pub fn set(&mut self, mut memories: Vec<u64>) {
+        self.under_limit = memories.pop().unwrap_or_default();
+        self.on_node = memories;
     }
 
     /// What is left after one more replica, and the bytes that each of its nodes took.
@@ -166,7 +189,7 @@ pub fn grow_caches(
 }
 
 /// What a replica takes in order to lend. It is counted among its compute buffers.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mailbox {
     pub bytes: u64,
     /// Of those, the room for each sibling's KV cache.
@@ -187,8 +210,8 @@ pub fn add_mailboxes(
         }
         let own = seats.iter().zip(threads).filter(|(seat, _)| seat.model == model);
         let (siblings, lanes) = (own.clone().skip(1).count(), own.map(|(_, &threads)| threads).max()?);
-        // An encoder, which keeps no state, does not lend.
-        let can_lend = siblings > 0 && footprint.state > 0 && !demand.overrides.never_lends;
+        let can_lend =
+            siblings > 0 && footprint.state > 0 && !footprint.is_encoder && !demand.overrides.never_lends;
         let mailbox = |cache_bytes| Mailbox {
             bytes: lending_bytes(lanes, siblings) + siblings as u64 * cache_bytes,
             cache_bytes,

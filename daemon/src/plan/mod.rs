@@ -2,6 +2,7 @@
 //! It may use `config` and `host`, and does no I/O.
 
 mod cores;
+mod draft;
 mod error;
 mod json;
 mod memory;
@@ -10,16 +11,19 @@ mod seats;
 mod spans;
 mod split;
 mod text;
+mod turns;
 
 use numaserve_protocol::measure::Footprint;
 use numaserve_protocol::{Share, Threads};
 
-use crate::config::Overrides;
+use numaserve_router::Residence;
+
+use crate::config::{Keeping, Overrides};
 use crate::host::{Machine, cpus_of};
-use cores::Pools;
+use draft::Draft;
 pub use error::PlanError;
-use memory::Mailbox;
-use seats::{Seat, Seating};
+use error::Shortage;
+use memory::{Mailbox, by_memory};
 
 /// A model is small, and gets only spare cores, if the largest model has over this many times its weights
 const SMALL_PART: u64 = 8;
@@ -40,6 +44,7 @@ pub struct Demand {
     /// The weights that decoding one token reads.
     pub active_bytes: u64,
     pub overrides: Overrides,
+    pub keeping: Keeping,
 }
 
 impl Demand {
@@ -58,6 +63,8 @@ pub struct Plan {
     pub machine: Machine,
     /// In the order of their models, and then of their nodes. A replica's id is its index.
     pub replicas: Vec<ReplicaPlan>,
+    /// One for each model that is not always loaded.
+    pub readers: Vec<ReaderPlan>,
     pub router_cpus: Vec<usize>,
     /// About the machine as a whole.
     pub notes: Vec<String>,
@@ -68,6 +75,8 @@ pub struct ReplicaPlan {
     /// An index into the demands.
     pub model: usize,
     pub name: String,
+    /// Among its model's replicas.
+    pub place: usize,
     /// Its memory is bound to one, or interleaved over several.
     pub nodes: Vec<usize>,
     /// How much of it lands on each.
@@ -82,10 +91,25 @@ pub struct ReplicaPlan {
     pub mailbox: Option<Mailbox>,
     /// Whether its nodes have room for the file's page cache as well.
     pub has_room_for_file: bool,
+    /// It shares its cores and its memory with replicas of other models.
+    pub takes_turns: bool,
+    pub residence: Residence,
     pub reasons: Vec<String>,
 }
 
+/// A worker without weights, which checks a model's requests. It runs beside the router.
+#[derive(Clone, Debug)]
+pub struct ReaderPlan {
+    pub model: usize,
+    pub node: usize,
+    pub bytes: u64,
+}
+
 impl ReplicaPlan {
+    pub fn bytes_on_nodes(&self) -> impl Iterator<Item = (usize, u64)> + Clone {
+        self.nodes.iter().copied().zip(self.bytes_by_node.iter().copied())
+    }
+
     /// As the kernel names it.
     pub fn memory_policy(&self) -> &'static str {
         if self.nodes.len() > 1 { "interleave" } else { "bind" }
@@ -102,71 +126,117 @@ impl Plan {
         })
     }
 
+    /// Models have cores of their own unless they would divide a node's, or do not fit together.
     fn attempt(machine: &Machine, demands: &[Demand]) -> Result<Self, PlanError> {
-        let pools = Pools::new(machine, demands)?;
-        let Seating { mut seats, mut room, .. } = Seating::fill(&pools)?;
-        seats.sort_by(|a, b| (a.model, &a.span.nodes).cmp(&(b.model, &b.span.nodes)));
-        let replica_cores = pools.divide(&seats)?;
-        let threads = Vec::from_iter(replica_cores.iter().map(cores::ReplicaCores::threads));
-        let split = |(seat, threads): (&Seat, _)| split::shares(machine, &demands[seat.model], seat, threads);
-        let splits = Vec::from_iter(seats.iter().zip(&threads).map(split));
+        let (apart, mut choices) =
+            (Self::with_turns(machine, demands, &[]), turns::choices(machine, demands));
+        if let Ok(plan) = &apart {
+            choices.truncate(turns::are_crowded(machine, demands, &choices[0], &plan.replicas).into());
+        }
+        choices.dedup();
+        let mut plans = choices
+            .iter()
+            .filter(|takers| takers.len() > 1)
+            .map(|takers| Self::with_turns(machine, demands, takers));
+        match plans.next() {
+            Some(first) => first.or_else(|error| plans.chain([apart]).find_map(Result::ok).ok_or(error)),
+            None => apart,
+        }
+    }
 
-        let mut footprints = memory::grow_contexts(demands, &mut seats, &mut room);
-        memory::add_heads(demands, &mut footprints, &mut seats, &mut room);
-        memory::grow_batches(&mut footprints, &mut seats, &mut room);
-        // The prompt caches and the mailboxes are empty while the files load.
-        let room_at_start = room.clone();
-        let has_whole_cache = memory::grow_caches(demands, &mut footprints, &mut seats, &mut room);
-        let lanes = Vec::from_iter(threads.iter().map(|own| own.prefill.len().max(own.decode.len())));
-        let mailboxes = memory::add_mailboxes(demands, &lanes, &mut footprints, &mut seats, &mut room);
-
-        let spare =
-            spare_cpus(machine, &cpus_of(replica_cores.iter().flat_map(|assigned| assigned.decode_cores())));
-        let replica = |(id, seat): (usize, &Seat)| {
-            let (demand, footprint) = (&demands[seat.model], footprints[seat.model]);
-            let mut replica = ReplicaPlan {
-                model: seat.model,
-                name: demand.name.clone(),
-                nodes: seat.span.nodes.iter().map(|&node| machine.nodes[node].id).collect(),
-                bytes_by_node: seat.bytes_by_node.clone(),
-                shares: splits[id].clone().unwrap_or_default(),
-                cpus: cpus_of(&replica_cores[id].cores),
-                threads: threads[id].clone(),
-                footprint,
-                mailbox: mailboxes[seat.model],
-                has_room_for_file: room_at_start.holds(&seat.span, demand.file_bytes),
-                reasons: vec![reasons::for_nodes(machine, demand, seat, &splits[id])],
-            };
-            replica.reasons.extend(reasons::of_replica(demands, &replica, has_whole_cache[seat.model]));
-            replica
+    fn with_turns(machine: &Machine, demands: &[Demand], takers: &[usize]) -> Result<Self, PlanError> {
+        let (mut left, mut readers) = (machine.clone(), Vec::new());
+        for (model, demand) in demands.iter().enumerate() {
+            if takers.contains(&model) || matches!(demand.keeping, Keeping::UntilIdleFor(_)) {
+                readers.push(place_reader(&mut left, model, demand)?);
+            }
+        }
+        let replicas = match takers {
+            [] => Draft::new(&left, demands.into())?.complete(&left),
+            _ => turns::plan(&left, demands, takers)?,
         };
-        let replicas: Vec<_> = seats.iter().enumerate().map(replica).collect();
-        Ok(Self {
-            machine: machine.clone(),
-            notes: reasons::of_machine(machine, &replicas, !spare.is_empty()),
-            router_cpus: if spare.is_empty() { machine.cpus() } else { spare },
-            replicas,
-        })
+        let spare = spare_cpus(
+            machine,
+            &Vec::from_iter(replicas.iter().flat_map(|replica| replica.threads.decode.clone())),
+        );
+        let notes = reasons::of_machine(machine, &replicas, !spare.is_empty());
+        let router_cpus = if spare.is_empty() { machine.cpus() } else { spare };
+        let mut plan = Self { machine: machine.clone(), replicas, readers, router_cpus, notes };
+        plan.notes.extend(reasons::for_turns(takers.len(), demands.len() - plan.models_in_memory()));
+        Ok(plan)
     }
 
-    /// The ids of the other replicas of a replica's model, nearest first.
-    pub fn siblings(&self, id: usize) -> Vec<usize> {
+    /// The places of the other replicas of a replica's model, nearest first.
+    pub fn siblings(&self, replica: &ReplicaPlan) -> Vec<usize> {
         let first_node =
-            |id: usize| self.machine.nodes.iter().find(|node| node.id == self.replicas[id].nodes[0]);
-        let is_sibling =
-            |&other: &usize| other != id && self.replicas[other].model == self.replicas[id].model;
-        let mut siblings = Vec::from_iter((0..self.replicas.len()).filter(is_sibling));
-        siblings.sort_by_key(|&other| {
-            first_node(id).zip(first_node(other)).map(|(from, to)| from.distance_to(to))
+            |replica: &ReplicaPlan| self.machine.nodes.iter().find(|node| node.id == replica.nodes[0]);
+        let mut siblings =
+            Vec::from_iter(self.replicas_of(replica.model).filter(|other| other.place != replica.place));
+        siblings.sort_by_key(|other| {
+            first_node(replica).zip(first_node(other)).map(|(from, to)| from.distance_to(to))
         });
-        siblings
+        siblings.iter().map(|other| other.place).collect()
     }
 
-    pub fn planned_bytes(&self, node: usize) -> u64 {
-        let shares =
-            self.replicas.iter().flat_map(|replica| replica.nodes.iter().zip(&replica.bytes_by_node));
-        shares.filter(|&(&id, _)| id == node).map(|(_, bytes)| bytes).sum()
+    pub fn replicas_of(&self, model: usize) -> impl Iterator<Item = &ReplicaPlan> {
+        self.replicas.iter().filter(move |replica| replica.model == model)
     }
+
+    /// The most that its workers hold at a time.
+    pub fn planned_bytes(&self, node: usize) -> u64 {
+        let readers = self.readers.iter().map(|reader| (reader.node, reader.bytes));
+        let all = self.replicas.iter().flat_map(ReplicaPlan::bytes_on_nodes).chain(readers);
+        let bytes = all.filter(|&(id, _)| id == node).map(|(_, bytes)| bytes).sum();
+        let memory = self.machine.nodes.iter().find(|own| own.id == node).and_then(|node| node.memory);
+        memory.filter(|_| !self.readers.is_empty()).map_or(bytes, |memory| memory.available.min(bytes))
+    }
+
+    /// What the workers may hold of each of the machine's memories.
+    pub fn budgets(&self) -> Vec<u64> {
+        memory::memories(&self.machine)
+    }
+
+    /// What bytes on some nodes take of each of the [budgets](Self::budgets).
+    pub fn charge(&self, on_nodes: impl Iterator<Item = (usize, u64)> + Clone) -> Vec<u64> {
+        by_memory(&self.machine, on_nodes)
+    }
+
+    /// How many models can be loaded at the same time, if the first are.
+    pub fn models_in_memory(&self) -> usize {
+        let mut left = self.machine.clone();
+        self.readers.iter().for_each(|reader| left.take(reader.node, reader.bytes));
+        let (mut replicas, mut loaded) = (Vec::from_iter(&self.replicas), Vec::new());
+        replicas.sort_by_key(|replica| replica.takes_turns && replica.residence != Residence::Always);
+        for replica in replicas {
+            let fits = self
+                .charge(replica.bytes_on_nodes())
+                .iter()
+                .zip(memory::memories(&left))
+                .all(|(&bytes, free)| bytes <= free);
+            if !replica.takes_turns || fits && !loaded.contains(&replica.model) {
+                replica.bytes_on_nodes().for_each(|(node, bytes)| left.take(node, bytes));
+                loaded.push(replica.model);
+            }
+        }
+        loaded.sort_unstable();
+        loaded.dedup();
+        loaded.len()
+    }
+}
+
+/// On the node with the most room, from which it takes its memory.
+fn place_reader(machine: &mut Machine, model: usize, demand: &Demand) -> Result<ReaderPlan, PlanError> {
+    let (Footprint { reader: bytes, context, .. }, free) =
+        (demand.footprints.last().copied().unwrap_or_default(), memory::memories(machine));
+    let nodes = machine.nodes.iter().zip(&free).filter(|(node, _)| !node.cores.is_empty());
+    let (node, &on_node) = nodes.rev().max_by_key(|&(_, free)| free).ok_or(PlanError::NoNodes)?;
+    let (node, available) = (node.id, on_node.min(free[machine.nodes.len()]));
+    if bytes > available {
+        let (model, available) = (demand.name.clone(), vec![(format!("node {node}"), available)]);
+        return Err(PlanError::DoesNotFit(Shortage { model, context, needed: bytes, placed: 0, available }));
+    }
+    machine.take(node, bytes);
+    Ok(ReaderPlan { model, node, bytes })
 }
 
 /// The CPUs that share no core with any of `busy`.

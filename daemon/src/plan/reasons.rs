@@ -147,6 +147,18 @@ fn for_cache(demand: &Demand, is_whole: bool) -> Option<String> {
     })
 }
 
+/// `unloaded` of the `takers` do not fit beside the rest.
+pub fn for_turns(takers: usize, unloaded: usize) -> Option<String> {
+    let memory = match unloaded {
+        0 => "all of them stay loaded".into(),
+        _ => format!(
+            "{} of them fit in memory together, and the others load when they are asked for",
+            takers - unloaded
+        ),
+    };
+    (takers > 0).then(|| format!("{takers} models take turns on their cores; {memory}"))
+}
+
 pub fn of_machine(machine: &Machine, replicas: &[ReplicaPlan], router_has_spare_cpus: bool) -> Vec<String> {
     let is_unused = |node: &Node| !replicas.iter().any(|replica| replica.nodes.contains(&node.id));
     let about_nodes = |chosen: &dyn Fn(&Node) -> bool, note: &str| {

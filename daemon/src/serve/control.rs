@@ -31,8 +31,16 @@ const MOST_LINE_BYTES: u64 = 4 << 20;
 const SERVICE_USER: &str = "numaserve";
 
 #[derive(Serialize, Deserialize)]
-pub struct Reloaded {
+pub struct Changes {
     pub replaced_replicas: usize,
+    pub added_models: Vec<String>,
+    pub removed_models: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reloaded {
+    #[serde(flatten)]
+    pub changes: Changes,
     pub revoked_keys: Vec<String>,
 }
 

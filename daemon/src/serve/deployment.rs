@@ -1,96 +1,185 @@
 //! A config, with its models' files and its plan. Making one blocks, and starts nothing.
 
-use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use numaserve_protocol::measure::Footprint;
-use numaserve_protocol::{CacheSpec, LendingSpec, WorkerSpec};
-use numaserve_router::Seat;
 
 use super::model_files::ModelFiles;
-use super::sizing::demand;
-use crate::config::{Config, ModelConfig, Unbind};
+use super::sizing::{demand_of, unless_unusable};
+use crate::config::{Config, ConfigError, ModelConfig, Unbind};
 use crate::error::{Error, cannot};
 use crate::host::Machine;
-use crate::plan::{Demand, Plan};
-use crate::supervisor::{HeldFiles, held_bytes};
+use crate::plan::{Demand, Plan, ReplicaPlan};
+use crate::supervisor::HeldFiles;
 
 #[derive(Clone)]
 pub struct Deployment {
     pub config: Arc<Config>,
     pub plan: Plan,
-    /// In the config's order.
-    models: Vec<Model>,
+    /// Those of the config that can be served, in its order.
+    pub models: Vec<Model>,
 }
 
 #[derive(Clone)]
-struct Model {
-    /// Rises whenever its files or its settings change.
-    edition: u64,
-    files: Arc<ModelFiles>,
-    held: Arc<HeldFiles>,
+pub struct Model {
+    pub config: ModelConfig,
+    /// The model of the deployment before that it takes over from, with its waiting requests.
+    pub predecessor: Option<usize>,
+    /// No other model has it, and it changes with this one's files, settings and sizes.
+    pub edition: u64,
+    pub files: Arc<ModelFiles>,
+    pub held: Arc<HeldFiles>,
     demand: Demand,
 }
 
+/// How closely a running model's files are looked at.
+#[derive(Clone, Copy)]
+pub enum FileCheck {
+    /// They are what its source names now.
+    Current,
+    /// They have not been written to.
+    Intact,
+}
+
+fn new_edition() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Ordering::Relaxed) + 1
+}
+
 impl Model {
-    fn of(config: &ModelConfig, files: ModelFiles, edition: u64) -> Result<Self, Error> {
-        let held = HeldFiles::open(files.paths()).map_err(cannot("open the model's files"))?;
-        let demand = demand(&config.names[0], &files, config.overrides.clone())?;
-        Ok(Self { edition, held: held.into(), files: files.into(), demand })
+    fn of(config: &ModelConfig, files: ModelFiles) -> Result<Self, Error> {
+        let held = HeldFiles::open(files.paths()).map_err(cannot("open the model's files"))?.into();
+        let demand = demand_of(config, &files)?;
+        Ok(Self {
+            config: config.clone(),
+            predecessor: None,
+            edition: new_edition(),
+            files: files.into(),
+            held,
+            demand,
+        })
+    }
+
+    /// This one under `config`, if its workers can stay.
+    fn kept_for(&self, config: &ModelConfig, check: FileCheck) -> Option<Self> {
+        let has_its_files = || match check {
+            FileCheck::Current => {
+                self.held.are_current()
+                    && config.source.newest_stored().is_none_or(|path| self.held.has(&path))
+            }
+            FileCheck::Intact => self.held.are_intact(),
+        };
+        let demand = Demand { name: config.names[0].clone(), keeping: config.keeping, ..self.demand.clone() };
+        (self.config.runs_as(config) && has_its_files()).then(|| Self {
+            config: config.clone(),
+            demand,
+            ..self.clone()
+        })
+    }
+
+    /// Its demand, with no size but the one that `replica` has.
+    fn demand_as(&self, &ReplicaPlan { footprint, mailbox, .. }: &ReplicaPlan) -> Demand {
+        let footprints = vec![Footprint { larger_batch: None, ..footprint }];
+        let mut demand = Demand { footprints, with_heads: Vec::new(), mailbox, ..self.demand.clone() };
+        demand.overrides.prompt_cache_bytes = Some(footprint.prompt_cache);
+        demand.overrides.never_lends |= mailbox.is_none();
+        demand
     }
 }
 
 impl Deployment {
     pub fn first(config: Arc<Config>, machine: Machine) -> Result<Self, Error> {
         let kept = vec![None; config.models.len()];
-        Self::new(config, kept, 0, || machine.clone().remeasured())
+        Self::new(config, kept, None, || machine.clone().remeasured())
     }
 
-    /// The deployment for a new `config` with the same number of models. `workers` has the running pids.
+    /// The deployment for a new `config`. `machine` gives the memory that would be free without the running workers.
     pub fn next(
         &self,
         config: Arc<Config>,
-        edition: u64,
-        workers: &[Option<u32>],
-        may_stay: fn(&HeldFiles) -> bool,
+        check: FileCheck,
+        machine: impl Fn() -> Machine,
     ) -> Result<Self, Error> {
-        let kept = Vec::from_iter(
-            (0..self.models.len())
-                .map(|model| self.unchanged(model, &config).filter(|model| may_stay(&model.held))),
-        );
-        if kept.iter().all(Option::is_some) {
-            return Ok(Self { config, ..self.clone() });
+        let is_disk_same = self.config.prompt_cache_disk == config.prompt_cache_disk;
+        let keep = |wanted: &ModelConfig, old: Option<usize>| {
+            self.models[old?].kept_for(wanted, check).filter(|_| is_disk_same)
+        };
+        let predecessors = self.predecessors(&config);
+        let kept = config.models.iter().zip(&predecessors).map(|(wanted, &old)| keep(wanted, old)).collect();
+        Self::new(config, kept, Some((self, &predecessors)), machine)
+    }
+
+    /// Models are paired by their ids, and then by their other names. A first model may change in every way, because
+    /// requests that name none are its own.
+    fn predecessors(&self, config: &Config) -> Vec<Option<usize>> {
+        let is_default = |old: usize, new: usize| {
+            (old, new) == (0, 0)
+                && self.config.models.len() == config.models.len()
+                && !config.models[0].is_optional
+        };
+        let tests: [&dyn Fn(usize, usize) -> bool; 3] = [
+            &|old, new| self.models[old].config.names[0].eq_ignore_ascii_case(&config.models[new].names[0]),
+            &|old, new| config.models[new].names.iter().any(|name| self.models[old].config.is_called(name)),
+            &is_default,
+        ];
+        let mut found = vec![None; config.models.len()];
+        for (test, new) in
+            tests.into_iter().flat_map(|test| (0..config.models.len()).map(move |new| (test, new)))
+        {
+            found[new] = found[new].or_else(|| {
+                (0..self.models.len()).find(|&old| !found.contains(&Some(old)) && test(old, new))
+            });
         }
-        Self::new(config, kept, edition, || self.machine_without(workers))
+        found
     }
 
     /// Plans before a download, so as not to fetch a model that cannot fit, and again with the memory that is free after it.
     fn new(
         config: Arc<Config>,
         kept: Vec<Option<Model>>,
-        edition: u64,
+        before: Option<(&Self, &[Option<usize>])>,
         machine: impl Fn() -> Machine,
     ) -> Result<Self, Error> {
-        let plan = |models: &[Model]| {
-            Plan::new(&machine(), &Vec::from_iter(models.iter().map(|model| model.demand.clone())))
-        };
-        let outline = |(wanted, kept): (&ModelConfig, Option<Model>)| {
-            kept.map_or_else(
-                || Model::of(wanted, ModelFiles::outline(&wanted.source, &wanted.engine)?, edition),
-                Ok,
-            )
-        };
-        let mut models = config.models.iter().zip(kept).map(outline).collect::<Result<Vec<_>, _>>()?;
-        if models.iter().any(|model| model.files.is_outline()) {
-            plan(&models)?;
+        let mut models = Vec::new();
+        for (at, (wanted, kept)) in config.models.iter().zip(kept).enumerate() {
+            let outline = || Model::of(wanted, ModelFiles::outline(&wanted.source, &wanted.engine)?);
+            let model =
+                unless_unusable(wanted, &machine(), kept.map_or_else(outline, Ok), |model| &model.demand)?;
+            models.extend(
+                model.map(|model| Model { predecessor: before.and_then(|(_, all)| all[at]), ..model }),
+            );
         }
-        for (model, wanted) in models.iter_mut().zip(&config.models) {
-            if model.files.is_outline() {
-                *model = Model::of(wanted, ModelFiles::fetch(&wanted.source, &wanted.engine)?, edition)?;
+        let before = before.map(|(before, _)| before);
+        if models.is_empty() {
+            return Err(ConfigError::Settings(
+                "no GGUF in the `models_folder` can be served; the log says why",
+            )
+            .into());
+        } else if let Some(before) = before.filter(|before| before.has_same(&models)) {
+            return Ok(Self { config, plan: before.plan.clone(), models });
+        }
+        if models.iter().any(|model| model.files.is_outline()) {
+            plan_for(&machine(), &models, before)?;
+        }
+        for model in models.iter_mut().filter(|model| model.files.is_outline()) {
+            let files = ModelFiles::fetch(&model.config.source, &model.config.engine)?;
+            *model = Model { predecessor: model.predecessor, ..Model::of(&model.config, files)? };
+        }
+        let mut plan = plan_for(&machine(), &models, before)?;
+        for (at, model) in models.iter_mut().enumerate() {
+            let sizes = |plan: &Plan, model| {
+                Vec::from_iter(
+                    plan.replicas_of(model).map(|own| (own.footprint.bytes(), own.footprint.context)),
+                )
+            };
+            if before
+                .zip(model.predecessor)
+                .is_some_and(|(before, old)| sizes(&before.plan, old) != sizes(&plan, at))
+            {
+                model.edition = new_edition();
             }
         }
-        let mut plan = plan(&models)?;
         for replica in plan.replicas.iter_mut().filter(|_| config.unbind.is_some()) {
             replica.shares.clear();
             if config.unbind == Some(Unbind::All) {
@@ -100,89 +189,24 @@ impl Deployment {
         Ok(Self { plan, config, models })
     }
 
-    /// The model, if its settings are the same. Its footprint is fixed, so that replanning does not restart it.
-    fn unchanged(&self, at: usize, config: &Config) -> Option<Model> {
-        let (old, new, mut model) = (&self.config.models[at], &config.models[at], self.models[at].clone());
-        let is_same = (&old.source, &old.engine, &old.overrides, &old.chat, old.defaults)
-            == (&new.source, &new.engine, &new.overrides, &new.chat, new.defaults)
-            && self.config.prompt_cache_disk == config.prompt_cache_disk;
-        let replica = self.plan.replicas.iter().find(|replica| replica.model == at)?;
-        let footprint = replica.footprint;
-        model.demand.mailbox = replica.mailbox;
-        (model.demand.footprints, model.demand.overrides.prompt_cache_bytes) =
-            (vec![Footprint { larger_batch: None, ..footprint }], Some(footprint.prompt_cache));
-        model.demand.with_heads.clear();
-        is_same.then_some(model)
+    fn has_same(&self, models: &[Model]) -> bool {
+        let essence = |model: &Model| (model.edition, model.config.keeping);
+        self.models.iter().map(essence).eq(models.iter().map(essence))
     }
+}
 
-    /// The machine with the workers' memory freed. Detecting it again would see only the router's CPUs.
-    fn machine_without(&self, workers: &[Option<u32>]) -> Machine {
-        let mut machine = self.plan.machine.clone().remeasured();
-        for (id, (replica, pid)) in self.plan.replicas.iter().zip(workers).enumerate() {
-            let held = pid.and_then(|pid| held_bytes(pid, id)).unwrap_or(0);
-            let planned = replica.footprint.bytes().max(1);
-            for (&node, &share) in replica.nodes.iter().zip(&replica.bytes_by_node) {
-                let bytes = u128::from(held) * u128::from(share) / u128::from(planned);
-                machine.give_back(node, bytes.try_into().unwrap_or(held));
-            }
-        }
-        machine
-    }
-
-    pub fn runs_replica_as(&self, other: &Self, id: usize) -> bool {
-        let (a, b) = (&self.plan.replicas[id], &other.plan.replicas[id]);
-        (self.models[a.model].edition, &a.nodes, &a.cpus, &a.threads)
-            == (other.models[b.model].edition, &b.nodes, &b.cpus, &b.threads)
-    }
-
-    pub fn seat(&self, id: usize) -> Seat {
-        let plan = &self.plan.replicas[id];
-        let cores = self.plan.machine.cores().filter(|core| plan.cpus.contains(&core.cpus[0]));
-        let sockets = Vec::from_iter(BTreeSet::from_iter(cores.map(|core| core.socket)));
-        let model = &self.config.models[plan.model];
-        Seat {
-            id,
-            model: model.names[0].clone(),
-            source: model.source.name(),
-            edition: self.models[plan.model].edition,
-            sockets,
-            nodes: plan.nodes.clone(),
-            cpus: plan.cpus.clone(),
-            prefill_threads: plan.threads.prefill.len(),
-            decode_threads: plan.threads.decode.len(),
-        }
-    }
-
-    pub fn files(&self, id: usize) -> Arc<HeldFiles> {
-        Arc::clone(&self.models[self.plan.replicas[id].model].held)
-    }
-
-    pub fn worker_spec(&self, id: usize, sockets: &Path) -> WorkerSpec {
-        let plan = &self.plan.replicas[id];
-        let files = &self.models[plan.model].files;
-        WorkerSpec {
-            model_files: files.model.parts.clone(),
-            header: files.header().into(),
-            socket: sockets.join(format!("{id}.sock")),
-            context: plan.footprint.context,
-            batch_tokens: plan.footprint.batch_tokens,
-            threads: plan.threads.clone(),
-            engine: files.engine.choosing_heads(plan.footprint.with_heads),
-            chat: self.config.models[plan.model].chat.clone(),
-            defaults: self.config.models[plan.model].defaults,
-            lending: plan.mailbox.map(|mailbox| LendingSpec {
-                edition: self.models[plan.model].edition,
-                sockets: (0..self.plan.replicas.len()).map(|id| sockets.join(format!("{id}.lend"))).collect(),
-                own_id: id,
-                siblings: self.plan.siblings(id),
-                cache_bytes: mailbox.cache_bytes,
-            }),
-            split: plan.shares.clone(),
-            drops_page_cache: !plan.has_room_for_file,
-            prompt_cache: CacheSpec {
-                memory_bytes: plan.footprint.prompt_cache,
-                disk: self.config.prompt_cache_disk.clone().filter(|_| plan.footprint.prompt_cache > 0),
-            },
-        }
-    }
+/// Running models keep their sizes, so that they need no restart, unless more models could then be in memory.
+fn plan_for(machine: &Machine, models: &[Model], before: Option<&Deployment>) -> Result<Plan, Error> {
+    let afresh = Plan::new(machine, &Vec::from_iter(models.iter().map(|model| model.demand.clone())));
+    let as_running = |model: &Model| {
+        let old = before.and_then(|before| {
+            Some((before, before.models.iter().position(|old| old.edition == model.edition)?))
+        });
+        old.and_then(|(before, old)| before.plan.replicas_of(old).next())
+            .map_or_else(|| model.demand.clone(), |replica| model.demand_as(replica))
+    };
+    Ok(match (Plan::new(machine, &Vec::from_iter(models.iter().map(as_running))), afresh) {
+        (Ok(kept), Ok(afresh)) if kept.models_in_memory() < afresh.models_in_memory() => afresh,
+        (kept, afresh) => kept.or(afresh)?,
+    })
 }

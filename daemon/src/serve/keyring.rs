@@ -53,14 +53,7 @@ mod tests {
     use super::*;
 
     fn keys(names: &str) -> Vec<Key> {
-        let key = |name: char| Key {
-            name: name.into(),
-            secret: name.into(),
-            weight: 1.0,
-            is_background: false,
-            cache_group: None,
-        };
-        names.chars().map(key).collect()
+        names.chars().map(|name| Key::new(name.into(), name.into())).collect()
     }
 
     #[test]

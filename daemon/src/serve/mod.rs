@@ -4,10 +4,12 @@
 pub mod control;
 mod deployment;
 mod keyring;
+mod members;
 mod model_files;
 mod ports;
 mod reload;
 mod replicas;
+mod rollout;
 mod signals;
 mod sizing;
 mod systemd;
@@ -76,10 +78,12 @@ async fn run(
 ) -> Result<(), Error> {
     let mut signals = StopSignals::listen().map_err(cannot("handle signals"))?;
     let mut hangups = signal(SignalKind::hangup()).map_err(cannot("handle signals"))?;
-    let fleet = Fleet::new(config.models.iter().map(|model| model.names.clone()), config.queue);
+    let fleet = Fleet::new(config.queue);
+    // Until they are fetched and sized, their requests are told to come again.
+    fleet.offer(config.models.iter().map(|model| fleet.add_model(model.names.clone())).collect());
     let settings = config.router_settings(Keyring::new(&config.keys).served());
     let (app, manager) = (App::new(fleet, settings), ServiceManager::new());
-    let mut replicas = Replicas::new(Arc::clone(&app), config.supervision)?;
+    let mut replicas = Replicas::new(Arc::clone(&app.fleet), config.supervision)?;
 
     // Before the models are fetched: a taken port shows at once, and /health answers all along.
     let Ports { public, address, is_inherited, agent, control } = Ports::open(&config, inherited).await?;
@@ -160,14 +164,16 @@ async fn run_replicas(
     let config = live.current();
     let mut deployment = blocking(move || Deployment::first(config, Machine::detect()?)).await?;
     deployment.plan.notes.iter().for_each(|note| tracing::info!("{note}"));
-    replicas.start_all(&deployment)?;
-    let names: Vec<_> = deployment.config.models.iter().map(|model| model.names[0].as_str()).collect();
+    let awaited = replicas.start_all(&deployment)?;
+    let names: Vec<_> = deployment.models.iter().map(|model| model.config.names[0].as_str()).collect();
     tracing::info!(
         "loading {}, to serve at {}/v1",
         names.join(" and "),
         live.address.url(&deployment.config)
     );
-    replicas.until_ready().await?;
+    for siblings in awaited {
+        replicas.until_one_is_ready(&siblings).await?;
+    }
     manager.enter(Phase::Serving);
     let mut backoff = Backoff::default();
     let (files_changed, mut next_check) = (Arc::clone(&replicas.files_changed), Instant::now());

@@ -89,7 +89,10 @@ impl ModelFiles {
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        self.all().flat_map(|files| &files.parts).chain(&self.engine.projector)
+        self.all()
+            .flat_map(|files| &files.parts)
+            .chain(&self.engine.projector)
+            .chain(self.engine.adapter.iter().map(|adapter| &adapter.file))
     }
 
     fn all(&self) -> impl Iterator<Item = &GgufFiles> {

@@ -1,20 +1,19 @@
 //! Reads the config again, and applies all of it or none. A removed key is revoked even if the reload fails.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use numaserve_router::App;
 use tokio::sync::{Mutex, watch};
 
-use super::control::Reloaded;
-use super::deployment::Deployment;
+use super::control::{Changes, Reloaded};
+use super::deployment::{Deployment, FileCheck};
 use super::keyring::Keyring;
 use super::ports::PublicAddress;
 use super::replicas::Replicas;
+use super::rollout::roll_out;
 use super::{blocking, check_cache_folder};
 use crate::config::{Config, ConfigError, ConfigText, Credentials, Secrets, ServeArguments, secrets_in};
 use crate::error::{Error, NotReloaded};
-use crate::supervisor::HeldFiles;
 
 pub struct LiveConfig {
     /// The flags and variables from the start, which still override the file.
@@ -22,7 +21,6 @@ pub struct LiveConfig {
     current: watch::Sender<Arc<Config>>,
     /// Held while the file is read, so that an older reading never undoes a newer one.
     access: Mutex<Access>,
-    last_edition: AtomicU64,
     app: Arc<App>,
     pub address: PublicAddress,
 }
@@ -50,7 +48,7 @@ impl LiveConfig {
     ) -> Self {
         let keyring = Keyring::new(&config.keys);
         let access = Access { keyring, credentials: Credentials::default(), text: None }.into();
-        Self { arguments, current: watch::Sender::new(config), access, last_edition: 0.into(), app, address }
+        Self { arguments, current: watch::Sender::new(config), access, app, address }
     }
 
     pub fn current(&self) -> Arc<Config> {
@@ -84,7 +82,7 @@ impl LiveConfig {
         PendingReload { mut revoked_keys, has_old_secrets }: PendingReload,
     ) -> Result<Reloaded, NotReloaded> {
         let outcome = match self.apply_settings(running, replicas, &mut revoked_keys).await {
-            Ok(config) => self.change_models(running, replicas, config, HeldFiles::are_current).await,
+            Ok(config) => self.change_models(running, replicas, config, FileCheck::Current).await,
             Err(error) => Err(error),
         };
         let keyring = &mut self.access.lock().await.keyring;
@@ -95,16 +93,16 @@ impl LiveConfig {
         self.apply(&running.config, keyring, replicas);
         self.app.fleet.count_reload(outcome.is_ok());
         match outcome {
-            Ok(replaced_replicas) => {
+            Ok(changes) => {
                 self.address.warn_if_open(&running.config);
-                tracing::info!(replaced_replicas, "the config is reloaded");
+                tracing::info!(replaced_replicas = changes.replaced_replicas, "the config is reloaded");
                 if has_old_secrets {
                     let reason = "systemd's secrets stay as they were, though all else is applied; \
                                   use `systemctl reload`, or `numaserve reload` as root";
                     tracing::warn!("{reason}");
                     return Err(NotReloaded { reason: reason.into(), is_bad_input: false });
                 }
-                Ok(Reloaded { replaced_replicas, revoked_keys })
+                Ok(Reloaded { changes, revoked_keys })
             }
             Err(error) => {
                 let mut reason = error.to_string();
@@ -124,8 +122,8 @@ impl LiveConfig {
     /// are left alone. False if it failed.
     pub async fn follow_files(&self, running: &mut Deployment, replicas: &mut Replicas) -> bool {
         let config = Arc::clone(&running.config);
-        let outcome = self.change_models(running, replicas, config, HeldFiles::are_intact).await;
-        match &outcome {
+        let outcome = self.change_models(running, replicas, config, FileCheck::Intact).await;
+        match outcome.as_ref().map(|changes| changes.replaced_replicas) {
             Ok(0) => {}
             Ok(replaced_replicas) => {
                 tracing::warn!(replaced_replicas, "a model that changed on disk is loaded anew")
@@ -160,41 +158,18 @@ impl LiveConfig {
         running: &mut Deployment,
         replicas: &mut Replicas,
         config: Arc<Config>,
-        may_stay: fn(&HeldFiles) -> bool,
-    ) -> Result<usize, Error> {
-        let (before, workers) = (running.clone(), replicas.workers());
-        let edition = self.last_edition.fetch_add(1, Ordering::Relaxed) + 1;
+        check: FileCheck,
+    ) -> Result<Changes, Error> {
+        let (before, machine) =
+            (running.clone(), replicas.machine_without_workers(running.plan.machine.clone()));
         let next = blocking(move || {
             check_cache_folder(&config);
-            before.next(config, edition, &workers, may_stay)
+            before.next(config, check, machine)
         })
         .await?;
-        let models = |deployment: &Deployment| {
-            Vec::from_iter(deployment.plan.replicas.iter().map(|replica| replica.model))
-        };
-        if models(running) != models(&next) {
-            return Err(ConfigError::NeedsRestart("how many replicas a model has").into());
-        }
-        let mut changed =
-            Vec::from_iter((0..next.plan.replicas.len()).filter(|&id| !running.runs_replica_as(&next, id)));
-        // Replicas that are down go first: if the new config fails there, no capacity is lost.
-        let workers = replicas.workers();
-        changed.sort_by_key(|&id| workers[id].is_some());
-        let set_replacing = |is_replacing| {
-            changed
-                .iter()
-                .for_each(|&id| self.app.fleet.set_replacing(next.plan.replicas[id].model, is_replacing));
-        };
-        set_replacing(true);
-        let rolled = roll(&self.app, replicas, &changed, running, &next).await;
-        set_replacing(false);
-        rolled?;
-        for (at, model) in next.config.models.iter().enumerate() {
-            self.app.fleet.rename(at, model.names.clone());
-        }
-        replicas.bind_router(&next);
+        let changes = roll_out(&self.app, replicas, running, &next).await?;
         *running = next;
-        Ok(changed.len())
+        Ok(changes)
     }
 
     fn apply(&self, config: &Arc<Config>, keyring: &Keyring, replicas: &Replicas) {
@@ -210,38 +185,9 @@ fn refuse_what_needs_restart(old: &Config, new: &Config) -> Result<(), ConfigErr
         (old.listen != new.listen, "`listen`"),
         (old.agent_listen != new.agent_listen, "`agent_listen`"),
         (old.log_format != new.log_format, "`log_format`"),
-        (old.models.len() != new.models.len(), "how many models there are"),
     ];
     changes
         .into_iter()
         .find(|(is_changed, _)| *is_changed)
         .map_or(Ok(()), |(_, what)| Err(ConfigError::NeedsRestart(what)))
-}
-
-/// Replaces replicas one at a time. If one fails, it and those before it return to the old config.
-async fn roll(
-    app: &App,
-    replicas: &mut Replicas,
-    ids: &[usize],
-    old: &Deployment,
-    new: &Deployment,
-) -> Result<(), Error> {
-    for (done, &id) in ids.iter().enumerate() {
-        if app.is_draining() {
-            return Err(Error::Interrupted);
-        }
-        tracing::info!("replacing replica {id}");
-        let Err(error) = replicas.replace(new, id).await else { continue };
-        // A replica whose old file has been overwritten cannot load it again, so it keeps the new one.
-        let can_go_back = |&&other: &&usize| other == id || old.files(other).are_intact();
-        for &id in ids[..=done].iter().rev().filter(can_go_back) {
-            tracing::warn!("replica {id} goes back to the old config");
-            if let Err(error) = replicas.replace(old, id).await {
-                tracing::error!("replica {id} is down: {error}");
-                replicas.keep_trying(old, id)?;
-            }
-        }
-        return Err(error);
-    }
-    Ok(())
 }

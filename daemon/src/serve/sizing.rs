@@ -5,11 +5,12 @@ use numaserve_protocol::measure::{Footprint, Measurement};
 use super::model_files::ModelFiles;
 use crate::config::{Config, ModelConfig, Overrides};
 use crate::error::Error;
+use crate::host::Machine;
 use crate::host::launcher::Launcher;
-use crate::plan::Demand;
+use crate::plan::{Demand, Plan};
 
 /// What each model needs, in the config's order. Of a GGUF that is still on the hub, reads only the header.
-pub fn demands(config: &Config) -> Result<Vec<Demand>, Error> {
+pub fn demands(config: &Config, machine: &Machine) -> Result<Vec<Demand>, Error> {
     if config.models.is_empty() {
         return Ok(vec![Demand {
             name: "MODEL".into(),
@@ -17,10 +18,33 @@ pub fn demands(config: &Config) -> Result<Vec<Demand>, Error> {
             ..Demand::default()
         }]);
     }
-    let of_model = |ModelConfig { source, names, engine, overrides, .. }: &ModelConfig| {
-        demand(&names[0], &ModelFiles::outline(source, engine)?, overrides.clone())
-    };
-    config.models.iter().map(of_model).collect()
+    let of_model =
+        |model: &ModelConfig| demand_of(model, &ModelFiles::outline(&model.source, &model.engine)?);
+    let usable =
+        |model: &ModelConfig| unless_unusable(model, machine, of_model(model), |demand| demand).transpose();
+    config.models.iter().filter_map(usable).collect()
+}
+
+/// A file in the `models_folder` that is broken, or too large for the machine, is left out.
+pub fn unless_unusable<T>(
+    model: &ModelConfig,
+    machine: &Machine,
+    sized: Result<T, Error>,
+    demand: fn(&T) -> &Demand,
+) -> Result<Option<T>, Error> {
+    if !model.is_optional {
+        return sized.map(Some);
+    }
+    let fits =
+        |sized: T| Ok(Plan::new(&machine.emptied(), std::slice::from_ref(demand(&sized))).map(|_| sized)?);
+    Ok(sized
+        .and_then(fits)
+        .inspect_err(|error| tracing::warn!("`{}` is not served: {error}", model.names[0]))
+        .ok())
+}
+
+pub fn demand_of(model: &ModelConfig, files: &ModelFiles) -> Result<Demand, Error> {
+    Ok(Demand { keeping: model.keeping, ..demand(&model.names[0], files, model.overrides.clone())? })
 }
 
 /// Asks llama.cpp, in a child process: a bad header can make it abort.
@@ -52,5 +76,6 @@ pub fn demand(name: &str, files: &ModelFiles, overrides: Overrides) -> Result<De
         file_bytes: files.bytes(),
         active_bytes: files.model.active_bytes,
         overrides,
+        keeping: Default::default(),
     })
 }

@@ -6,7 +6,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use numaserve_protocol::WorkerSpec;
+use numaserve_models::Use;
+use numaserve_protocol::{EngineSpec, WorkerSpec};
 
 pub struct HeldFiles(Vec<HeldFile>);
 
@@ -23,10 +24,16 @@ fn stamp(about: Metadata) -> Stamp {
     ([about.dev(), about.ino(), about.len()], [about.mtime(), about.mtime_nsec()])
 }
 
+fn descriptor_path(file: &File) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
 impl HeldFiles {
     pub fn open<'a>(paths: impl Iterator<Item = &'a PathBuf>) -> io::Result<Self> {
         let hold = |path: &PathBuf| {
             let file = File::open(path)?;
+            // A file system without locks still serves.
+            drop(Use::Served.mark(&file));
             Ok(HeldFile { path: path.clone(), stamp: stamp(file.metadata()?), file })
         };
         // A projector that cannot be opened is the worker's to explain.
@@ -43,6 +50,21 @@ impl HeldFiles {
         self.0.iter().all(|held| held.file.metadata().is_ok_and(|about| stamp(about) == held.stamp))
     }
 
+    /// Whether `path` leads to one of them.
+    pub fn has(&self, path: &Path) -> bool {
+        path.metadata().map(stamp).is_ok_and(|found| self.0.iter().any(|held| held.stamp == found))
+    }
+
+    /// Other processes see them as loaded until the result is dropped.
+    pub(super) fn mark_loaded(&self) -> Vec<File> {
+        let again = |held: &HeldFile| File::open(descriptor_path(&held.file)).ok();
+        self.0.iter().filter_map(again).filter(|file| Use::Loaded.mark(file).is_ok()).collect()
+    }
+
+    pub(super) fn links_folder(spec: &WorkerSpec) -> PathBuf {
+        spec.socket.with_extension("files")
+    }
+
     pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.0.iter().map(|held| held.file.as_fd())
     }
@@ -50,15 +72,19 @@ impl HeldFiles {
     /// For a worker that inherits the [descriptors](Self::descriptors). Its paths are links to those, under the
     /// files' own names, by which llama.cpp finds a model's parts.
     pub(super) fn in_place_of_paths(&self, spec: &WorkerSpec) -> io::Result<WorkerSpec> {
-        let (mut spec, links) = (spec.clone(), spec.socket.with_extension("files"));
+        let (mut spec, links) = (spec.clone(), Self::links_folder(spec));
         drop(fs::remove_dir_all(&links));
-        let others = [&mut spec.engine.draft_model, &mut spec.engine.projector].into_iter().flatten();
+        let EngineSpec { draft_model, projector, adapter, .. } = &mut spec.engine;
+        let others =
+            [draft_model.as_mut(), projector.as_mut(), adapter.as_mut().map(|adapter| &mut adapter.file)]
+                .into_iter()
+                .flatten();
         let mut paths = Vec::from_iter(spec.model_files.iter_mut().chain([&mut spec.header]).chain(others));
         for HeldFile { path, file, .. } in &self.0 {
             let link = self.link_in(&links, path);
             if !link.is_symlink() {
                 fs::create_dir_all(link.parent().expect("it is in a folder"))?;
-                std::os::unix::fs::symlink(format!("/proc/self/fd/{}", file.as_raw_fd()), &link)?;
+                std::os::unix::fs::symlink(descriptor_path(file), &link)?;
             }
             paths.iter_mut().filter(|given| ***given == *path).for_each(|given| given.clone_from(&link));
         }

@@ -1,7 +1,8 @@
-//! Starts one replica's worker, checks its placement and progress, and restarts it.
+//! Starts one replica's worker when the scheduler says so, checks its placement and progress, and restarts it.
 //! It may use `plan`, `config` and `host`.
 
 mod backoff;
+mod core_flag;
 mod failure;
 mod held_files;
 mod pages;
@@ -10,7 +11,7 @@ mod process;
 mod siblings;
 mod stall;
 
-use std::future::ready;
+use std::future::{pending, ready};
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,8 +41,8 @@ const WAIT_FOR_SAVING: Duration = Duration::from_secs(5);
 const SAVING_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Supervisor {
-    pub id: usize,
-    pub plan: ReplicaPlan,
+    /// A reader has none.
+    pub plan: Option<ReplicaPlan>,
     pub spec: WorkerSpec,
     pub files: Arc<HeldFiles>,
     /// Told when only a new edition of the model can bring the replica back.
@@ -70,10 +71,34 @@ struct WorkerHistory {
 impl Supervisor {
     /// Returns once told to stop, with the worker ended and reaped.
     pub async fn run(self) -> Result<(), Error> {
+        let flag = self.spec.lending.as_ref().map(|lending| &lending.core_flags[lending.own_place]);
+        let result = tokio::select! {
+            result = self.keep_worker() => result,
+            never = core_flag::keep(flag, self.slot.are_cores_taken()) => match never {},
+        };
+        drop(std::fs::remove_file(&self.spec.socket));
+        drop(std::fs::remove_dir_all(HeldFiles::links_folder(&self.spec)));
+        result
+    }
+
+    async fn keep_worker(&self) -> Result<(), Error> {
         let (mut backoff, mut has_failed) = (Backoff::default(), false);
         loop {
+            tokio::select! {
+                biased;
+                () = self.told(Stop::AfterItsRequest) => return Ok(()),
+                () = self.slot.until_needed() => {}
+            }
             let mut history = WorkerHistory::default();
-            let Err(failure) = self.run_one_worker(&mut history).await else { return Ok(()) };
+            let ended = self.run_one_worker(&mut history).await;
+            if ended
+                .as_ref()
+                .is_err_and(|failure| history.ready_at.is_none() && failure.may_be_the_models_fault())
+            {
+                self.slot.load_failed();
+            }
+            self.slot.vacated();
+            let Err(failure) = ended else { continue };
             if self.siblings.give_up_after(&failure, &mut has_failed) {
                 let (reason, permanent) = (failure.to_string(), failure.is_permanent());
                 return Err(Error::Load { model: self.spec.model_files[0].clone(), reason, permanent });
@@ -81,19 +106,21 @@ impl Supervisor {
             self.slot.failed(failure.name());
             let served = history.ready_at.map(|at| at.elapsed()).unwrap_or_default();
             let delay = backoff.after_serving(served, history.has_answered);
-            tracing::error!("replica {} is down: {failure}; restarting it in {delay:?}", self.id);
+            tracing::error!("{} is down: {failure}; restarting it in {delay:?}", self.slot.title());
             if timeout(delay, self.told(Stop::AfterItsRequest)).await.is_ok() {
                 return Ok(());
             }
-            self.slot.restarting();
+            self.slot.rested();
         }
     }
 
+    /// Ends well if the worker was told to stop or to unload.
     async fn run_one_worker(&self, history: &mut WorkerHistory) -> Result<(), Failure> {
         self.check_files()?;
         let oom_kills = OomKills::now();
         let mut worker = WorkerProcess::launch(&self.launcher, &self.spec, &self.files).await?;
-        let handle = self.slot.worker_started(worker.pid);
+        let (handle, _mark) =
+            (self.slot.worker_started(worker.pid), self.plan.as_ref().map(|_| self.files.mark_loaded()));
         let ended = tokio::select! {
             biased;
             () = self.wind_down(&handle) => Ok(()),
@@ -120,11 +147,12 @@ impl Supervisor {
         Err(Failure::FileChanged)
     }
 
-    /// Once told to stop, waits for what the worker may finish: its request, and its writing to the disk.
+    /// Once told to stop or to unload, waits for what the worker may finish: its request, and its writing to the disk.
     async fn wind_down(&self, handle: &WorkerHandle) {
         tokio::select! {
             () = async { self.told(Stop::AfterItsRequest).await; handle.retire().await } => {}
             () = self.told(Stop::Now) => {}
+            () = handle.unloaded() => tracing::info!("{} is unloaded", self.slot.title()),
         }
         let saved = async {
             while matches!(handle.probe(&self.spec.socket).await, Probe::Answer(Progress::Saving)) {
@@ -142,8 +170,8 @@ impl Supervisor {
             sleep(self.settings().stall).await;
             self.slot.failed(Failure::Unresponsive.name());
             tracing::error!(
-                "replica {}'s worker is stuck in the kernel, and holds its memory until it dies",
-                self.id
+                "{}'s worker is stuck in the kernel, and holds its memory until it dies",
+                self.slot.title()
             );
             self.told(Stop::Now).await;
         };
@@ -174,16 +202,22 @@ impl Supervisor {
         }
         self.siblings.loaded();
         let serve = async {
-            let placement = self.first_placement(pid).await;
-            handle.proved(placement.clone());
-            if let Some(failure) = self.judge(&placement, &[]) {
-                return failure;
+            let mut placement = None;
+            if let Some(plan) = &self.plan {
+                let proof = placement.insert(self.first_placement(pid).await);
+                handle.proved(proof.clone());
+                if let Some(failure) = self.judge(proof, &[]) {
+                    return failure;
+                }
+                self.announce(plan, &loaded, proof);
             }
-            self.announce(&loaded, &placement);
             handle.ready(self.spec.socket.clone(), loaded);
             self.siblings.ready();
             history.ready_at = Some(Instant::now());
-            self.keep_checking_placement(pid, handle, placement).await
+            match placement {
+                Some(placement) => self.keep_checking_placement(pid, handle, placement).await,
+                None => pending().await,
+            }
         };
         tokio::select! {
             failure = worker.ending() => match failure {
@@ -254,8 +288,8 @@ impl Supervisor {
     }
 
     async fn read_placement(&self, pid: u32) -> Option<Proof> {
-        let (id, plan) = (self.id, self.plan.clone());
-        tokio::task::spawn_blocking(move || read_placement(pid, id, &plan)).await.ok()?
+        let plan = self.plan.clone()?;
+        tokio::task::spawn_blocking(move || read_placement(pid, &plan)).await.ok()?
     }
 
     fn judge(&self, Proof { problems, .. }: &Proof, known: &[String]) -> Option<Failure> {
@@ -263,28 +297,28 @@ impl Supervisor {
             if self.settings().placement == Placement::Strict {
                 return Some(Failure::Misplaced(problems.clone()));
             }
-            tracing::warn!("replica {} is misplaced: {}", self.id, problems.join(", and "));
+            tracing::warn!("{} is misplaced: {}", self.slot.title(), problems.join(", and "));
         }
         None
     }
 
-    fn announce(&self, loaded: &Loaded, placement: &Proof) {
+    fn announce(&self, plan: &ReplicaPlan, loaded: &Loaded, placement: &Proof) {
         tracing::info!(
-            model = self.plan.name,
-            nodes = %ranges(&self.plan.nodes),
-            prefill_threads = self.plan.threads.prefill.len(),
-            decode_threads = self.plan.threads.decode.len(),
-            kernels = %loaded.kernels,
-            speculation = %if loaded.speculation.is_empty() { "off".into() } else { loaded.speculation.join("+") },
-            context = loaded.context,
-            tool_mode = %loaded.tool_mode,
-            sees_images = self.spec.engine.projector.as_ref().map(|_| loaded.sees),
-            local_memory = %placement.local_memory_ratio.map_or("unknown".into(), percent),
-            "replica {} is ready",
-            self.id,
-        );
+                   model = plan.name,
+                   nodes = %ranges(&plan.nodes),
+                   prefill_threads = plan.threads.prefill.len(),
+                   decode_threads = plan.threads.decode.len(),
+                   kernels = %loaded.kernels,
+                   speculation = %if loaded.speculation.is_empty() { "off".into() } else { loaded.speculation.join("+") },
+                   context = loaded.context,
+                   tool_mode = %loaded.tool_mode,
+                   sees_images = self.spec.engine.projector.as_ref().map(|_| loaded.sees),
+                   local_memory = %placement.local_memory_ratio.map_or("unknown".into(), percent),
+                   "{} is ready",
+        self.slot.title(),
+               );
         for warning in &loaded.warnings {
-            tracing::warn!("replica {} {warning}", self.id);
+            tracing::warn!("{} {warning}", self.slot.title());
         }
     }
 

@@ -6,17 +6,18 @@ use std::os::unix::fs::MetadataExt;
 use numaserve_protocol::MAILBOX_NAME;
 use procfs::process::{FDTarget, Process};
 
-/// What ending the worker of replica `id` would free: its anonymous memory and its mailbox.
-pub fn held_bytes(pid: u32, id: usize) -> Option<u64> {
+/// What ending the worker in `place` would free: its anonymous memory and its mailbox.
+pub fn held_bytes(pid: u32, place: usize) -> Option<u64> {
     let process = Process::new(pid.try_into().ok()?).ok()?;
-    let is_own = |target: &FDTarget| matches!(target, FDTarget::MemFD(name) if mailbox_id(name) == Some(id));
+    let is_own =
+        |target: &FDTarget| matches!(target, FDTarget::MemFD(name) if mailbox_place(name) == Some(place));
     let mailbox = process.fd().ok()?.flatten().find(|open| is_own(&open.target));
     let file = mailbox.and_then(|open| std::fs::metadata(format!("/proc/{pid}/fd/{}", open.fd)).ok());
     Some((process.status().ok()?.rssanon? << 10) + file.map_or(0, |file| 512 * file.blocks()))
 }
 
-/// The lender whose mailbox `text` names.
-fn mailbox_id(text: &str) -> Option<usize> {
+/// That of the lender whose mailbox `text` names.
+fn mailbox_place(text: &str) -> Option<usize> {
     text.split_once(MAILBOX_NAME)?.1.split(|next: char| !next.is_ascii_digit()).next()?.parse().ok()
 }
 
@@ -64,11 +65,11 @@ pub struct Mappings<'a> {
 }
 
 impl<'a> Mappings<'a> {
-    /// For replica `id`, which has a share on each of `split_over`.
-    pub fn parse(numa_maps: &'a str, id: usize, split_over: &[usize]) -> Self {
+    /// For the replica in `place`, which has a share on each of `split_over`.
+    pub fn parse(numa_maps: &'a str, place: usize, split_over: &[usize]) -> Self {
         let mut found = Self::default();
         for line in numa_maps.lines() {
-            if mailbox_id(line).is_some_and(|lender| lender != id) {
+            if mailbox_place(line).is_some_and(|lender| lender != place) {
                 found.other_mailboxes.add(line);
                 continue;
             }
@@ -77,7 +78,7 @@ impl<'a> Mappings<'a> {
                 Some(node) => found.shares.entry(node).or_default().add(line),
                 None => found.policies.push(policy(line)),
             }
-            if mailbox_id(line).is_some() {
+            if mailbox_place(line).is_some() {
                 found.mailbox.add(line);
             } else if !line.contains(" file=") {
                 found.anonymous.add(line);

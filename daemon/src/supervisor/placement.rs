@@ -11,7 +11,7 @@ use crate::plan::ReplicaPlan;
 const LEAST_LOCAL_RATIO: f64 = 0.95;
 
 /// The kernel walks every page for this, so it belongs on a thread of its own. `None` if the process is gone.
-pub fn read_placement(pid: u32, id: usize, plan: &ReplicaPlan) -> Option<Proof> {
+pub fn read_placement(pid: u32, plan: &ReplicaPlan) -> Option<Proof> {
     let process = Process::new(pid.try_into().ok()?).ok()?;
     let numa_maps = std::fs::read(format!("/proc/{pid}/numa_maps")).unwrap_or_default();
     let numa_maps = String::from_utf8_lossy(&numa_maps);
@@ -24,7 +24,7 @@ pub fn read_placement(pid: u32, id: usize, plan: &ReplicaPlan) -> Option<Proof> 
     let wanted = format!("{}:{}", plan.memory_policy(), ranges(&plan.nodes));
     let split_over = Vec::from_iter(plan.shares.iter().map(|share| share.node));
     let Mappings { anonymous, shares, mailbox, other_mailboxes, policies } =
-        Mappings::parse(&numa_maps, id, &split_over);
+        Mappings::parse(&numa_maps, plan.place, &split_over);
     let other_policy = policies.into_iter().find(|&policy| policy != wanted);
     let local_memory_ratio = anonymous.ratio_on(&plan.nodes);
     let shares = Vec::from_iter(split_over.iter().map(|&node| ShareProof {

@@ -31,9 +31,7 @@ static ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t si
 static ggml_backend_buffer_t allocate_packed(ggml_backend_buffer_type_t type, size_t size) {
     ggml_backend_buffer_t buffer = allocate(type, size);
     if (buffer) {
-        buffer->iface.set_tensor = [](auto, auto tensor, auto data, auto offset, auto size) {
-            rust.pack(tensor, data, offset, size);
-        };
+        buffer->iface.set_tensor = [](auto...) { GGML_ABORT("packed weights are written only by our loader"); };
         buffer->iface.get_tensor = [](auto, auto tensor, auto data, auto offset, auto size) {
             rust.unpack(tensor, data, offset, size);
         };

@@ -28,12 +28,12 @@ struct memory_use {
 // Keeps a tensor's memory from reuse until a node has been computed.
 using keep_until = void (*)(void * data, ggml_tensor * tensor, ggml_tensor * node);
 using state_visitor = void (*)(void * target, const ggml_tensor * tensor, size_t offset, size_t size);
+using weight_visitor = void (*)(void * target, ggml_tensor * tensor, const char * path, uint64_t offset);
 
 struct hooks {
     void (*allocated)(void * base, size_t size);
     bool (*supports)(const ggml_tensor * op);
     size_t (*packed_size)(const ggml_tensor * weights);
-    void (*pack)(const ggml_tensor * weights, const void * data, size_t offset, size_t size);
     void (*unpack)(const ggml_tensor * weights, void * data, size_t offset, size_t size);
     void (*optimize)(ggml_cgraph * graph, keep_until keep, void * data);
     ggml_status (*compute)(ggml_backend_t backend, ggml_cgraph * graph);
@@ -100,4 +100,8 @@ bool numaserve_decode_image(mtmd_context * projector, llama_context * context, u
 bool numaserve_has_segments(const llama_model * model) noexcept;
 bool numaserve_embed_pair(const llama_model * model, const llama_token * tokens, size_t count, size_t in_first,
                           float * rows, text_sink sink) noexcept;
+
+// weights.cpp
+bool numaserve_allocate_weights(llama_model * model, const char * first_path, weight_visitor found, void * target,
+                                text_sink sink) noexcept;
 }

@@ -1,7 +1,7 @@
 //! The environment variables that say where the hub and the caches are.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::error::{ModelError, Result};
@@ -25,13 +25,7 @@ impl Environment {
     pub fn new(variable: impl Fn(&str) -> Option<OsString>, home: Option<PathBuf>) -> Self {
         let set = |name| variable(name).filter(|value| !value.is_empty());
         let text = |name| set(name).map(|value| value.to_string_lossy().trim().to_owned());
-        // No shell expands `~` in a unit file, and the hub's own tools accept it there.
-        let path = |name| {
-            set(name).map(PathBuf::from).map(|path| match (path.strip_prefix("~"), &home) {
-                (Ok(rest), Some(home)) => home.join(rest),
-                _ => path,
-            })
-        };
+        let path = |name| set(name).map(|path| under(home.as_deref(), path.as_ref()));
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(home.as_ref()?.join(".cache")));
         let hub_home = path("HF_HOME").or_else(|| Some(caches.as_ref()?.join("huggingface")));
         Self {
@@ -63,6 +57,15 @@ impl Environment {
         let saved = || Some(std::fs::read_to_string(self.token_path.as_ref()?).ok()?.trim().to_owned());
         self.token.clone().or_else(saved).filter(|token| !token.is_empty())
     }
+}
+
+/// With the home folder in place of a leading `~`, which no shell expands in a config or in a unit file.
+pub fn with_home(path: &Path) -> PathBuf {
+    under(std::env::home_dir().as_deref(), path)
+}
+
+fn under(home: Option<&Path>, path: &Path) -> PathBuf {
+    home.zip(path.strip_prefix("~").ok()).map_or_else(|| path.into(), |(home, rest)| home.join(rest))
 }
 
 fn no_home_folder() -> ModelError {

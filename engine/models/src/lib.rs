@@ -14,12 +14,17 @@ mod json;
 mod local;
 mod progress;
 mod source;
+mod stored;
 #[cfg(test)]
 mod testing;
+mod usage;
 
+pub use environment::with_home;
 pub use error::ModelError;
 pub use files::GgufFiles;
 pub use source::ModelSource;
+pub use stored::{Removal, Store, StoredModel, Update};
+pub use usage::Use;
 
 /// Where numaserve keeps what it can make again.
 pub fn cache_folder() -> Result<std::path::PathBuf, ModelError> {

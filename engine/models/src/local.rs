@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::companion::{self, Companion};
 use crate::environment::Environment;
 use crate::error::{FileContext, ModelError, Result};
-use crate::gguf::{self, HEADS_FOLDER, Header};
+use crate::gguf::{self, HEADS_FOLDER, Header, Part};
 use crate::import::{self, ImportPlan, Slot};
 
 pub fn name(path: &Path) -> String {
@@ -13,6 +13,28 @@ pub fn name(path: &Path) -> String {
     // `.` and `..` have no name of their own.
     let name = last(path).or_else(|| last(&path.canonicalize().ok()?)).unwrap_or_else(|| "model".to_owned());
     if path.is_dir() { name } else { gguf::model_stem(&name).to_owned() }
+}
+
+/// Of a model in several files, the first.
+pub fn models_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let visible = |folder: &Path| {
+        let entries = folder
+            .read_dir()?
+            .flatten()
+            .filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        Ok(Vec::from_iter(entries.map(|entry| entry.path())))
+    };
+    let own = visible(folder).reading(folder)?;
+    let mut paths = Vec::from_iter(own.iter().filter_map(|path| visible(path).ok()).flatten());
+    paths.extend(own);
+    paths.retain(|path| {
+        let name = path.strip_prefix(folder).unwrap_or(path).to_string_lossy();
+        path.is_file()
+            && gguf::is_model_name(&name)
+            && Part::of(&name).is_none_or(|part| part.name(1) == name)
+    });
+    paths.sort();
+    Ok(paths)
 }
 
 pub fn resolve(path: &Path, quant: Option<&str>, environment: &Environment) -> Result<PathBuf> {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use crate::companion::Companion;
-use crate::environment::Environment;
+use crate::environment::{Environment, with_home};
 use crate::error::{FileContext, ModelError, Result};
 use crate::{GgufFiles, gguf, hub, local};
 
@@ -28,6 +28,29 @@ enum Place {
 }
 
 impl ModelSource {
+    /// The models among the GGUFs of a folder and of its own folders, in the order of their paths.
+    pub fn all_in(folder: &Path) -> Result<Vec<Self>, ModelError> {
+        let source = |path: PathBuf| Self {
+            typed: path.display().to_string(),
+            place: Place::Disk(path),
+            quant: None,
+            is_draft: false,
+            is_optional: false,
+        };
+        Ok(local::models_in(folder)?.into_iter().map(source).collect())
+    }
+
+    /// `None` for a model on the hub.
+    pub fn path(&self) -> Option<&Path> {
+        if let Place::Disk(path) = &self.place { Some(path) } else { None }
+    }
+
+    /// Of a model on the hub, the newest revision in the cache.
+    pub fn newest_stored(&self) -> Option<PathBuf> {
+        let Place::Hub(repository) = &self.place else { return None };
+        hub::newest_stored(repository, self.wanted(), &self.environment())
+    }
+
     /// As the source of drafts for another model, so that it can choose a repository's drafter.
     pub fn for_drafts(self) -> Self {
         Self { is_draft: true, ..self }
@@ -79,6 +102,15 @@ impl ModelSource {
         self.heads_in(&Environment::of_process())
     }
 
+    /// Its projector, and its prediction heads if it has none of its own.
+    pub(crate) fn fetch_companions_in(&self, environment: &Environment) -> Result<()> {
+        self.projector_in(environment)?;
+        if !GgufFiles::of(self.resolve_in(environment)?)?.has_heads {
+            self.heads_in(environment)?.map(|heads| heads.resolve_in(environment)).transpose()?;
+        }
+        Ok(())
+    }
+
     fn environment(&self) -> Environment {
         let mut environment = Environment::of_process();
         if self.is_optional {
@@ -125,7 +157,9 @@ impl FromStr for ModelSource {
 
     fn from_str(typed: &str) -> Result<Self, ModelError> {
         let (name, quant) = match typed.rsplit_once(':') {
-            Some((name, quant)) if !Path::new(typed).exists() && is_quant(name, quant) => (name, Some(quant)),
+            Some((name, quant)) if !with_home(typed.as_ref()).exists() && is_quant(name, quant) => {
+                (name, Some(quant))
+            }
             _ => (typed, None),
         };
         if name.trim().is_empty() || quant == Some("") || typed.contains("://") {
@@ -136,7 +170,7 @@ impl FromStr for ModelSource {
         let place = if is_repository(name) && !Path::new(name).exists() {
             Place::Hub(name.to_owned())
         } else {
-            Place::Disk(name.into())
+            Place::Disk(with_home(name.as_ref()))
         };
         Ok(Self {
             typed: typed.to_owned(),

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EngineSpec {
     pub kernels: KernelChoice,
@@ -22,8 +22,16 @@ pub struct EngineSpec {
     pub projector: Option<PathBuf>,
     /// The projector was found beside the model and may not fit it. If it does not, the model serves text only.
     pub is_projector_a_guess: bool,
+    pub adapter: Option<Adapter>,
     /// In place of the built-in engine.
     pub runtime: Option<Runtime>,
+}
+
+/// A LoRA adapter.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Adapter {
+    pub file: PathBuf,
+    pub scale: f32,
 }
 
 const USUAL_BATCH_TOKENS: usize = 512;

@@ -10,6 +10,8 @@ use crate::request::TokenIds;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     Output(Output),
+    /// How many of the request's prompt tokens it has computed or found in the cache.
+    Prefilled(usize),
     /// The last event. The worker is free for another job before it sends this.
     End(Box<End>),
 }

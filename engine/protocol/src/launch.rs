@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{EngineSpec, Reasoning, TokenIds};
+use crate::{EngineSpec, Reasoning, Sampling, TokenIds};
 
 /// A worker's one argument.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +30,9 @@ pub struct WorkerSpec {
     /// Empty unless its weights are split by rows over its nodes.
     #[serde(default)]
     pub split: Vec<Share>,
+    /// It loads no weights, and only checks requests.
+    #[serde(default)]
+    pub is_reader: bool,
 }
 
 /// One node's part of a split model.
@@ -47,25 +50,29 @@ pub const fn lending_bytes(threads: usize, siblings: usize) -> u64 {
     (4 * threads as u64 + siblings as u64 * (64 + 2 * threads as u64)) << 20
 }
 
-/// How every mailbox's name in /proc begins. It ends in its lender's id.
+/// How every mailbox's name in /proc begins. It ends in its lender's place.
 pub const MAILBOX_NAME: &str = "numaserve-mailbox-";
 
 /// A replica's place among those that can lend each other their cores.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LendingSpec {
     pub edition: u64,
-    /// By the id of every replica, where it offers its help.
+    /// By the place of each of its model's replicas, where that offers its help.
     pub sockets: Vec<PathBuf>,
-    pub own_id: usize,
-    /// The other replicas of its model, nearest first.
+    /// Likewise, a file whose one byte is 1 while another model has that replica's cores.
+    pub core_flags: Vec<PathBuf>,
+    pub own_place: usize,
+    /// The other places, nearest first.
     pub siblings: Vec<usize>,
     /// How much of each one's KV cache it has room for.
     pub cache_bytes: u64,
 }
 
 /// What a model assumes where a request does not say.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RequestDefaults {
+    #[serde(default)]
+    pub sampling: Sampling,
     pub max_tokens: usize,
     /// The vocabulary of an embedding's token ids, unless the model's special tokens frame them.
     pub token_ids: TokenIds,
@@ -75,7 +82,12 @@ pub struct RequestDefaults {
 
 impl Default for RequestDefaults {
     fn default() -> Self {
-        Self { max_tokens: 32_768, token_ids: TokenIds::Cl100k, truncates: false }
+        Self {
+            sampling: Sampling::default(),
+            max_tokens: 32_768,
+            token_ids: TokenIds::Cl100k,
+            truncates: false,
+        }
     }
 }
 
@@ -155,7 +167,7 @@ pub enum ModelKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Progress {
     Idle,
-    /// Idle, but it is computing for this replica.
+    /// Idle, but it is computing for the replica in this place.
     Lending {
         to: usize,
     },

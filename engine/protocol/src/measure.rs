@@ -47,6 +47,9 @@ pub struct Footprint {
     pub prompt_cache: u64,
     /// The program, the vocabulary and the prompt.
     pub process: u64,
+    /// What a worker takes that only checks requests. It is no part of a replica.
+    pub reader: u64,
+    pub is_encoder: bool,
 }
 
 /// What stands in place of a [`Footprint`]'s own figures.

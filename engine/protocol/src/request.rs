@@ -1,6 +1,7 @@
 //! A client's request once it is known to be valid, whichever dialect it came in.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +32,15 @@ pub enum Request {
 
 impl Request {
     pub fn generation(&self) -> Option<&Generation> {
+        match self {
+            Self::Chat(_, generation) | Self::Complete(_, generation) | Self::Infill(_, generation) => {
+                Some(generation)
+            }
+            Self::Embed { .. } | Self::Rerank { .. } => None,
+        }
+    }
+
+    pub fn generation_mut(&mut self) -> Option<&mut Generation> {
         match self {
             Self::Chat(_, generation) | Self::Complete(_, generation) | Self::Infill(_, generation) => {
                 Some(generation)
@@ -80,6 +90,8 @@ pub struct Generation {
     pub top_logprobs: Option<usize>,
     /// The end of the context is always a limit too.
     pub max_tokens: Option<usize>,
+    /// The longest answer that the client's key allows.
+    pub allowed_tokens: Option<usize>,
     pub stop: Vec<String>,
 }
 
@@ -98,6 +110,7 @@ impl Default for Generation {
             echoes: false,
             top_logprobs: None,
             max_tokens: None,
+            allowed_tokens: None,
             stop: Vec::new(),
         }
     }
@@ -164,7 +177,7 @@ pub enum Conversion {
     Detokenize { tokens: Vec<i32> },
 }
 
-/// What is absent comes from the model's file, or else is llama.cpp's default. The names are those of its server.
+/// What is absent comes from the model's config, its file, or else is llama.cpp's default. The names are those of its server.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Sampling {
@@ -181,9 +194,32 @@ pub struct Sampling {
     pub repeat_penalty: Option<f32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seed: Option<i64>,
-    pub frequency_penalty: f32,
-    pub presence_penalty: f32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub frequency_penalty: Option<f32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub presence_penalty: Option<f32>,
     /// By token id, in decimal.
     pub logit_bias: BTreeMap<String, f32>,
     pub ignore_eos: bool,
+}
+
+impl Sampling {
+    pub fn or(self, defaults: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            repeat_penalty: self.repeat_penalty.or(defaults.repeat_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            ..self
+        }
+    }
+
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=2.0;
+    pub const PROBABILITIES: RangeInclusive<f32> = 0.0..=1.0;
+    pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.1..=10.0;
+    /// For frequency and for presence.
+    pub const PENALTIES: RangeInclusive<f32> = -2.0..=2.0;
 }

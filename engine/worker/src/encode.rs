@@ -14,6 +14,7 @@ pub(crate) fn run(encoder: &mut Encoder, job: &EncoderJob, running: &Running) ->
 
 fn encode(encoder: &mut Encoder, job: &EncoderJob, running: &Running) -> Result<Summary, Failure> {
     let (started, cancel) = (Instant::now(), &running.cancel);
+    let mut done = 0;
     for input in job.inputs() {
         let (values, token_ids) = match *job {
             EncoderJob::Embed { token_ids, dimensions, .. } => {
@@ -27,6 +28,8 @@ fn encode(encoder: &mut Encoder, job: &EncoderJob, running: &Running) -> Result<
             return Err(DecodeError::NotFinite.into());
         }
         running.send(Output::Vector { values, token_ids });
+        done += input.len();
+        running.tell_prefilled(done);
     }
     let (prompt_tokens, prompt_ms) = (job.tokens(), started.elapsed().as_secs_f64() * 1e3);
     let timings = Some(Timings { prompt_n: prompt_tokens, prompt_ms, ..Timings::default() });

@@ -22,6 +22,10 @@ impl Running {
             self.cancel.store(true, Ordering::Relaxed);
         }
     }
+
+    pub(crate) fn tell_prefilled(&self, tokens: usize) {
+        drop(self.events.send(Event::Prefilled(tokens)));
+    }
 }
 
 pub(crate) struct Jobs(pub mpsc::Receiver<(Job, Running)>);

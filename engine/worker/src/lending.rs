@@ -25,11 +25,11 @@ impl Lending {
         settings: &ContextSettings,
         spec: &LendingSpec,
     ) -> std::io::Result<()> {
-        let LendingSpec { edition, sockets, own_id, siblings, cache_bytes } = spec.clone();
-        let siblings = &Siblings { edition, sockets, own_seat: own_id, others: siblings };
+        let LendingSpec { edition, sockets, core_flags, own_place, siblings, cache_bytes } = spec.clone();
+        let siblings = &Siblings { edition, sockets, core_flags, own_seat: own_place, others: siblings };
         context.borrow_from(siblings)?;
         let mailbox =
-            (&*format!("{MAILBOX_NAME}{own_id}"), cache_bytes.try_into().map_err(std::io::Error::other)?);
+            (&*format!("{MAILBOX_NAME}{own_place}"), cache_bytes.try_into().map_err(std::io::Error::other)?);
         let lender = Lender::start(Arc::clone(model), arithmetic, settings, siblings, mailbox)?;
         self.0.get_or_init(|| lender);
         Ok(())

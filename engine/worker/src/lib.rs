@@ -13,6 +13,7 @@ mod lending;
 mod measure;
 mod models;
 mod prepare;
+mod reader;
 mod sampler;
 mod sequence;
 mod speculation;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use numaserve_llama::{
     CacheType, Context, ContextSettings, Extent, Heads, LlamaError, Model, Purpose, Split,
 };
-use numaserve_protocol::{EngineSpec, KvCache, Speculation};
+use numaserve_protocol::{Adapter, EngineSpec, KvCache, Speculation};
 
 use crate::speculation::{Drafting, DraftingModel};
 use crate::start::{StartError, choose_kernels};
@@ -35,6 +35,10 @@ impl<'spec> Models<'spec> {
         let needs_own_heads = wants_heads && spec.draft_model.is_none();
         let main =
             Model::open(path, kernels, extent, needs_own_heads, split, progress).map_err(StartError::Load)?;
+        let main = match &spec.adapter {
+            Some(Adapter { file, scale }) => main.with_adapter(file, *scale).map_err(StartError::Adapter)?,
+            None => main,
+        };
         if main.purpose() != Purpose::Generate {
             check_encoder(&main, spec)?;
         }
@@ -111,6 +115,7 @@ impl<'spec> Models<'spec> {
 fn check_encoder(model: &Model, spec: &EngineSpec) -> Result<(), StartError> {
     let allowed = EngineSpec {
         kernels: spec.kernels,
+        adapter: spec.adapter.clone(),
         speculation: spec.speculation.filter(|&chosen| chosen == Speculation::Auto),
         batch_tokens: spec.batch_tokens.filter(|&tokens| tokens == EngineSpec::default().least_batch()),
         projector: spec.projector.clone().filter(|_| spec.is_projector_a_guess),

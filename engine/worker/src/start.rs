@@ -21,6 +21,8 @@ pub enum StartError {
     Chat(String),
     #[error("its `projector` cannot be used: {0}; name another, or set `projector = \"none\"`")]
     Projector(LlamaError),
+    #[error("its `lora` cannot be used: {0}; it must be a GGUF adapter that was made for this model")]
+    Adapter(LlamaError),
     #[error("it gives embeddings or ranks, {0}")]
     Encoder(&'static str),
     #[error("speculation cannot start, because {0}")]
@@ -44,6 +46,7 @@ impl StartError {
             | Self::Context(_, error)
             | Self::FirstToken(DecodeError::Failed(error))
             | Self::Projector(error)
+            | Self::Adapter(error)
             | Self::DraftFailed(_, error) => !error.is_out_of_memory(),
             _ => true,
         }
@@ -76,16 +79,18 @@ pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, St
     })
 }
 
-/// The report of a worker that generates text and has no projector. Other kinds change what differs.
+/// What every kind of worker reports alike.
 pub(crate) fn loaded(spec: &WorkerSpec, PromptReader { model, format, .. }: &PromptReader) -> Loaded {
+    let generates = model.purpose() == Purpose::Generate;
+    let has_tools = generates && (spec.engine.runtime.is_none() || format.tool_mode() == "native");
     Loaded {
         kernels: model.kernels().map_or("off", Kernels::name).into(),
         streaming: None,
         speculation: Vec::new(),
         context: spec.context,
         batch_tokens: spec.batch_tokens,
-        tool_mode: format.tool_mode().into(),
-        reasons: format.reasons(),
+        tool_mode: if has_tools { format.tool_mode() } else { "none" }.into(),
+        reasons: generates && format.reasons(),
         sees: false,
         fills_in: model.infill_tokens().is_some(),
         kind: match model.purpose() {

@@ -17,7 +17,7 @@ use crate::models::Models;
 use crate::prepare::{Preparer, Vision};
 use crate::sequence::Sequence;
 use crate::start::{StartError, context_settings, loaded, report};
-use crate::{api, encode, external};
+use crate::{api, encode, external, reader};
 
 /// Loads the model, prints a [`numaserve_protocol::StartReport`], and serves until the process is killed.
 pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
@@ -27,8 +27,11 @@ pub fn run_worker(spec: &WorkerSpec) -> ExitCode {
         print_panic(panic);
         std::process::abort();
     }));
-    let served =
-        spec.engine.runtime.as_ref().map_or_else(|| serve(spec), |runtime| external::serve(spec, runtime));
+    let served = match &spec.engine.runtime {
+        _ if spec.is_reader => reader::serve(spec),
+        Some(runtime) => external::serve(spec, runtime),
+        None => serve(spec),
+    };
     if let Err(error) = served {
         report(&Err(StartFailure { reason: error.to_string(), permanent: error.is_permanent() }));
     }
@@ -44,6 +47,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
 
     // The catalog and the API start threads. After the context has pinned this one, they would inherit its one CPU.
     let identity = files.map_err(StartError::Cache)?.with_settings(model, context, spec.engine.kv_cache);
+    let identity = identity.with_adapter(spec.engine.adapter.as_ref()).map_err(StartError::Cache)?;
     let disk = spec.prompt_cache.disk.as_ref().filter(|_| generates);
     let catalog = Catalog::new(identity, disk).map_err(StartError::Cache)?;
     let format = ChatFormat::new(model, &spec.chat).map_err(StartError::Chat)?;
@@ -56,13 +60,16 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let vision = match projector.and_then(Result::ok) {
         Some(projector) => {
             let identity = Identity::of_files(spec.engine.projector.as_slice()).map_err(StartError::Cache)?;
-            Ok(Vision { projector, identity: identity.with(&format!("batch {}", spec.engine.least_batch())) })
+            Ok(Vision::Projected {
+                projector,
+                identity: identity.with(&format!("batch {}", spec.engine.least_batch())),
+            })
         }
         None => Err("this model has no `projector` that fits it"),
     };
     let reader = PromptReader::new(Arc::clone(model), format, context);
     let mut loaded = Loaded { sees: vision.is_ok(), warnings, ..loaded(spec, &reader) };
-    let preparer = Preparer::new(reader, catalog, spec.defaults, vision);
+    let preparer = Preparer::new(reader, catalog, spec.defaults.clone(), vision);
     let steps = Box::new(numaserve_llama::steps_computed);
     let lending = Lending::default();
     let jobs = api::start(&spec.socket, Arc::clone(&preparer), Preparer::prepare, steps, lending.clone())
@@ -73,7 +80,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         let mut encoder =
             Encoder::new(model, settings).map_err(|error| StartError::Context(context, error))?;
         encoder.encode(&[0], 1, &AtomicBool::new(false)).map_err(StartError::FirstToken)?;
-        report(&Ok(Loaded { batch_tokens: context, tool_mode: "none".into(), reasons: false, ..loaded }));
+        report(&Ok(Loaded { batch_tokens: context, ..loaded }));
         jobs.serve(|job, running| encode::run(&mut encoder, &job, running));
         return Ok(());
     }

@@ -49,17 +49,17 @@ fn sampling(fields: &mut Fields) -> Result<Sampling, ApiError> {
         return Err(fields.invalid("logit_bias", format_args!("must be {BIASES}")));
     }
     Ok(Sampling {
-        temperature: fields.number("temperature", 0.0..=2.0)?,
+        temperature: fields.number("temperature", Sampling::TEMPERATURES)?,
         // Other servers' clients turn it off with -1.
         top_k: fields.take::<i64>("top_k", "a whole number")?.map(|count| count.try_into().unwrap_or(0)),
-        top_p: fields.number("top_p", 0.0..=1.0)?,
-        min_p: fields.number("min_p", 0.0..=1.0)?,
+        top_p: fields.number("top_p", Sampling::PROBABILITIES)?,
+        min_p: fields.number("min_p", Sampling::PROBABILITIES)?,
         repeat_penalty: fields
-            .number("repeat_penalty", 0.1..=10.0)?
-            .or(fields.number("repetition_penalty", 0.1..=10.0)?),
+            .number("repeat_penalty", Sampling::REPEAT_PENALTIES)?
+            .or(fields.number("repetition_penalty", Sampling::REPEAT_PENALTIES)?),
         seed: fields.take("seed", "a whole number of at most 64 bits")?,
-        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        frequency_penalty: fields.number("frequency_penalty", Sampling::PENALTIES)?,
+        presence_penalty: fields.number("presence_penalty", Sampling::PENALTIES)?,
         logit_bias,
         ignore_eos: fields.flag("ignore_eos")?,
     })

@@ -85,12 +85,13 @@ impl Incoming {
         let validate = || {
             let body = self.body.as_ref().map_err(ApiError::clone)?;
             let fields = &mut Fields::of_body(&body.bytes, self.log.clone())?;
-            let pool = find_model(&self.api, fields.take::<String>("model", "a string")?.as_deref())?;
+            let pool =
+                find_model(&self.api, &self.caller, fields.take::<String>("model", "a string")?.as_deref())?;
             if let Some(loaded) = pool.loaded() {
                 fields.abilities = Abilities { reasons: loaded.reasons, sees: loaded.sees };
             }
             let read = read(fields)?;
-            fields.finish().map(|()| (Arc::clone(pool), read))
+            fields.finish().map(|()| (pool, read))
         };
         let key = self.caller.key_name.as_deref();
         validate().inspect_err(|error| self.api.fleet.without_model.record_rejection(&self.log, key, error))
@@ -106,8 +107,11 @@ impl Incoming {
     }
 
     pub(super) fn accept_parsed(self, pool: Arc<Pool>, parsed: Parsed) -> Accepted {
-        let (Self { api, log, caller, body }, Parsed { request, names, is_streamed, extra_bytes }) =
+        let (Self { api, log, caller, body }, Parsed { mut request, names, is_streamed, extra_bytes }) =
             (self, parsed);
+        if let Some(generation) = request.generation_mut() {
+            generation.allowed_tokens = caller.rights.max_tokens;
+        }
         let (request_id, model) = (log.id.clone(), pool.model().id().into());
         let head = Head { request_id, model, answers: request.answers(), is_streamed };
         let bytes = extra_bytes + body.map_or(0, |body| body.bytes.len());
@@ -130,11 +134,20 @@ impl Accepted {
     }
 }
 
-pub(super) fn find_model<'a>(api: &'a Api, asked: Option<&str>) -> Result<&'a Arc<Pool>, ApiError> {
-    api.fleet.find(asked).ok_or_else(|| {
-        let served: Vec<_> = api.fleet.pools.iter().map(|pool| format!("`{}`", pool.model().id())).collect();
-        let asked = shortened(asked.unwrap_or_default());
-        let message = format!("the model `{asked}` is not served here; use {}", served.join(" or "));
+/// A model that the caller may not use does not exist for it.
+pub(super) fn find_model(api: &Api, caller: &Caller, asked: Option<&str>) -> Result<Arc<Pool>, ApiError> {
+    api.fleet.find(asked, &caller.rights).ok_or_else(|| {
+        let served = Vec::from_iter(
+            api.fleet.open_to(&caller.rights).iter().map(|pool| format!("`{}`", pool.model().id())),
+        );
+        let (asked, to_whom) = (
+            shortened(asked.unwrap_or_default()),
+            if caller.rights.models.is_some() { "to this key" } else { "here" },
+        );
+        let message = match served[..] {
+            [] => format!("no model is served {to_whom}"),
+            _ => format!("the model `{asked}` is not served {to_whom}; use {}", served.join(" or ")),
+        };
         ApiError::client(StatusCode::NOT_FOUND, message).with_param("model").with_code("model_not_found")
     })
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::{Response, sse};
+use axum::{Extension, Json};
 use futures_util::{Stream, StreamExt};
 use numaserve_protocol::{FinishReason, Generation, Infill, Request, Summary};
 use serde_json::{Value, json};
@@ -13,9 +13,10 @@ use super::block_reply::{Answer, BlockReply, BlockWriter};
 use super::blocks::Change;
 use super::fields::Fields;
 use super::framing::server_sent;
-use super::intake::{Incoming, Parsed};
+use super::intake::{Incoming, Parsed, find_model};
 use super::timings::timings;
 use super::{Api, generation, texts};
+use crate::caller::Caller;
 use crate::error::ApiError;
 
 const MOST_FILES: usize = 256;
@@ -43,8 +44,11 @@ pub(super) async fn infill(incoming: Incoming) -> Result<Response, ApiError> {
 }
 
 /// Describes the first model.
-pub(super) async fn properties(State(api): State<Arc<Api>>) -> Result<Json<Value>, ApiError> {
-    let pool = &api.fleet.pools[0];
+pub(super) async fn properties(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
+) -> Result<Json<Value>, ApiError> {
+    let pool = find_model(&api, &caller, None)?;
     let (model, loaded) = (pool.model(), pool.loaded().ok_or_else(ApiError::not_ready)?);
     Ok(Json(json!({
         "default_generation_settings": {"n_ctx": loaded.context},

@@ -6,6 +6,7 @@ pub(crate) mod counters;
 pub(crate) mod fleet;
 pub(crate) mod pool;
 pub(crate) mod replica;
+pub(crate) mod request;
 pub(crate) mod run;
 pub(crate) mod scheduler;
 pub(crate) mod worker;

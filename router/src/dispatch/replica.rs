@@ -5,14 +5,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use numaserve_protocol::{Loaded, Timings};
 use serde::Serialize;
+use tokio::time::Instant;
 
+use crate::dispatch::scheduler::{Claim, Residence};
 use crate::dispatch::worker::Worker;
 
 /// Where a replica is meant to run, in OS indexes.
 #[derive(Clone, Debug, Default)]
 pub struct Seat {
-    /// Unique among all models' replicas.
+    /// Unique among all models' replicas, but for a moment in a reload.
     pub id: usize,
+    /// Among its model's replicas, which know each other by this.
+    pub place: usize,
     /// The id of the model that its worker has, which during a reload may not be its pool's.
     pub model: String,
     /// The name that the model's source implies.
@@ -24,6 +28,13 @@ pub struct Seat {
     pub cpus: Vec<usize>,
     pub prefill_threads: usize,
     pub decode_threads: usize,
+    pub claim: Claim,
+}
+
+impl Seat {
+    pub(crate) fn is_on_demand(&self) -> bool {
+        self.claim.residence != Residence::Always
+    }
 }
 
 /// What the kernel says of a worker. The ratios are parts of its anonymous memory.
@@ -58,10 +69,12 @@ pub struct ShareProof {
 #[derive(Clone, Default)]
 pub(crate) struct Replica {
     pub seat: Seat,
+    pub loads: u64,
     pub failures: u64,
+    pub restarts: u64,
     pub prefill: Work,
     pub decode: Work,
-    pub last_failure: Option<&'static str>,
+    pub last_failure: Option<(&'static str, Instant)>,
     pub worker: WorkerRecord,
 }
 

@@ -54,8 +54,8 @@ async fn read_json<T: DeserializeOwned>(body: Body) -> Result<T, WorkerError> {
 #[derive(Clone)]
 pub(crate) struct Worker {
     connections: Arc<Connections>,
-    /// See [`crate::Seat::edition`].
-    pub edition: u64,
+    /// See [`crate::Seat::edition`]. A reader has none, because no replica can run its jobs.
+    pub edition: Option<u64>,
     /// Counts the clones.
     in_use: watch::Receiver<()>,
 }
@@ -95,7 +95,7 @@ impl Connections {
 }
 
 impl Worker {
-    pub(crate) fn at(socket: PathBuf, edition: u64) -> Self {
+    pub(crate) fn at(socket: PathBuf, edition: Option<u64>) -> Self {
         let (users, in_use) = watch::channel(());
         Self { connections: Arc::new(Connections { socket, kept: Mutex::default(), users }), edition, in_use }
     }

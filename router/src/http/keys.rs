@@ -6,7 +6,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, StatusCode};
 use sha2::{Digest, Sha256};
 
-use crate::caller::{Caller, Tenant};
+use crate::caller::{Caller, Rights, Tenant};
 use crate::error::ApiError;
 
 #[derive(Clone, PartialEq)]
@@ -16,6 +16,14 @@ pub struct Key {
     pub weight: f64,
     pub is_background: bool,
     pub cache_group: Option<String>,
+    pub rights: Rights,
+}
+
+impl Key {
+    /// With the settings that a key has unless its table gives others.
+    pub fn new(name: String, secret: String) -> Self {
+        Self { name, secret, weight: 1.0, is_background: false, cache_group: None, rights: Rights::default() }
+    }
 }
 
 pub struct Keys {
@@ -63,10 +71,12 @@ impl Keys {
             None if self.share_cache => "shared".into(),
             None => format!("key {id:032x}"),
         };
+        let rights = key.map(|key| key.rights.clone()).unwrap_or_default();
         let caller = Caller {
             key_name: key.map(|key| key.name.clone()),
-            tenant: Tenant { id, weight, is_background },
+            tenant: Tenant { id, weight, is_background, places: rights.places },
             cache_scope,
+            rights,
         };
         (key.is_some() || !self.are_required()).then_some(caller)
     }
@@ -88,11 +98,8 @@ mod tests {
     #[test]
     fn the_scopes_that_name_saved_prompts_are_fixed() {
         let key = |secret: &str, group: Option<&str>| Key {
-            name: "any".into(),
-            secret: secret.into(),
-            weight: 1.0,
-            is_background: false,
             cache_group: group.map(Into::into),
+            ..Key::new("any".into(), secret.into())
         };
         let scope = |keys: &Keys, secret| keys.caller(secret).map(|caller| caller.cache_scope);
         let [private, shared] =

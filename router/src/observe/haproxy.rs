@@ -22,7 +22,8 @@ pub(crate) async fn serve(observer: &Observer, listener: TcpListener) {
     }
 }
 
-/// 100 when all replicas are idle, 50 when all are busy, and less as the queue grows. Only with none is it 0.
+/// 100 when all replicas are idle, 50 when all are busy, and less as the queue grows. It is 0 only if the model is not ready.
 fn free_percent(pool: &Snapshot) -> usize {
-    (100 * pool.serving()).div_ceil((pool.replicas.len() + pool.running() + pool.waiting).max(1))
+    let percent = (100 * pool.serving()).div_ceil((pool.replicas.len() + pool.demand_for_cores).max(1));
+    percent.max(pool.is_ready.into())
 }

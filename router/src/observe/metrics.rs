@@ -7,16 +7,17 @@ use prometheus::{Counter, Gauge, Opts, Registry, TextEncoder};
 use crate::dispatch::pool::Snapshot;
 use crate::dispatch::replica::{Proof, Replica};
 use crate::dispatch::scheduler::ReplicaState;
-use crate::observe::Observer;
+use crate::observe::{Observer, Viewer};
 
-pub(crate) fn render(observer: &Observer) -> String {
+pub(crate) fn render(observer: &Observer, viewer: Viewer) -> String {
     let scrape = Samples::default();
     scrape.with("version", env!("CARGO_PKG_VERSION")).add("build_info", "The version of numaserve.", 1.0);
     scrape.add("draining", "1 once the daemon has been told to stop.", observer.is_draining());
     for pool in observer.fleet.snapshots() {
         add_pool(&scrape.with("model", pool.model.id()), &pool);
     }
-    let families = [observer.fleet.registry.gather(), scrape.registry.gather()].concat();
+    let by_key = if viewer == Viewer::Admin { observer.fleet.private_registry.gather() } else { Vec::new() };
+    let families = [observer.fleet.registry.gather(), by_key, scrape.registry.gather()].concat();
     TextEncoder::new().encode_to_string(&families).expect("every gathered family has a sample")
 }
 
@@ -37,9 +38,10 @@ fn add_pool(samples: &Samples, pool: &Snapshot) {
 }
 
 fn add_replica(samples: &Samples, state: ReplicaState, replica: &Replica) {
-    let Replica { seat, failures, prefill, decode, worker, .. } = replica;
+    let Replica { seat, loads, restarts, prefill, decode, worker, .. } = replica;
     let add = |name, help, value: f64| samples.add(name, help, value);
-    add("replica_restarts_total", "Workers that failed and were started again.", *failures as f64);
+    add("replica_restarts_total", "Workers that failed and were started again.", *restarts as f64);
+    add("replica_loads_total", "Times that it has loaded its model.", *loads as f64);
     add("replica_prompt_cache_bytes", "The memory that its prompt cache holds.", worker.cache_bytes as f64);
     add(
         "replica_lending",

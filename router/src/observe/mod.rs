@@ -15,6 +15,13 @@ use axum::routing::get;
 
 use crate::dispatch::fleet::Fleet;
 
+/// Only an admin sees the keys' names, and the requests that wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Viewer {
+    Anyone,
+    Admin,
+}
+
 pub(crate) struct Observer {
     fleet: Arc<Fleet>,
     is_draining: AtomicBool,
@@ -35,6 +42,7 @@ impl Observer {
     }
 }
 
+/// Their handlers expect a [`Viewer`] among the request's extensions.
 pub(crate) fn probes() -> Router<Arc<Observer>> {
     Router::new()
         .route("/health", get(status::health))

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use crate::dispatch::replica::Replica;
+use crate::dispatch::request::{Activity, Progress};
 use crate::dispatch::scheduler::ReplicaState;
 use crate::error::ApiError;
-use crate::observe::Observer;
 use crate::observe::metrics::render;
+use crate::observe::{Observer, Viewer};
 
 pub(crate) async fn health() -> Json<Value> {
     Json(json!({"status": "ok"}))
@@ -28,25 +29,55 @@ pub(crate) async fn ready(State(observer): State<Arc<Observer>>) -> Result<Json<
     }
 }
 
-pub(crate) async fn status(State(observer): State<Arc<Observer>>) -> Json<Value> {
-    Json(describe(&observer))
+pub(crate) async fn status(
+    State(observer): State<Arc<Observer>>,
+    Extension(viewer): Extension<Viewer>,
+) -> Json<Value> {
+    Json(describe(&observer, viewer))
 }
 
-pub(crate) fn describe(observer: &Observer) -> Value {
+pub(crate) fn describe(observer: &Observer, viewer: Viewer) -> Value {
     let pools = observer.fleet.snapshots();
     let replicas = pools
         .iter()
         .flat_map(|pool| &pool.replicas)
         .map(|(state, replica)| describe_replica(*state, replica));
+    let mut requests = Vec::new();
+    for pool in observer.fleet.offered() {
+        let model = pool.model();
+        requests.extend(
+            pool.requests().iter().filter_map(|request| describe_request(model.id(), request, viewer)),
+        );
+    }
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "draining": observer.is_draining(),
         "waiting": pools.iter().map(|pool| pool.waiting).sum::<usize>(),
         "replicas": replicas.collect::<Vec<_>>(),
+        "requests": requests,
     })
 }
 
-fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .. }: &Replica) -> Value {
+fn describe_request(model: &str, request: &Activity, viewer: Viewer) -> Option<Value> {
+    let Progress { prompt_tokens, run } = *request.progress();
+    (run.is_some() || viewer == Viewer::Admin).then(|| {
+        json!({
+            "key": request.key_name.as_ref().filter(|_| viewer == Viewer::Admin),
+            "model": model,
+            "state": if run.is_some() { "running" } else { "waiting" },
+            "replica": run.map(|run| run.replica),
+            "age_seconds": request.arrived.elapsed().as_secs_f64(),
+            "prompt_tokens": prompt_tokens,
+            "prefilled_tokens": run.map_or(0, |run| run.prefilled_tokens),
+            "generated_tokens": run.map_or(0, |run| run.generated_tokens),
+        })
+    })
+}
+
+fn describe_replica(
+    state: ReplicaState,
+    Replica { seat, failures, last_failure, worker, .. }: &Replica,
+) -> Value {
     let (loaded, proof) = (worker.loaded.as_ref(), worker.proof.as_ref());
     json!({
         "id": seat.id,
@@ -60,7 +91,9 @@ fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .
         "pid": worker.pid,
         "state": state.name(),
         "lending_to": worker.lending_to,
-        "last_failure": last_failure,
+        "failures": failures,
+        "last_failure": last_failure.map(|(cause, _)| cause),
+        "last_failure_age_seconds": last_failure.map(|(_, time)| time.elapsed().as_secs_f64()),
         "sees_images": loaded.map(|loaded| loaded.sees),
         "kernels": loaded.map(|loaded| &loaded.kernels),
         "streaming": loaded.map(|loaded| &loaded.streaming),
@@ -84,6 +117,9 @@ fn describe_replica(state: ReplicaState, Replica { seat, last_failure, worker, .
     })
 }
 
-pub(crate) async fn metrics(State(observer): State<Arc<Observer>>) -> impl IntoResponse {
-    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&observer))
+pub(crate) async fn metrics(
+    State(observer): State<Arc<Observer>>,
+    Extension(viewer): Extension<Viewer>,
+) -> impl IntoResponse {
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], render(&observer, viewer))
 }

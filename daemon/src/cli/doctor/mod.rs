@@ -66,7 +66,8 @@ impl Finding {
 
 pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<String, Error> {
     let config = Config::without_secrets(sources, ModelFlags::default())?;
-    let (binder, demands) = (Binder::new()?, demands(&config)?);
+    let (binder, demands) = (Binder::new()?, demands(&config, &Machine::detect()?)?);
+    // Again, since an import may have changed what is free.
     let machine = Machine::detect()?;
     let plan = Plan::new(&machine, &demands);
     let replicas = plan.iter().flat_map(|plan| &plan.replicas);

@@ -1,5 +1,6 @@
 mod lending;
 mod properties;
+mod turns;
 
 use std::num::NonZeroUsize;
 

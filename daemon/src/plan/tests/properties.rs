@@ -52,8 +52,12 @@ fn random_model(rng: &mut Rng, machine: &Machine) -> Demand {
         never_splits: false,
     };
     let scale = rng.u32(1..8);
-    let mut demand = Demand { overrides, ..model(rng.u64(1..=1 << scale)) };
-    demand.footprints.iter_mut().for_each(|footprint| footprint.packed_weights = footprint.weights);
+    let keeping = sometimes(rng, |_| Keeping::Always).unwrap_or_default();
+    let mut demand = Demand { overrides, keeping, ..model(rng.u64(1..=1 << scale)) };
+    demand
+        .footprints
+        .iter_mut()
+        .for_each(|footprint| (footprint.packed_weights, footprint.reader) = (footprint.weights, GIB / 8));
     demand
 }
 
@@ -63,10 +67,15 @@ fn check(plan: &Plan, demands: &[Demand]) {
         machine.nodes.iter().flat_map(|node| node.cores.iter().map(|core| (node.id, core))).collect();
     let core_of =
         |cpu: &usize| cores.iter().position(|(_, core)| core.cpus.contains(cpu)).expect("an allowed CPU");
-    let mut taken = BTreeSet::new();
-    for ReplicaPlan { model, nodes, cpus, threads, footprint, bytes_by_node, shares, .. } in replicas {
+    let (mut taken, mut shared) = (BTreeSet::new(), BTreeSet::new());
+    for ReplicaPlan { model, nodes, cpus, threads, footprint, bytes_by_node, shares, takes_turns, .. } in
+        replicas
+    {
         let own: BTreeSet<_> = cpus.iter().map(core_of).collect();
-        assert!(own.iter().all(|&core| taken.insert(core) && nodes.contains(&cores[core].0)));
+        assert!(
+            own.iter().all(|&core| nodes.contains(&cores[core].0) && (*takes_turns || taken.insert(core)))
+        );
+        shared.extend(own.into_iter().filter(|_| *takes_turns));
         for phase in [&threads.prefill, &threads.decode] {
             assert!(!phase.is_empty() && phase.iter().all(|cpu| cpus.contains(cpu)));
             assert_eq!(phase.iter().map(core_of).collect::<BTreeSet<_>>().len(), phase.len());
@@ -87,12 +96,24 @@ fn check(plan: &Plan, demands: &[Demand]) {
     }
     for (model, demand) in demands.iter().enumerate() {
         let count = replicas.iter().filter(|replica| replica.model == model).count();
-        assert!(demand.overrides.replicas.map_or(count > 0, |asked| asked.get() == count));
+        assert!(
+            demand
+                .overrides
+                .replicas
+                .map_or(count > 0, |asked| asked.get() == count || demand.keeping == Keeping::Always)
+        );
     }
-    assert!(machine.cpu_quota.is_none_or(|quota| taken.len() as f64 <= quota.max(1.0)));
-    assert!(machine.nodes.iter().all(|node| plan.planned_bytes(node.id) <= node.memory.unwrap().available));
-    let bytes: u64 = replicas.iter().map(|replica| replica.footprint.bytes()).sum();
-    assert!(machine.memory_limit.is_none_or(|limit| bytes <= limit.available));
+    assert!(taken.is_disjoint(&shared));
+    // Any one replica can be loaded beside all that always are.
+    let is_firm = |replica: &&ReplicaPlan| !replica.takes_turns || replica.residence == Residence::Always;
+    for replica in replicas {
+        let loaded = replicas.iter().filter(|other| is_firm(other) || std::ptr::eq(*other, replica));
+        let bytes = loaded
+            .flat_map(ReplicaPlan::bytes_on_nodes)
+            .chain(plan.readers.iter().map(|reader| (reader.node, reader.bytes)));
+        assert!(plan.charge(bytes).iter().zip(plan.budgets()).all(|(&bytes, budget)| bytes <= budget));
+    }
+    assert!(machine.cpu_quota.is_none_or(|quota| (taken.len() + shared.len()) as f64 <= quota.max(1.0)));
 
     let decoding: BTreeSet<_> =
         replicas.iter().flat_map(|replica| &replica.threads.decode).map(core_of).collect();
@@ -104,19 +125,23 @@ fn check(plan: &Plan, demands: &[Demand]) {
 
 #[test]
 fn cpus_are_disjoint_and_allowed_and_no_node_is_overfilled() {
-    let (mut plans, mut spanning) = (0, 0);
+    let (mut plans, mut spanning, mut in_turns) = (0, 0, 0);
     for seed in 0..4000 {
         println!("seed {seed}");
         let rng = &mut Rng::with_seed(seed);
         let machine = random_machine(rng);
-        let demands: Vec<_> = (0..rng.usize(1..=3)).map(|_| random_model(rng, &machine)).collect();
+        let demands: Vec<_> = (0..rng.usize(1..=4)).map(|_| random_model(rng, &machine)).collect();
         if let Ok(plan) = Plan::new(&machine, &demands) {
             check(&plan, &demands);
             plans += 1;
+            in_turns += usize::from(!plan.readers.is_empty());
             spanning += usize::from(plan.replicas.iter().any(|replica| replica.nodes.len() > 1));
         }
     }
-    assert!(plans > 1500 && spanning > 300, "only {plans} plans, and {spanning} that span nodes");
+    assert!(
+        plans > 1500 && spanning > 300 && in_turns > 300,
+        "{plans} plans: {spanning} span nodes, {in_turns} take turns"
+    );
 }
 
 #[test]

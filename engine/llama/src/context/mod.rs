@@ -119,6 +119,10 @@ impl<'model> Context<'model> {
         // Told of no pool, llama.cpp would put ours to sleep before every graph.
         // SAFETY: the context is live, and is dropped before the pools.
         unsafe { sys::llama_attach_threadpool(raw.as_ptr(), decode_pool, batch_pool) };
+        if let Some((mut adapter, mut scale)) = model.adapter() {
+            // SAFETY: the adapter is the model's, and the call copies the one pointer and the one scale.
+            unsafe { sys::llama_set_adapters_lora(raw.as_ptr(), &mut adapter, 1, &mut scale) };
+        }
         let hidden = (heads::Hidden::None, 0);
         let has_drafts = beside.is_some() || n_outputs_max > 1 && model.purpose() == Purpose::Generate;
         Ok(Self {

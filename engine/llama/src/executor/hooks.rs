@@ -22,7 +22,6 @@ pub(crate) unsafe fn install() {
         allocated: Some(weights::keep_in_memory),
         supports: Some(weights::supports),
         packed_size: Some(weights::packed_size),
-        pack: Some(weights::pack),
         unpack: Some(weights::unpack),
         optimize: Some(optimize),
         compute: Some(compute),

@@ -1,6 +1,6 @@
 //! Claims weights as a model loads, and keeps them in the kernels' layout.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -16,20 +16,23 @@ use crate::{Split, c_int, sys};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-thread_local! {
-    /// While a model loads: whether we take its weights, and those that we have taken.
-    static LOADING: RefCell<Option<(bool, PackedWeights)>> = const { RefCell::new(None) };
-    static LARGEST_CLAIMED: Cell<usize> = const { Cell::new(0) };
+#[derive(Clone, Copy)]
+struct Claiming {
+    is_on: bool,
+    has_declined: bool,
 }
 
-/// Runs `load`, in which we take the weights that we have kernels for if `claim` is set.
-pub(crate) fn claiming<T>(claim: bool, split: &Split, load: impl FnOnce() -> T) -> (T, PackedWeights) {
-    LOADING.set(Some((
-        claim,
-        PackedWeights { all: Vec::new(), split: split.clone().into(), has_declined: false },
-    )));
-    let loaded = load();
-    (loaded, LOADING.take().expect("loads do not nest").1)
+thread_local! {
+    /// Set while llama.cpp places a model's weights.
+    static CLAIMING: Cell<Option<Claiming>> = const { Cell::new(None) };
+}
+
+/// Runs `place`, in which we take the weights that we have kernels for if `is_on`. None is [added](PackedWeights::add) yet.
+pub(crate) fn claiming<T>(is_on: bool, split: &Split, place: impl FnOnce() -> T) -> (T, PackedWeights) {
+    CLAIMING.set(Some(Claiming { is_on, has_declined: false }));
+    let placed = place();
+    let Claiming { has_declined, .. } = CLAIMING.take().expect("loads do not nest");
+    (placed, PackedWeights { all: Vec::new(), split: split.clone().into(), has_declined })
 }
 
 /// A model's, in the order that they were loaded, which is the same in every process. They and the model live alike.
@@ -49,11 +52,47 @@ impl PackedWeights {
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Matrices> {
         self.all.iter()
     }
+
+    /// Binds each share of its memory to its node, and gives the runs of rows that are to be packed into it.
+    ///
+    /// # Safety
+    /// The tensor must be in our buffer, and nothing else may use it while the runs live.
+    pub(crate) unsafe fn add<'a>(&mut self, tensor: *mut sys::ggml_tensor) -> Vec<Run<'a>> {
+        // SAFETY: the caller vouches for it, and llama.cpp makes no use of a weight's `extra` or its parameters.
+        let (matrices, mut packed) = unsafe {
+            ((*tensor).extra, (*tensor).op_params[0]) =
+                (Arc::as_ptr(&self.split).cast_mut().cast(), c_int(self.all.len()));
+            let matrices = claimed(tensor);
+            (matrices, std::slice::from_raw_parts_mut(matrices.tensor.data(), matrices.packed_bytes()))
+        };
+        self.all.push(matrices);
+        let (shape, mut runs) = (matrices.shape, Vec::new());
+        for share in 0..self.split.shares() {
+            let (tiles, bytes) = matrices.place_of(share);
+            let rows = tiles.start * TILE_ROWS..shape.rows().min(tiles.end * TILE_ROWS);
+            let Some(own) = Shape::new(shape.format(), rows.len(), shape.columns()) else { continue };
+            if let Some(share) = self.split.0.get(share) {
+                bind_to_node(matrices.address() + bytes.start..matrices.address() + bytes.end, share.node);
+            }
+            for matrix in 0..matrices.count {
+                let packed = packed.split_off_mut(..own.packed_bytes()).expect("the shares fill the tensor");
+                runs.push(Run {
+                    first_byte: (matrix * shape.rows() + rows.start) * shape.row_bytes(),
+                    shape: own,
+                    packed,
+                });
+            }
+        }
+        runs
+    }
 }
 
-/// The bytes of the largest tensor that this thread has sized for our buffer.
-pub(crate) fn largest_claimed() -> usize {
-    LARGEST_CLAIMED.get()
+/// Rows that follow each other both in a file's tensor and packed.
+pub(crate) struct Run<'a> {
+    /// Among the tensor's bytes in the file.
+    pub first_byte: usize,
+    pub shape: Shape,
+    pub packed: &'a mut [u8],
 }
 
 /// A stack of matrices in a format that we have kernels for. Packed, it lies share by share, and then matrix by matrix.
@@ -94,7 +133,7 @@ impl Matrices {
 
     pub(crate) fn split(&self) -> &Split {
         assert!(self.tensor.is_packed());
-        // SAFETY: `pack` pointed it at its model's split, which lives as long as the tensor.
+        // SAFETY: `add` pointed it at its model's split, which lives as long as the tensor.
         unsafe { self.tensor.raw().extra.cast::<Split>().as_ref() }.expect("the weights were loaded")
     }
 
@@ -136,22 +175,6 @@ impl Matrices {
             self.shape.unpack_row(tile.expect("some share has each tile").1, index % TILE_ROWS, row);
         }
     }
-
-    fn pack(&self, plain: &[u8], packed: &mut [u8]) {
-        let (shape, split) = (self.shape, self.split());
-        for share in 0..split.shares() {
-            let (tiles, bytes) = self.place_of(share);
-            let rows = tiles.start * TILE_ROWS..shape.rows().min(tiles.end * TILE_ROWS);
-            let Some(own) = Shape::new(shape.format(), rows.len(), shape.columns()) else { continue };
-            if let Some(share) = split.0.get(share) {
-                bind_to_node(self.address() + bytes.start..self.address() + bytes.end, share.node);
-            }
-            let matrices = plain.chunks(shape.rows() * shape.row_bytes());
-            for (plain, packed) in matrices.zip(packed[bytes].chunks_mut(own.packed_bytes())) {
-                own.pack(&plain[rows.start * shape.row_bytes()..rows.end * shape.row_bytes()], packed);
-            }
-        }
-    }
 }
 
 /// # Safety
@@ -165,7 +188,7 @@ unsafe fn claimed(tensor: *const sys::ggml_tensor) -> Matrices {
 pub(crate) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
     // SAFETY: ggml passes a live operator.
     let op = unsafe { Tensor::new(op) };
-    let Some(claim) = LOADING.with_borrow(|loading| loading.as_ref().map(|(claim, _)| *claim)) else {
+    let Some(claiming) = CLAIMING.get() else {
         // A loaded weight can be in any operator: the plan gives those that are not ours a plain copy.
         return op.sources().any(Tensor::is_packed);
     };
@@ -173,43 +196,16 @@ pub(crate) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
     let (is_product, fits) =
         (matches!(op.op(), sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID), Matrices::of(weights).is_some());
     if is_product && weights.is_quantized() && !fits {
-        LOADING.with_borrow_mut(|loading| loading.iter_mut().for_each(|(_, all)| all.has_declined = true));
+        CLAIMING.set(Some(Claiming { has_declined: true, ..claiming }));
     }
     // Taking the embeddings too lets a tied output head be stored once.
     let wanted = is_product || (op.op() == sys::GGML_OP_GET_ROWS && weights.is_named(c"token_embd.weight"));
-    claim && wanted && weights.is_packed() && fits
+    claiming.is_on && wanted && weights.is_packed() && fits
 }
 
 pub(crate) unsafe extern "C" fn packed_size(tensor: *const sys::ggml_tensor) -> usize {
     // SAFETY: ggml passes a live tensor that is bound for our buffer.
-    let bytes = unsafe { claimed(tensor) }.packed_bytes();
-    LARGEST_CLAIMED.set(LARGEST_CLAIMED.get().max(bytes));
-    bytes
-}
-
-pub(crate) unsafe extern "C" fn pack(
-    tensor: *const sys::ggml_tensor,
-    data: *const c_void,
-    offset: usize,
-    size: usize,
-) {
-    // SAFETY: ggml passes a live tensor of our buffer.
-    let matrices = unsafe { claimed(tensor) };
-    assert!(offset == 0 && size == matrices.tensor.bytes(), "weights arrive whole");
-    // SAFETY: ggml vouches for `size` bytes of data. The tensor has its packed size, and no reader yet.
-    let (plain, packed) = unsafe {
-        let packed = std::slice::from_raw_parts_mut(matrices.tensor.data(), matrices.packed_bytes());
-        (std::slice::from_raw_parts(data.cast::<u8>(), size), packed)
-    };
-    LOADING.with_borrow_mut(|loading| {
-        let (_, weights) = loading.as_mut().expect("weights are written only as they load");
-        // SAFETY: the loader owns the tensor, and makes no use of a weight's `extra` or its parameters.
-        let raw = unsafe { &mut *tensor.cast_mut() };
-        (raw.extra, raw.op_params[0]) =
-            (Arc::as_ptr(&weights.split).cast_mut().cast(), c_int(weights.all.len()));
-        weights.all.push(matrices);
-    });
-    matrices.pack(plain, packed);
+    unsafe { claimed(tensor) }.packed_bytes()
 }
 
 pub(crate) unsafe extern "C" fn unpack(

@@ -38,7 +38,10 @@ impl Lender {
     ) -> io::Result<Arc<Self>> {
         let (cpus, are_pinned) = (settings.lane_cpus(), settings.are_pinned);
         let sizes = Sizes { seats: siblings.sockets.len(), lanes: cpus.len().min(MOST_LANES), cache_bytes };
-        let lender = Arc::new(Self { mailbox: Mailbox::new(name, sizes)?, last_owner: Mutex::default() });
+        let lender = Arc::new(Self {
+            mailbox: Mailbox::new(name, sizes, &siblings.core_flags[siblings.own_seat])?,
+            last_owner: Mutex::default(),
+        });
         for (lane, cpu) in (0..sizes.lanes).zip(cpus) {
             let (lender, model, seats) = (Arc::clone(&lender), Arc::clone(&model), siblings.others.clone());
             Builder::new().name("lender".into()).spawn(move || {

@@ -57,7 +57,7 @@ impl<'a> Lane<'a> {
 impl Lenders {
     pub(crate) fn start(siblings: &Siblings, weights: &PackedWeights) -> io::Result<Self> {
         let other = |&seat: &usize| {
-            let link = Link::start(&siblings.sockets[seat], siblings.edition)?;
+            let link = Link::start(siblings, seat)?;
             Ok(Other { link, mailbox: None, last_mailbox: Weak::new(), was_idle: false })
         };
         Ok(Self {

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread::{Builder, Thread, park, sleep};
 use std::time::Duration;
 
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 
+use super::Siblings;
 use super::mailbox::{Mailbox, Sizes};
 
 const BETWEEN_TRIES: Duration = Duration::from_millis(20);
@@ -49,12 +49,12 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn start(socket: &Path, edition: u64) -> io::Result<Self> {
-        let (held, socket) = (Arc::default(), socket.to_owned());
+    pub(super) fn start(siblings: &Siblings, seat: usize) -> io::Result<Self> {
+        let (held, siblings) = (Arc::default(), siblings.clone());
         let target = Arc::downgrade(&held);
         let follow = move || {
             loop {
-                drop(hold(&socket, edition, &target));
+                drop(hold(&siblings, seat, &target));
                 set(&target, None);
                 sleep(BETWEEN_TRIES);
                 park();
@@ -85,8 +85,8 @@ fn set(target: &Weak<Held>, mailbox: Option<Mailbox>) {
 }
 
 /// Returns when the sibling has gone. It takes no mailbox from another edition, whose weights differ.
-fn hold(socket: &Path, edition: u64, target: &Weak<Held>) -> io::Result<()> {
-    let mut stream = UnixStream::connect(socket)?;
+fn hold(siblings: &Siblings, seat: usize, target: &Weak<Held>) -> io::Result<()> {
+    let mut stream = UnixStream::connect(&siblings.sockets[seat])?;
     let (mut greeting, mut control) = (Greeting::default(), nix::cmsg_space!(RawFd));
     let buffers = &mut [IoSliceMut::new(greeting.as_flattened_mut())];
     let message = recvmsg::<()>(stream.as_raw_fd(), buffers, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
@@ -95,7 +95,11 @@ fn hold(socket: &Path, edition: u64, target: &Weak<Held>) -> io::Result<()> {
     let mut files = Vec::from_iter(descriptors.into_iter().map(|raw| unsafe { File::from_raw_fd(raw) }));
     let [own_edition, sizes @ ..] = greeting.map(u64::from_le_bytes);
     let [seats, lanes, cache_bytes] = sizes.map(crate::count);
-    let file = files.pop().filter(|_| own_edition == edition);
-    set(target, file.map(|file| Mailbox::open(file, Sizes { seats, lanes, cache_bytes })).transpose()?);
+    let file = files.pop().filter(|_| own_edition == siblings.edition);
+    set(
+        target,
+        file.map(|file| Mailbox::open(file, Sizes { seats, lanes, cache_bytes }, &siblings.core_flags[seat]))
+            .transpose()?,
+    );
     io::copy(&mut stream, &mut io::sink()).map(drop)
 }

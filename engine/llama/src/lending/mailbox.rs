@@ -5,9 +5,10 @@ use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32};
 
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -146,8 +147,36 @@ impl Sizes {
     }
 }
 
+/// A byte that the daemon keeps at 1 while another model computes or loads on the lender's cores.
+struct CoreFlag(NonNull<AtomicU8>);
+
+impl CoreFlag {
+    /// Whoever comes first makes the file.
+    fn open(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        file.set_len(1)?;
+        // SAFETY: it is a new mapping, of a file that nobody shortens.
+        let start =
+            unsafe { mmap(None, NonZeroUsize::MIN, ProtFlags::PROT_READ, MapFlags::MAP_SHARED, &file, 0) }?;
+        Ok(Self(start.cast()))
+    }
+
+    fn is_set(&self) -> bool {
+        // SAFETY: the mapping lives as long as `self`, and a relaxed load of one byte needs no right to write.
+        unsafe { self.0.as_ref() }.load(Relaxed) != 0
+    }
+}
+
+impl Drop for CoreFlag {
+    fn drop(&mut self) {
+        // SAFETY: no reference into the mapping is left.
+        let _ = unsafe { munmap(self.0.cast(), 1) };
+    }
+}
+
 pub(super) struct Mailbox {
     file: File,
+    core_flag: CoreFlag,
     start: NonNull<Header>,
     pub sizes: Sizes,
 }
@@ -159,22 +188,23 @@ unsafe impl Sync for Mailbox {}
 
 impl Mailbox {
     /// Only the pages that are used take memory, on this process's node. The daemon's proof finds them by `name`.
-    pub(super) fn new(name: &str, sizes: Sizes) -> io::Result<Self> {
+    pub(super) fn new(name: &str, sizes: Sizes, core_flag: &Path) -> io::Result<Self> {
         let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
         file.set_len(sizes.bytes() as u64)?;
-        let mailbox = Self::open(file, sizes)?;
+        let mailbox = Self::open(file, sizes, core_flag)?;
         let start = mailbox.start.as_ptr().addr();
         bind_as_own(start..start + sizes.bytes());
         Ok(mailbox)
     }
 
-    pub(super) fn open(file: File, sizes: Sizes) -> io::Result<Self> {
+    pub(super) fn open(file: File, sizes: Sizes, core_flag: &Path) -> io::Result<Self> {
+        let core_flag = CoreFlag::open(core_flag)?;
         let fits = sizes.lanes <= MOST_LANES && file.metadata()?.len() == sizes.bytes() as u64;
         let length = NonZeroUsize::new(sizes.bytes()).filter(|_| fits).ok_or(io::ErrorKind::InvalidData)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: it is a new mapping, of a file that nobody shortens.
         let start = unsafe { mmap(None, length, access, MapFlags::MAP_SHARED, &file, 0) }?.cast();
-        Ok(Self { file, start, sizes })
+        Ok(Self { file, core_flag, start, sizes })
     }
 
     pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
@@ -182,7 +212,7 @@ impl Mailbox {
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        self.header().is_busy.load(Relaxed) != 0
+        self.header().is_busy.load(Relaxed) != 0 || self.core_flag.is_set()
     }
 
     pub(super) fn set_busy(&self, is_busy: bool) {

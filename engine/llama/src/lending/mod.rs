@@ -39,6 +39,8 @@ pub struct Siblings {
     pub edition: u64,
     /// Where each offers its mailbox, by its seat.
     pub sockets: Vec<PathBuf>,
+    /// Likewise, a file whose one byte is 1 while another model has its cores.
+    pub core_flags: Vec<PathBuf>,
     pub own_seat: usize,
     /// The other seats, nearest first.
     pub others: Vec<usize>,

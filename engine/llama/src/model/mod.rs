@@ -2,6 +2,7 @@
 //!
 //! It may use `graph`, to claim weights, and `log`. It knows nothing of contexts.
 
+mod loader;
 mod wordpiece;
 
 use std::ffi::{CStr, CString, c_void};
@@ -14,7 +15,7 @@ use numaserve_kernels::Kernels;
 
 use self::wordpiece::WordPiece;
 use crate::error::{c_path, caught};
-use crate::graph::weights::{PackedWeights, claiming, largest_claimed};
+use crate::graph::weights::{PackedWeights, claiming};
 use crate::log::explained;
 use crate::{LlamaError, Split, c_int, count, shim, sys};
 
@@ -35,6 +36,8 @@ pub struct Model {
     kernels: Option<Kernels>,
     extent: Extent,
     packed: PackedWeights,
+    /// With its scale. llama.cpp frees it with the model.
+    adapter: Option<(NonNull<sys::llama_adapter_lora>, f32)>,
     /// Made when first needed.
     wordpiece: OnceLock<Result<WordPiece, LlamaError>>,
 }
@@ -72,7 +75,7 @@ impl Model {
         Self::open(path, None, Extent::Vocabulary, false, &Split::default(), &mut |_| {})
     }
 
-    /// Calls `progress` between tensors, with the share that is loaded.
+    /// Calls `progress` now and then, with the share that is loaded.
     pub fn open(
         path: &Path,
         kernels: Option<Kernels>,
@@ -87,12 +90,14 @@ impl Model {
             true
         }
         keep_large_blocks_off_the_heap();
+        // Without our kernels the model is the reference, and is loaded as llama.cpp would load it.
+        let loads_itself = extent == Extent::Whole && kernels.is_some();
         let path = c_path(path)?;
         // SAFETY: `path` is terminated and outlives the call; the loader catches its own exceptions.
         let load = || unsafe {
             let params = sys::llama_model_params {
                 vocab_only: extent == Extent::Vocabulary,
-                no_alloc: extent == Extent::Outline,
+                no_alloc: extent == Extent::Outline || loads_itself,
                 load_mtp: with_prediction_heads,
                 load_mode: sys::LLAMA_LOAD_MODE_NONE,
                 lazy_mode: sys::LLAMA_LAZY_MODE_OFF,
@@ -110,7 +115,31 @@ impl Model {
             shim::numaserve_widen_graphs(raw.as_ptr());
             sys::llama_model_get_vocab(raw.as_ptr())
         };
-        Ok(Self { raw, kernels, extent, packed, vocabulary, wordpiece: OnceLock::new() })
+        let mut model =
+            Self { raw, kernels, extent, packed, vocabulary, adapter: None, wordpiece: OnceLock::new() };
+        if loads_itself {
+            // SAFETY: it is an outline of that file, and is not yet shared.
+            unsafe { loader::load_weights(raw.as_ptr(), &path, &mut model.packed, progress) }?;
+        }
+        Ok(model)
+    }
+
+    /// Every context of the model then applies this LoRA adapter.
+    pub fn with_adapter(mut self, path: &Path, scale: f32) -> Result<Self, LlamaError> {
+        let path = c_path(path)?;
+        // SAFETY: the model is live and not yet shared, and the loader catches its own exceptions.
+        let load = || NonNull::new(unsafe { sys::llama_adapter_lora_init(self.as_ptr(), path.as_ptr()) });
+        let adapter = explained("llama.cpp could not load it", load)?;
+        self.adapter = Some((adapter, scale));
+        // SAFETY: the adapter is live.
+        match unsafe { sys::llama_adapter_get_alora_n_invocation_tokens(adapter.as_ptr()) } {
+            0 => Ok(self),
+            _ => Err(LlamaError::new("it is an activated LoRA, which is for only a part of a prompt")),
+        }
+    }
+
+    pub(crate) fn adapter(&self) -> Option<(*mut sys::llama_adapter_lora, f32)> {
+        self.adapter.map(|(adapter, scale)| (adapter.as_ptr(), scale))
     }
 
     pub(crate) fn split(&self) -> &Split {
@@ -124,11 +153,6 @@ impl Model {
 
     pub fn has_weights(&self) -> bool {
         self.extent == Extent::Whole
-    }
-
-    /// The bytes of the largest tensor that is held twice while it is repacked. Known once a context was sized.
-    pub fn largest_repacked_bytes(&self) -> u64 {
-        largest_claimed() as u64
     }
 
     pub(crate) fn as_ptr(&self) -> *mut sys::llama_model {

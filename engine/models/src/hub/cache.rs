@@ -13,6 +13,8 @@ use crate::environment::Environment;
 use crate::error::{FileContext, Result};
 use crate::json;
 
+const LISTINGS: &str = "listings/v1";
+
 pub struct RepositoryCache {
     layout: CacheRepo,
     root: PathBuf,
@@ -20,6 +22,8 @@ pub struct RepositoryCache {
     /// The standard cache does not record which files a repository has, and without that
     /// a part of it cannot be told from the whole.
     listings: PathBuf,
+    /// Nor does it record who downloaded a blob, so this has an empty file for each of ours.
+    receipts: PathBuf,
 }
 
 impl RepositoryCache {
@@ -29,9 +33,47 @@ impl RepositoryCache {
         Ok(Self {
             root: hub.join(&folder),
             locks: hub.join(".locks").join(&folder),
-            listings: environment.own_cache()?.join("listings/v1").join(&folder),
+            listings: environment.own_cache()?.join(LISTINGS).join(&folder),
+            receipts: environment.own_cache()?.join("downloads/v1").join(&folder),
             layout: Cache::new(hub).repo(repository),
         })
+    }
+
+    /// Those that we have pulled from.
+    pub fn repositories(environment: &Environment) -> Result<Vec<String>> {
+        let folders = environment.own_cache()?.join(LISTINGS).read_dir().into_iter().flatten().flatten();
+        let name = |folder: fs::DirEntry| {
+            Some(folder.file_name().to_str()?.strip_prefix("models--")?.replacen("--", "/", 1))
+        };
+        Ok(folders.filter_map(name).collect())
+    }
+
+    pub fn note_download(&self, file: &RemoteFile) -> Result<()> {
+        fs::create_dir_all(&self.receipts)
+            .and_then(|()| fs::write(self.receipts.join(&file.blob), ""))
+            .writing(&self.receipts)
+    }
+
+    /// Whether we downloaded it, and no revision that another client fetched has it too.
+    pub fn owns(&self, file: &RemoteFile, name: &str, own_commits: &[&str]) -> bool {
+        let snapshots = self.root.join("snapshots").read_dir().into_iter().flatten().flatten();
+        let mut others =
+            snapshots.filter(|snapshot| !own_commits.iter().any(|&commit| snapshot.file_name() == commit));
+        is_hash(&file.blob)
+            && self.receipts.join(&file.blob).exists()
+            && !others.any(|snapshot| {
+                snapshot.path().join(name).read_link().is_ok_and(|blob| blob.ends_with(&file.blob))
+            })
+    }
+
+    /// With what an unfinished download of it has left.
+    pub fn blob_files(&self, file: &RemoteFile) -> [PathBuf; 2] {
+        let blob = self.root.join("blobs").join(&file.blob);
+        [blob.with_extension("incomplete"), blob]
+    }
+
+    pub fn receipt(&self, file: &RemoteFile) -> PathBuf {
+        self.receipts.join(&file.blob)
     }
 
     pub fn snapshot(&self, commit: &str) -> PathBuf {

@@ -27,6 +27,7 @@ pub fn fetch(
     let (blob, lock) = cache.blob_and_lock(file)?;
     let _lock = progress::wait_for_lock(&lock, &format!("another download of {name}"))?;
     if !has_size(&blob, file.size) {
+        cache.note_download(file)?;
         let path = &blob.with_extension("incomplete");
         let partial = File::options().create(true).append(true).open(path).writing(path)?;
         let bar = progress::bytes(&format!("Downloading {name} ({})", HumanBytes(file.size)), file.size);

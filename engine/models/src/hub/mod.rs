@@ -7,6 +7,7 @@ mod companions;
 mod download;
 mod listing;
 mod retry;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ pub use choice::Wanted;
 use client::Client;
 pub use companions::{heads, projector, projector_bytes};
 use listing::{Listing, RemoteFile};
+pub use stored::{Leftovers, repositories};
 
 use crate::environment::Environment;
 use crate::error::{FileContext, ModelError, Result};
@@ -52,6 +54,18 @@ pub fn outline(repository: &str, wanted: Wanted, environment: &Environment) -> R
     }
     let files = GgufFiles::of(gguf::check(&path(&first))?)?;
     Ok(GgufFiles { outline_folder: Some(folder), ..files })
+}
+
+pub fn newest_stored(repository: &str, wanted: Wanted, environment: &Environment) -> Option<PathBuf> {
+    let request = Request::new(repository, wanted, environment).ok()?;
+    request.cache.saved_listings().iter().find_map(|listing| request.cached(listing))?.ok()
+}
+
+/// Gets what the cache lacks of the hub's present revision, and gives that revision.
+pub fn update(repository: &str, wanted: Wanted, environment: &Environment) -> Result<String> {
+    let request = Request::new(repository, wanted, environment)?;
+    let (client, listing) = request.ask_hub(environment.patience)?;
+    request.download(&client, &listing).map(|_| listing.commit)
 }
 
 enum Found {

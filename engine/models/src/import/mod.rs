@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 
 use architecture::{Architecture, Task};
 pub use shards::{has_weights, shard_names};
-pub use store::Slot;
+pub use store::{Slot, stored_imports};
 
 use crate::error::{FileContext, ModelError, Result};
 use crate::gguf::{Metadata, Value, write_header, write_padded};

@@ -30,7 +30,7 @@ impl Slot {
         let mut name =
             name.replace('/', "--").replace(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c), "_");
         name.truncate(LONGEST_NAME);
-        let folder = environment.own_cache()?.join(format!("imports/v{VERSION}"));
+        let folder = folder_in(environment)?;
         Ok(Self { path: folder.join(format!("{name}-{key}-{}.gguf", mix.name)), folder, mix })
     }
 
@@ -72,6 +72,33 @@ impl Slot {
         fs::rename(draft, &self.path).writing(&self.path)?;
         sync(&self.folder)
     }
+}
+
+fn folder_in(environment: &Environment) -> Result<PathBuf> {
+    Ok(environment.own_cache()?.join(format!("imports/v{VERSION}")))
+}
+
+pub struct StoredImport {
+    pub path: PathBuf,
+    pub name: String,
+    pub quantization: String,
+}
+
+/// Other files in the folder are not ours.
+pub fn stored_imports(environment: &Environment) -> Result<Vec<StoredImport>> {
+    let read = |path: PathBuf| {
+        let (rest, quantization) = path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once('-')?;
+        let (name, _) = rest.rsplit_once('-').filter(|(_, key)| key.len() == KEY_DIGITS)?;
+        let (name, quantization) = (name.replacen("--", "/", 1), quantization.into());
+        (!path.is_symlink() && is_import(&path)).then_some(StoredImport { path, name, quantization })
+    };
+    Ok(folder_in(environment)?
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| read(entry.path()))
+        .collect())
 }
 
 fn is_import(path: &Path) -> bool {

@@ -19,7 +19,8 @@ pub struct MockHub {
 
 #[derive(Default)]
 pub struct State {
-    files: BTreeMap<String, Vec<u8>>,
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub commit: &'static str,
     /// The path of each request, and where its range starts.
     pub requests: Vec<(String, usize)>,
     /// No byte of a file past this one is sent.
@@ -39,7 +40,7 @@ impl MockHub {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
         let files = files.into_iter().map(|(name, bytes)| (name.into(), bytes)).collect();
-        let state = Arc::new(Mutex::new(State { files, ..State::default() }));
+        let state = Arc::new(Mutex::new(State { files, commit: COMMIT, ..State::default() }));
         let shared = Arc::clone(&state);
         std::thread::spawn(move || {
             listener.incoming().for_each(|stream| shared.lock().unwrap().serve(stream.unwrap()))
@@ -75,11 +76,12 @@ impl State {
     }
 
     fn answer(&self, path: &str, start: usize, token: Option<&str>) -> Vec<u8> {
+        let commit = self.commit;
         if path == "/api/models/org/repo/revision/main" {
-            response("200 OK", json!({ "sha": COMMIT }).to_string().as_bytes())
-        } else if let Some(query) = path.strip_prefix(&format!("/api/models/org/repo/tree/{COMMIT}?")) {
+            response("200 OK", json!({ "sha": commit }).to_string().as_bytes())
+        } else if let Some(query) = path.strip_prefix(&format!("/api/models/org/repo/tree/{commit}?")) {
             self.page(query.strip_prefix("cursor=").map_or(0, |cursor| cursor.parse().unwrap()))
-        } else if let Some(name) = path.strip_prefix(&format!("/org/repo/resolve/{COMMIT}/")) {
+        } else if let Some(name) = path.strip_prefix(&format!("/org/repo/resolve/{commit}/")) {
             response(&format!("307 Moved\r\nlocation: /store/{name}"), b"")
         } else if let Some(name) = path.strip_prefix("/store/") {
             if self.gate_token.is_some_and(|needed| token != Some(needed)) {

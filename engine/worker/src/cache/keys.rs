@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use numaserve_chat::Prompt;
 use numaserve_llama::{Model, Token};
-use numaserve_protocol::{BLOCK_TOKENS, KvCache};
+use numaserve_protocol::{Adapter, BLOCK_TOKENS, KvCache};
 use sha2::{Digest, Sha256};
 
 /// How the bytes of a state are laid out, which llama.cpp decides. Raise it only when the stored fixture no
@@ -41,6 +41,11 @@ impl Identity {
 
     pub(crate) fn with(self, setting: &str) -> Self {
         Self(self.0.followed_by(setting, &[]))
+    }
+
+    pub(crate) fn with_adapter(self, adapter: Option<&Adapter>) -> io::Result<Self> {
+        let Some(Adapter { file, scale }) = adapter else { return Ok(self) };
+        Ok(self.with(&format!("adapter {:?} {scale}", Self::of_files(std::slice::from_ref(file))?.bytes())))
     }
 
     pub(crate) fn bytes(self) -> [u8; 16] {

@@ -27,6 +27,7 @@ use crate::prepare::Preparer;
 use crate::start::{StartError, loaded, report};
 use link::Link;
 use relay::Relay;
+pub(crate) use request::prepare as prepare_for_runtime;
 
 /// How many states a runtime may keep of a model that cannot be rewound.
 pub(crate) const CHECKPOINTS: u64 = 4;
@@ -109,7 +110,8 @@ fn serve_as_adapter(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     let identity = Identity::of_files(&spec.model_files).map_err(StartError::Cache)?;
     let catalog = Catalog::new(identity, None).map_err(StartError::Cache)?;
     let reader = PromptReader::new(model, format, spec.context);
-    let preparer = Preparer::new(reader, catalog, spec.defaults, Err("images need the built-in engine"));
+    let preparer =
+        Preparer::new(reader, catalog, spec.defaults.clone(), Err("images need the built-in engine"));
     let cpu_ticks = move || {
         let stat =
             procfs::process::Process::new(running.pid.cast_signed()).and_then(|process| process.stat());
@@ -118,7 +120,7 @@ fn serve_as_adapter(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
     let jobs = api::start(
         &spec.socket,
         Arc::clone(&preparer),
-        request::prepare,
+        prepare_for_runtime,
         Box::new(cpu_ticks),
         Default::default(),
     )
@@ -129,9 +131,8 @@ fn serve_as_adapter(spec: &WorkerSpec, running: Running) -> Result<(), StartErro
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(StartError::Socket)?;
     tasks.block_on(link.until_loaded());
     let reader = &preparer.reader;
-    let tool_mode = if reader.format.tool_mode() == "native" { "native" } else { "none" }.into();
     let speculation = Vec::from_iter(spec.engine.speculation.map(|chosen| chosen.name().into()));
-    report(&Ok(Loaded { kernels: "external".into(), tool_mode, speculation, ..loaded(spec, reader) }));
+    report(&Ok(Loaded { kernels: "external".into(), speculation, ..loaded(spec, reader) }));
     let mut relay = Relay::new(link, &reader.format);
     jobs.serve(|job, running| tasks.block_on(relay.run(job, running)));
     Ok(())

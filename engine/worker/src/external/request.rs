@@ -21,7 +21,7 @@ pub(super) struct RuntimeJob {
     pub cache_scope: String,
 }
 
-pub(super) fn prepare(preparer: &Preparer, request: &Request, scope: &str) -> Result<Prepared, ErrorDetail> {
+pub(crate) fn prepare(preparer: &Preparer, request: &Request, scope: &str) -> Result<Prepared, ErrorDetail> {
     if let Some(generation) = request.generation() {
         // First, since the built-in engine would refuse it too.
         preparer.check_biases(generation)?;

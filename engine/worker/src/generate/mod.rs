@@ -11,7 +11,7 @@ use numaserve_llama::Projector;
 use numaserve_protocol::{End, Help, Summary, Timings, Usage};
 
 use crate::job::{Failure, Running, outcome};
-use crate::prepare::{GenerationJob, Preparer};
+use crate::prepare::{GenerationJob, Preparer, Vision};
 use crate::sampler::{Sampler, SamplerDefaults};
 use crate::sequence::Sequence;
 use answer::{Answer, Shared};
@@ -30,7 +30,7 @@ impl<'model> Generator<'model> {
         let (vocabulary, defaults) = (Vocabulary::of(&reader.model), SamplerDefaults::of(&reader.model));
         Self {
             reader,
-            projector: vision.as_ref().ok().map(|vision| &vision.projector),
+            projector: vision.as_ref().ok().and_then(Vision::projector),
             vocabulary,
             sequence,
             defaults,
@@ -63,13 +63,18 @@ impl<'model> Generator<'model> {
             ..Usage::default()
         };
         let (mut prefill_time, mut help, mut invalid_calls) = (Duration::ZERO, Help::default(), 0);
+        let mut tokens_before = 0;
         for index in 0..prompts.len() * generation.answers {
             let (place, choice, begun) =
                 (index / generation.answers, index % generation.answers, Instant::now());
             let (prompt, echo) = (&prompts[place], job.echoes.get(place).map(String::as_str));
             // After the first answer this goes back to the end of the prompt, which it has just computed.
-            let start = Start { shared, index, scope: &job.cache_scope, projector: self.projector };
+            let start =
+                Start { shared, index, scope: &job.cache_scope, projector: self.projector, tokens_before };
             let (cached_tokens, logits) = start.prefill(&mut self.sequence, prompt, echo)?;
+            if choice + 1 == generation.answers {
+                tokens_before += prompt.tokens.len();
+            }
             if choice == 0 {
                 usage.cached_tokens += cached_tokens;
                 prefill_time += begun.elapsed();

@@ -8,7 +8,7 @@ use super::answer::Shared;
 use super::logprobs::Distribution;
 use crate::image_file;
 use crate::job::Failure;
-use crate::sequence::Sequence;
+use crate::sequence::{Attendant, Sequence};
 
 pub(super) struct Start<'a> {
     pub shared: Shared<'a>,
@@ -16,6 +16,27 @@ pub(super) struct Start<'a> {
     pub index: usize,
     pub scope: &'a str,
     pub projector: Option<&'a Projector>,
+    /// Of the request's earlier prompts.
+    pub tokens_before: usize,
+}
+
+impl Attendant for Start<'_> {
+    type Error = Failure;
+
+    fn show(
+        &self,
+        context: &mut Context,
+        &PlacedImage { index, sides, .. }: &PlacedImage,
+    ) -> Result<(), Failure> {
+        let (projector, running) =
+            (self.projector.expect("the prompt was read with one"), self.shared.running);
+        let image = image_file::scaled(image_file::decode(index, &running.images[index])?, sides);
+        Ok(context.decode_image(projector, sides, &image, &running.cancel)?)
+    }
+
+    fn reached(&self, tokens: usize) {
+        self.shared.running.tell_prefilled(self.tokens_before + tokens);
+    }
 }
 
 impl Start<'_> {
@@ -30,9 +51,7 @@ impl Start<'_> {
         let send = |pieces, logprobs| running.send(Output::Token { answer: self.index, pieces, logprobs });
         echo.inspect(|&echo| send(vec![Piece::Text(echo.into())], None));
         let Some((echo, count)) = echo.zip(generation.top_logprobs) else {
-            return sequence.prefill_showing(prompt, self.scope, &running.cancel, |context, image| {
-                self.show(context, image)
-            });
+            return sequence.prefill_attended(prompt, self.scope, &running.cancel, self);
         };
         // A start token that the text does not spell takes up none of it.
         let is_in_text = echo.as_bytes().starts_with(&model.piece(prompt.tokens[0], true));
@@ -41,16 +60,5 @@ impl Start<'_> {
             send(Vec::new(), Some(Distribution::of(logits, count).describe(token, model)))
         };
         Ok((0, sequence.prefill_scoring(prompt, self.scope, &running.cancel, score)?))
-    }
-
-    fn show(
-        &self,
-        context: &mut Context,
-        &PlacedImage { index, sides, .. }: &PlacedImage,
-    ) -> Result<(), Failure> {
-        let (projector, running) =
-            (self.projector.expect("the prompt was read with one"), self.shared.running);
-        let image = image_file::scaled(image_file::decode(index, &running.images[index])?, sides);
-        Ok(context.decode_image(projector, sides, &image, &running.cancel)?)
     }
 }

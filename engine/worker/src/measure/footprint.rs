@@ -87,8 +87,10 @@ pub(super) fn footprints(
         // Prediction heads read a batch's hidden states, of which llama.cpp holds one copy and we two.
         let hidden_rows = if engine.uses_heads() { 3 * batch_tokens } else { 0 };
         let hidden = (hidden_rows * model.output_width() * size_of::<f32>()) as u64;
-        // The largest tensors load first, so only one that outweighs all the rest makes loading the peak.
-        let loading = (2 * model.largest_repacked_bytes()).saturating_sub(weights + state);
+        let own = LATER_BYTES
+            + if generates { KEPT_SYNTAX_BYTES as u64 } else { 0 }
+            + BYTES_PER_SPELLING * model.vocabulary_size() as u64
+            + BYTES_PER_TOKEN * context as u64;
         Ok::<_, MeasureError>(Footprint {
             context,
             batch_tokens: if generates { batch_tokens } else { context },
@@ -97,19 +99,16 @@ pub(super) fn footprints(
             weights,
             packed_weights: packed,
             state,
-            compute: (compute
+            compute: compute
                 + compute / WORKSPACE_PART
                 + outputs
                 + hidden
                 + images
-                + checkpoints * checkpoint.min(state))
-            .max(loading),
+                + checkpoints * checkpoint.min(state),
             prompt_cache: least_cache(checkpoint.min(state), state / context as u64),
-            process: processes * resident
-                + LATER_BYTES
-                + if generates { KEPT_SYNTAX_BYTES as u64 } else { 0 }
-                + BYTES_PER_SPELLING * model.vocabulary_size() as u64
-                + BYTES_PER_TOKEN * context as u64,
+            process: processes * resident + own,
+            reader: resident + own + images.min(IMAGE_DECODING_BYTES / 2),
+            is_encoder: !generates,
         })
     };
     // Without our kernels a cancel, or a sign of life, waits for the end of an operator.

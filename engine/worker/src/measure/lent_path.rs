@@ -31,6 +31,7 @@ pub(super) fn lent_paths(
     let seat = |own_seat| Siblings {
         edition: 0,
         sockets: vec![socket.into(); 2],
+        core_flags: vec![socket.with_extension("taken"); 2],
         own_seat,
         others: vec![1 - own_seat],
     };

@@ -32,10 +32,17 @@ pub(crate) struct GenerationJob {
     pub cache_scope: String,
 }
 
-pub(crate) struct Vision {
-    pub projector: Projector,
-    /// Of its file and its settings.
-    pub identity: Identity,
+pub(crate) enum Vision {
+    /// `identity` is of its file and its settings.
+    Projected { projector: Projector, identity: Identity },
+    /// A reader has no projector, and counts an image as one token.
+    Presumed,
+}
+
+impl Vision {
+    pub(crate) fn projector(&self) -> Option<&Projector> {
+        if let Self::Projected { projector, .. } = self { Some(projector) } else { None }
+    }
 }
 
 pub(crate) struct Preparer {
@@ -95,7 +102,10 @@ impl Preparer {
         let generation = request.generation().filter(|_| purpose == Purpose::Generate);
         let generation = generation.ok_or_else(|| wrong_kind_of_model(purpose))?;
         self.check_biases(generation)?;
-        let max_tokens = generation.max_tokens.unwrap_or(self.defaults.max_tokens);
+        let max_tokens = generation
+            .max_tokens
+            .unwrap_or(self.defaults.max_tokens)
+            .min(generation.allowed_tokens.unwrap_or(usize::MAX));
         let (prompts, reply, echoes) = match request {
             Request::Chat(chat, _) => {
                 let fit = |index| self.fit_image(index, &chat.images.files[index]);
@@ -121,7 +131,9 @@ impl Preparer {
         };
         let lengths = || prompts.iter().map(|prompt| prompt.tokens.len());
         let most_output = max_tokens.min(self.reader.context - lengths().min().unwrap_or(0));
-        let (prompt_tokens, generation, cache_scope) = (lengths().sum(), generation.clone(), scope.into());
+        let (prompt_tokens, mut generation, cache_scope) =
+            (lengths().sum(), generation.clone(), scope.into());
+        generation.sampling = generation.sampling.or(&self.defaults.sampling);
         let job = GenerationJob { prompts, echoes, reply, generation, most_output, cache_scope };
         Ok(Prepared { job, prompt_tokens, prefixes, tokens_on_disk, most_output })
     }
@@ -160,9 +172,12 @@ impl Preparer {
     /// Decodes it too, so that a broken one is refused before it waits.
     fn fit_image(&self, index: usize, file: &str) -> Result<FittedImage, ErrorDetail> {
         let unseen = |problem: &&str| image_refused(index, format_args!("cannot be seen: {problem}"));
-        let Vision { projector, identity } = self.vision.as_ref().map_err(unseen)?;
+        let vision = self.vision.as_ref().map_err(unseen)?;
         let _alone = self.decoding_image.lock().expect("a panic ends the process");
         let pixels = image_file::decode(index, file)?;
+        let Vision::Projected { projector, identity } = vision else {
+            return Ok(FittedImage { sides: pixels.dimensions().into(), tokens: 1, hash: [0; 32] });
+        };
         let fitted = projector.fitted(pixels.dimensions().into()).and_then(|sides| {
             let shape = [pixels.width(), sides[0], sides[1]].map(u32::to_le_bytes);
             let hash = Sha256::new_with_prefix(identity.bytes())

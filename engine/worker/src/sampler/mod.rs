@@ -90,9 +90,13 @@ impl<'a> Sampler<'a> {
             self.recent.pop_front();
         }
         self.recent.push_back(token);
-        if self.request.frequency_penalty != 0.0 || self.request.presence_penalty != 0.0 {
+        if self.penalties() != [0.0; 2] {
             *self.counts.entry(token).or_default() += 1.0;
         }
+    }
+
+    fn penalties(&self) -> [f32; 2] {
+        [self.request.frequency_penalty, self.request.presence_penalty].map(Option::unwrap_or_default)
     }
 
     pub(crate) fn adjust(&self, logits: &mut [f32]) {
@@ -109,7 +113,7 @@ impl<'a> Sampler<'a> {
         recent
             .into_iter()
             .for_each(|token| change(token, &|l| if l > 0.0 { l / penalty } else { l * penalty }));
-        let Sampling { frequency_penalty, presence_penalty, .. } = self.request;
+        let [frequency_penalty, presence_penalty] = self.penalties();
         for (&token, count) in &self.counts {
             change(token, &|logit| logit - count * frequency_penalty - presence_penalty);
         }
@@ -142,8 +146,11 @@ mod tests {
             greedy_answer(Sampling { logit_bias: [("3".into(), 5.0)].into(), ..plain() }, &[]),
             [3; 5]
         );
-        assert_eq!(greedy_answer(Sampling { presence_penalty: 1.0, ..plain() }, &[0]), [0, 1, 0, 0, 0]);
-        assert_eq!(greedy_answer(Sampling { frequency_penalty: 1.0, ..plain() }, &[0]), [0, 1, 0, 1, 2]);
+        assert_eq!(greedy_answer(Sampling { presence_penalty: Some(1.0), ..plain() }, &[0]), [0, 1, 0, 0, 0]);
+        assert_eq!(
+            greedy_answer(Sampling { frequency_penalty: Some(1.0), ..plain() }, &[0]),
+            [0, 1, 0, 1, 2]
+        );
         assert_eq!(
             greedy_answer(Sampling { repeat_penalty: Some(2.0), ..plain() }, &[0, 0]),
             [1, 0, 0, 0, 0]

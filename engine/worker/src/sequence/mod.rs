@@ -19,6 +19,29 @@ const FEWEST_TOKENS_BETWEEN_CHECKPOINTS: usize = 8;
 /// So that a long prompt which is cancelled, or edited in the middle, is not all lost.
 const MOST_TOKENS_BETWEEN_CHECKPOINTS: usize = 4096;
 
+/// What a prefill needs from its caller.
+pub(crate) trait Attendant {
+    type Error: From<DecodeError>;
+
+    /// Appends an image.
+    fn show(&self, context: &mut Context, image: &PlacedImage) -> Result<(), Self::Error>;
+    /// The sequence now holds this many of the prompt's tokens.
+    fn reached(&self, tokens: usize);
+}
+
+/// For a prompt of text alone.
+struct Unattended;
+
+impl Attendant for Unattended {
+    type Error = DecodeError;
+
+    fn show(&self, _: &mut Context, _: &PlacedImage) -> Result<(), DecodeError> {
+        unreachable!("the prompt has no image")
+    }
+
+    fn reached(&self, _: usize) {}
+}
+
 pub struct Sequence<'model> {
     model: &'model Model,
     context: Context<'model>,
@@ -61,30 +84,30 @@ impl<'model> Sequence<'model> {
         })
     }
 
-    /// [`Self::prefill_showing`], for a prompt of text alone.
+    /// As `prefill_attended`, for a prompt of text alone.
     pub fn prefill(
         &mut self,
         prompt: &Prompt,
         scope: &str,
         cancel: &AtomicBool,
     ) -> Result<(usize, &mut [f32]), DecodeError> {
-        self.prefill_showing(prompt, scope, cancel, |_, _| unreachable!("the prompt has no image"))
+        self.prefill_attended(prompt, scope, cancel, &Unattended)
     }
 
     /// Makes the sequence equal to `prompt`. Gives how many tokens were reused, and the next token's logits.
-    /// `show` appends an image.
-    pub fn prefill_showing<E: From<DecodeError>>(
+    pub(crate) fn prefill_attended<A: Attendant>(
         &mut self,
         prompt: &Prompt,
         scope: &str,
         cancel: &AtomicBool,
-        show: impl Fn(&mut Context, &PlacedImage) -> Result<(), E>,
-    ) -> Result<(usize, &mut [f32]), E> {
+        attendant: &A,
+    ) -> Result<(usize, &mut [f32]), A::Error> {
         let tokens = &prompt.tokens[..];
         self.begin(prompt, scope);
         // The last token is always computed, for its logits.
         self.restore_longest_prefix(&tokens[..tokens.len() - 1], cancel)?;
         let reused = self.tokens.len();
+        attendant.reached(reused);
         self.saved = if self.cache.touch_end(&self.tokens, Audience::NextTurn) { reused } else { 0 };
         let mut ends = self.ends(prompt);
         let to_come = ends.split_off(&reused);
@@ -96,13 +119,13 @@ impl<'model> Sequence<'model> {
         if self.cache.needs_checkpoint_at(tokens.len()) {
             for (length, audience) in to_come {
                 if length == self.saved || length >= self.saved + FEWEST_TOKENS_BETWEEN_CHECKPOINTS {
-                    self.compute_up_to(length, prompt, cancel, &show)?;
+                    self.compute_up_to(length, prompt, cancel, attendant)?;
                     self.save_end(audience);
                 }
             }
-            self.compute_up_to(tokens.len(), prompt, cancel, &show)?;
+            self.compute_up_to(tokens.len(), prompt, cancel, attendant)?;
         } else {
-            self.append(&tokens[reused..], 1, cancel)?;
+            self.compute_up_to(tokens.len(), prompt, cancel, attendant)?;
             // Rows stay as they are, so no batch had to stop at these.
             for (length, audience) in ends.into_iter().chain(to_come) {
                 self.cache.save_end(&mut self.context, &tokens[..length], audience);
@@ -112,21 +135,32 @@ impl<'model> Sequence<'model> {
     }
 
     /// `length` lies in no image. The prompt's last token leaves its logits.
-    fn compute_up_to<E: From<DecodeError>>(
+    fn compute_up_to<A: Attendant>(
         &mut self,
         length: usize,
         Prompt { tokens, images, .. }: &Prompt,
         cancel: &AtomicBool,
-        show: impl Fn(&mut Context, &PlacedImage) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let to_compute = self.tokens.len()..length;
-        for image in images.iter().filter(|image| to_compute.contains(&image.cells.start)) {
-            self.append(&tokens[self.tokens.len()..image.cells.start], 0, cancel)?;
-            self.intact = false;
-            show(&mut self.context, image)?;
-            self.record_batch(&tokens[image.cells.clone()]);
+        attendant: &A,
+    ) -> Result<(), A::Error> {
+        while self.tokens.len() < length {
+            let start = self.tokens.len();
+            match images.iter().find(|image| image.cells.start >= start) {
+                Some(image) if image.cells.start == start => {
+                    self.intact = false;
+                    attendant.show(&mut self.context, image)?;
+                    self.record_batch(&tokens[image.cells.clone()]);
+                }
+                next => {
+                    let end = next
+                        .map_or(length, |image| image.cells.start)
+                        .min(length)
+                        .min(start + self.context.batch_tokens());
+                    self.append(&tokens[start..end], (end == tokens.len()).into(), cancel)?;
+                }
+            }
+            attendant.reached(self.tokens.len());
         }
-        Ok(self.append(&tokens[self.tokens.len()..length], (length == tokens.len()).into(), cancel)?)
+        Ok(())
     }
 
     /// As [`Self::prefill`], but it reuses nothing, and shows `score` each later token with the logits that predict it.

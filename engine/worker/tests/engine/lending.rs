@@ -38,7 +38,14 @@ fn unpinned(threads: usize) -> ContextSettings {
 
 fn seat(folder: &Path, own_seat: usize, seats: usize) -> Siblings {
     let sockets = (0..seats).map(|seat| folder.join(seat.to_string())).collect();
-    Siblings { edition: 7, sockets, own_seat, others: (0..seats).filter(|&seat| seat != own_seat).collect() }
+    let core_flags = (0..seats).map(|seat| folder.join(format!("{seat}.taken"))).collect();
+    Siblings {
+        edition: 7,
+        sockets,
+        core_flags,
+        own_seat,
+        others: (0..seats).filter(|&seat| seat != own_seat).collect(),
+    }
 }
 
 fn lend(model: &Arc<Model>, threads: usize, siblings: &Siblings, cache_bytes: usize) -> Arc<Lender> {

@@ -1,5 +1,6 @@
 //! The engine on whole models: real ones, stand-ins and tiny ones.
 
+mod adapters;
 mod agreement;
 mod architectures;
 mod import;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::{Extension, Json};
 use numaserve_protocol::{Loaded, ModelKind};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -13,38 +13,45 @@ use sha2::{Digest, Sha256};
 use super::events::timestamp;
 use crate::api::Api;
 use crate::api::intake::{Incoming, find_model};
+use crate::caller::Caller;
 use crate::dispatch::pool::Pool;
 use crate::error::ApiError;
 
 /// Clients turn features on by this, so it is the version of Ollama whose API this follows.
 const API_VERSION: &str = "0.12.0";
-/// A model stays loaded.
+/// When a model leaves is not known beforehand.
 const NEVER: &str = "9999-01-01T00:00:00Z";
 
 pub(in crate::api) async fn version() -> Json<Value> {
     Json(json!({"version": API_VERSION, "numaserve": env!("CARGO_PKG_VERSION")}))
 }
 
-pub(in crate::api) async fn models(State(api): State<Arc<Api>>) -> Json<Value> {
+pub(in crate::api) async fn models(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
+) -> Json<Value> {
     let entry = |pool: &Arc<Pool>| entry(&api, pool, &pool.loaded().unwrap_or_default());
-    Json(json!({"models": Value::from_iter(api.fleet.pools.iter().map(entry))}))
+    Json(json!({"models": Value::from_iter(api.fleet.open_to(&caller.rights).iter().map(entry))}))
 }
 
-pub(in crate::api) async fn loaded_models(State(api): State<Arc<Api>>) -> Json<Value> {
+pub(in crate::api) async fn loaded_models(
+    State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
+) -> Json<Value> {
     let entry = |pool: &Arc<Pool>| {
-        let loaded = pool.loaded()?;
+        let loaded = pool.loaded().filter(|_| pool.snapshot().is_loaded())?;
         let mut entry = entry(&api, pool, &loaded);
         (entry["expires_at"], entry["size_vram"]) = (NEVER.into(), 0.into());
         entry["context_length"] = loaded.context.into();
         Some(entry)
     };
-    Json(json!({"models": Value::from_iter(api.fleet.pools.iter().filter_map(entry))}))
+    Json(json!({"models": Value::from_iter(api.fleet.open_to(&caller.rights).iter().filter_map(entry))}))
 }
 
 pub(in crate::api) async fn show(incoming: Incoming) -> Result<Json<Value>, ApiError> {
     // Older clients call the model `name`.
     let (pool, name) = incoming.read(|fields| fields.take::<String>("name", "a string"))?;
-    let pool = name.map_or(Ok(&pool), |name| find_model(&incoming.api, Some(&name)))?;
+    let pool = name.map_or(Ok(pool), |name| find_model(&incoming.api, &incoming.caller, Some(&name)))?;
     let loaded = pool.loaded().ok_or_else(ApiError::not_ready)?;
     let Loaded { architecture, context, width, kind, .. } = &*loaded;
     let capabilities = [

@@ -10,14 +10,15 @@ mod tokens;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use axum::response::Response;
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 use super::Api;
 use super::intake::{Incoming, find_model};
+use crate::caller::Caller;
 use crate::dispatch::pool::Pool;
 use crate::error::ApiError;
 use chunks::Chunks;
@@ -48,17 +49,18 @@ async fn answer(route: Route, incoming: Incoming) -> Result<Response, ApiError> 
     Ok(delivery.whole(|head, all| completion::write(head, options, all)).await)
 }
 
-pub(super) async fn models(State(api): State<Arc<Api>>) -> Json<Value> {
-    let models: Vec<_> = api.fleet.pools.iter().map(|pool| describe(&api, pool)).collect();
+pub(super) async fn models(State(api): State<Arc<Api>>, Extension(caller): Extension<Caller>) -> Json<Value> {
+    let models: Vec<_> = api.fleet.open_to(&caller.rights).iter().map(|pool| describe(&api, pool)).collect();
     Json(json!({"object": "list", "data": models}))
 }
 
 pub(super) async fn model(
     State(api): State<Arc<Api>>,
+    Extension(caller): Extension<Caller>,
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|rejection| ApiError::invalid("model", rejection.body_text()))?;
-    Ok(Json(describe(&api, find_model(&api, Some(&id))?)))
+    Ok(Json(describe(&api, &*find_model(&api, &caller, Some(&id))?)))
 }
 
 fn describe(api: &Api, pool: &Pool) -> Value {
@@ -70,6 +72,7 @@ fn describe(api: &Api, pool: &Pool) -> Value {
         "created": api.started_unix_seconds,
         "owned_by": "numaserve",
         "aliases": model.names[1..],
+        "loaded": pool.snapshot().is_loaded(),
         "kind": loaded.map(|loaded| loaded.kind),
         "context_length": loaded.map(|loaded| loaded.context),
         "abilities": loaded.map(|loaded| json!({

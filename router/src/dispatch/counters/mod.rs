@@ -1,5 +1,6 @@
 //! The Prometheus counters and histograms that requests add to.
 
+mod by_key;
 mod outcomes;
 
 use std::time::Duration;
@@ -8,6 +9,7 @@ use numaserve_protocol::Summary;
 use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
 
+use by_key::KeyUsage;
 pub(crate) use outcomes::{Outcome, Outcomes};
 
 /// Seconds. On a CPU a long prompt takes minutes.
@@ -20,6 +22,7 @@ const TOKEN_BUCKETS: [f64; 14] =
 /// The metrics of one model.
 pub(crate) struct Metrics {
     pub outcomes: Outcomes,
+    pub by_key: KeyUsage,
     cancels: IntCounterVec,
     prompt_tokens: IntCounter,
     cached_tokens: IntCounter,
@@ -57,7 +60,8 @@ pub(crate) fn reloads(registry: &Registry) -> IntCounterVec {
 }
 
 impl Metrics {
-    pub(crate) fn new(registry: &Registry, model: &str) -> Self {
+    /// Those that name keys go into `private`.
+    pub(crate) fn new(registry: &Registry, private: &Registry, model: &str) -> Self {
         let options = |name, help| options(name, help).const_label("model", model);
         let counter = |name, help| add(registry, IntCounter::with_opts(options(name, help)));
         let histogram = |name, help, buckets: &[f64]| {
@@ -69,6 +73,7 @@ impl Metrics {
         let cancels = options("cancelled_requests_total", "Requests whose clients left, by when they did.");
         Self {
             outcomes: Outcomes::new(registry, model),
+            by_key: KeyUsage::new(private, model),
             cancels: counters(registry, cancels, "reason", &["left_waiting", "left_running"]),
             prompt_tokens: counter(
                 "prompt_tokens_total",

@@ -7,8 +7,16 @@ use crate::error::ApiError;
 use crate::request_log::RequestLog;
 
 /// The codes of the errors that say to try again later.
-const REFUSALS: [&str; 6] =
-    ["queue_full", "queue_too_long", "queue_timeout", "not_ready", "too_many_connections", "too_many_bodies"];
+const REFUSALS: [&str; 8] = [
+    "queue_full",
+    "key_queue_full",
+    "queue_too_long",
+    "queue_timeout",
+    "not_ready",
+    "load_failed",
+    "too_many_connections",
+    "too_many_bodies",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Outcome {

@@ -7,32 +7,37 @@ use futures_util::future::join_all;
 use numaserve_protocol::Progress;
 use tokio::time::sleep;
 
-use super::Pool;
+use super::{Lease, Pool};
+use crate::dispatch::scheduler::ReplicaId;
 use crate::dispatch::worker::Worker;
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
 impl Pool {
-    /// Keeps `lending_to` up to date until it is dropped. `owner` is the id of the replica that has a request.
-    pub(crate) async fn watch_lenders(&self, owner: usize) -> Infallible {
-        let _watch = Watch { pool: self, owner };
+    /// Keeps `lending_to` up to date until it is dropped.
+    pub(crate) async fn watch_lenders(&self, lease: &Lease) -> Infallible {
+        let (owner, _watch) = (lease.id, Watch { pool: self, owner: lease.id });
+        let place = self.lock().replica_mut(lease.replica).map(|replica| replica.seat.place);
         loop {
             sleep(BETWEEN_LOOKS).await;
-            let ask = |(replica, worker): (usize, Worker)| async move {
-                let answer = worker.probe().await;
-                let is_helping = matches!(answer, Some(Ok(Progress::Lending { to })) if to == owner);
-                let lending_to = &mut self.lock().replicas[replica].worker.lending_to;
-                // If it helps another owner, that one's watch says so.
-                *lending_to = if is_helping { Some(owner) } else { lending_to.filter(|&to| to != owner) };
+            let ask = |(replica, worker): (ReplicaId, Worker)| async move {
+                let is_helping =
+                    matches!(worker.probe().await, Some(Ok(Progress::Lending { to })) if Some(to) == place);
+                if let Some(lender) = self.lock().replica_mut(replica) {
+                    // If it helps another owner, that one's watch says so.
+                    let lending_to = &mut lender.worker.lending_to;
+                    *lending_to = if is_helping { Some(owner) } else { lending_to.filter(|&to| to != owner) };
+                }
             };
-            join_all(self.workers_beside(owner).into_iter().map(ask)).await;
+            join_all(self.workers_beside(lease.replica).into_iter().map(ask)).await;
         }
     }
 
-    fn workers_beside(&self, owner: usize) -> Vec<(usize, Worker)> {
+    fn workers_beside(&self, owner: ReplicaId) -> Vec<(ReplicaId, Worker)> {
         let state = self.lock();
-        let others = (0..state.replicas.len()).filter(|&replica| state.replicas[replica].seat.id != owner);
-        others.filter_map(|replica| Some((replica, state.worker(replica)?))).collect()
+        let others =
+            state.replicas_of(self.id).filter(|(id, replica)| *id != owner && !replica.seat.claim.is_reader);
+        others.filter_map(|(id, _)| Some((id, state.worker(id)?))).collect()
     }
 }
 
@@ -44,8 +49,8 @@ struct Watch<'a> {
 
 impl Drop for Watch<'_> {
     fn drop(&mut self) {
-        for replica in &mut self.pool.lock().replicas {
-            replica.worker.lending_to.take_if(|to| *to == self.owner);
+        for entry in self.pool.lock().replicas.values_mut() {
+            entry.replica.worker.lending_to.take_if(|to| *to == self.owner);
         }
     }
 }

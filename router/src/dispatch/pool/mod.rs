@@ -1,22 +1,23 @@
-//! One model's replicas, as the router and the supervisor share them. Carries out the scheduler's decisions.
+//! One model's replicas, as the router and the supervisors share them. Carries out the scheduler's decisions.
 
 mod lenders;
 mod slot;
+mod state;
 mod ticket;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, MutexGuard};
 
 use numaserve_protocol::Loaded;
-use tokio::sync::{Notify, Semaphore, oneshot, watch};
+use tokio::sync::watch;
 
+use crate::caller::Rights;
 use crate::dispatch::counters::Metrics;
 use crate::dispatch::replica::{Replica, Seat};
-use crate::dispatch::scheduler::{Decision, Event, Limits, Refusal, ReplicaState, Scheduler, TicketId};
-use crate::dispatch::worker::Worker;
-use crate::error::ApiError;
+use crate::dispatch::request::Activity;
+use crate::dispatch::scheduler::{Event, ModelId, ReplicaState};
 pub use slot::{Probe, Slot, WorkerHandle};
+pub(crate) use state::Dispatcher;
+use state::{Entry, State};
 pub(crate) use ticket::{Checkers, Lease, Ticket};
 
 /// What a pool's replicas serve. A reload can change it.
@@ -30,170 +31,131 @@ impl Model {
     pub(crate) fn id(&self) -> &str {
         &self.names[0]
     }
+
+    pub(crate) fn is_called(&self, name: &str) -> bool {
+        self.names.iter().any(|own| own.eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn is_open_to(&self, rights: &Rights) -> bool {
+        rights.models.as_ref().is_none_or(|names| names.iter().any(|name| self.is_called(name)))
+    }
 }
 
 pub(crate) struct Snapshot {
     pub model: Arc<Model>,
+    /// Without its reader.
     pub replicas: Vec<(ReplicaState, Replica)>,
+    /// A request for it would be answered, if need be after a load.
+    pub is_ready: bool,
     pub waiting: usize,
+    /// The requests of any model that run on its cores or wait for them.
+    pub demand_for_cores: usize,
 }
 
 impl Snapshot {
+    /// The replicas that are loaded, or that a request could have loaded.
     pub(crate) fn serving(&self) -> usize {
-        self.replicas.iter().filter(|(state, _)| state.can_serve()).count()
+        let is_usable = |(state, replica): &&(ReplicaState, Replica)| {
+            state.can_serve() || *state != ReplicaState::Down && replica.seat.is_on_demand()
+        };
+        if self.is_ready { self.replicas.iter().filter(is_usable).count() } else { 0 }
     }
 
     pub(crate) fn running(&self) -> usize {
         self.replicas.iter().filter(|(state, _)| state.ticket().is_some()).count()
     }
-}
 
-pub(crate) struct Pool {
-    state: Mutex<State>,
-    /// A worker became ready, or none is expected any longer.
-    changed: Notify,
-}
-
-struct State {
-    model: Arc<Model>,
-    scheduler: Scheduler,
-    replicas: Vec<Replica>,
-    /// By replica: tells its supervisor to end the worker.
-    verdicts: Vec<watch::Sender<Option<Decision>>>,
-    waiters: HashMap<TicketId, oneshot::Sender<Result<Box<Lease>, ApiError>>>,
-    /// By tenant: bounds its requests that are being checked, so that others' never wait behind many.
-    checks: HashMap<u128, Weak<Semaphore>>,
-    last_ticket: TicketId,
-    alarm: watch::Sender<Option<Instant>>,
-}
-
-impl State {
-    fn apply(&mut self, event: Event) {
-        // By the clock that also rings the alarms, which a test can move.
-        for decision in self.scheduler.handle(event, tokio::time::Instant::now().into_std()) {
-            match decision {
-                Decision::Start { ticket, replica } => {
-                    let worker = self.worker(replica).expect("only a ready replica is idle");
-                    let Replica { seat, worker: record, .. } = &self.replicas[replica];
-                    let (model, tokens_in_use) = (seat.model.clone(), Arc::clone(&record.tokens_in_use));
-                    self.answer(
-                        ticket,
-                        Ok(Box::new(Lease { replica: seat.id, model, worker, tokens_in_use })),
-                    );
-                }
-                Decision::Refuse { ticket, why, retry_after } => {
-                    self.answer(ticket, Err(refusal(why, retry_after)));
-                }
-                Decision::Kill { replica } | Decision::Retired { replica } => {
-                    self.verdicts[replica].send_replace(Some(decision));
-                }
-            }
-        }
-        // An alarm that rings early does no harm, so only an earlier one is worth waking the timer for.
-        if let Some(due) =
-            self.scheduler.alarm().filter(|&due| self.alarm.borrow().is_none_or(|set| due < set))
-        {
-            self.alarm.send_replace(Some(due));
-        }
-    }
-
-    fn answer(&mut self, ticket: TicketId, answer: Result<Box<Lease>, ApiError>) {
-        let waiter = self.waiters.remove(&ticket).expect("every waiting ticket has a waiter");
-        // If the waiter has just left, its ticket is about to free the replica.
-        drop(waiter.send(answer));
-    }
-
-    fn worker(&self, replica: usize) -> Option<Worker> {
-        self.replicas[replica].worker.client.clone()
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.replicas.iter().any(|(state, _)| state.can_serve())
     }
 }
 
-fn refusal(why: Refusal, retry_after: Duration) -> ApiError {
-    let (code, cause) = match why {
-        Refusal::NoReplica => return ApiError::not_ready(),
-        Refusal::QueueFull => ("queue_full", "every replica is busy and the queue is full".into()),
-        Refusal::WouldWait(wait) => {
-            let seconds = wait.as_secs() + 1;
-            ("queue_too_long", format!("the request would wait about {seconds} s, over the server's limit"))
-        }
-        Refusal::WaitedTooLong => {
-            ("queue_timeout", "no replica came free within the server's wait limit".into())
-        }
-    };
-    ApiError::overloaded(code, &format!("{cause}; try again later"), retry_after)
+pub struct Pool {
+    dispatcher: Arc<Dispatcher>,
+    id: ModelId,
+    model: watch::Sender<Arc<Model>>,
 }
 
 impl Pool {
-    /// What its workers say of their model. `None` while none has loaded it.
-    pub(crate) fn loaded(&self) -> Option<Arc<Loaded>> {
-        self.lock().replicas.iter().find_map(|replica| replica.worker.loaded.clone())
+    pub(crate) fn new(dispatcher: &Arc<Dispatcher>, model: Model) -> Self {
+        let id = dispatcher.lock().scheduler.add_model();
+        Self { dispatcher: Arc::clone(dispatcher), id, model: watch::Sender::new(model.into()) }
     }
 
-    pub(crate) fn new(model: Model, limits: Limits) -> Self {
-        let state = State {
-            model: Arc::new(model),
-            scheduler: Scheduler::new(limits),
-            replicas: Vec::new(),
-            verdicts: Vec::new(),
-            waiters: HashMap::new(),
-            checks: HashMap::new(),
-            last_ticket: 0,
-            alarm: watch::Sender::new(None),
-        };
-        Self { state: Mutex::new(state), changed: Notify::new() }
-    }
-
-    pub(crate) fn model(&self) -> Arc<Model> {
-        Arc::clone(&self.lock().model)
-    }
-
-    pub(crate) fn metrics(&self) -> Arc<Metrics> {
-        Arc::clone(&self.lock().model.metrics)
-    }
-
-    pub(crate) fn rename(&self, model: Model) {
+    /// Its supervisor is [told when](Slot::until_needed) to start a worker.
+    pub fn add_replica(self: &Arc<Self>, seat: Seat) -> Slot {
         let mut state = self.lock();
-        state.replicas.iter_mut().for_each(|replica| replica.seat.model = model.id().into());
-        state.model = Arc::new(model);
-    }
-
-    pub(crate) fn add_replica(self: &Arc<Self>, seat: Seat) -> Slot {
-        let mut state = self.lock();
-        let replica = state.scheduler.add_replica(seat.prefill_threads);
-        state.replicas.push(Replica { seat, ..Replica::default() });
-        state.verdicts.push(watch::Sender::new(None));
+        if state.replicas_of(self.id).all(|(_, other)| other.seat.edition != seat.edition) {
+            state.apply(Event::Changed(self.id));
+        }
+        state.last_replica += 1;
+        let (replica, claim) = (state.last_replica, seat.claim.clone());
+        let (order, are_cores_taken) = Default::default();
+        let entry =
+            Entry { model: self.id, replica: Replica { seat, ..Replica::default() }, order, are_cores_taken };
+        state.replicas.insert(replica, entry);
+        state.apply(Event::Planned { replica, model: self.id, claim });
         Slot { pool: Arc::clone(self), replica }
     }
 
-    pub(crate) fn snapshot(&self) -> Snapshot {
-        let state = self.lock();
-        let replicas = state.scheduler.replicas().zip(state.replicas.iter().cloned()).collect();
-        Snapshot { model: Arc::clone(&state.model), replicas, waiting: state.scheduler.waiting() }
+    /// While this is set, requests wait for a replica even if none is ready.
+    pub fn set_replacing(&self, is_replacing: bool) {
+        self.dispatcher.tell(Event::Replacing(self.id, is_replacing));
     }
 
-    pub(crate) fn tell(&self, event: Event) {
-        self.lock().apply(event);
-        self.changed.notify_waiters();
-    }
-
-    /// Rings the scheduler's alarms, for ever.
-    pub(crate) async fn run_alarms(self: Arc<Self>) {
-        let mut alarm = self.lock().alarm.subscribe();
+    /// Completes once it has no request.
+    pub async fn drained(&self) {
         loop {
-            let due = *alarm.borrow_and_update();
-            let Some(due) = due else {
-                drop(alarm.changed().await);
-                continue;
-            };
-            if tokio::time::timeout_at(due.into(), alarm.changed()).await.is_err() {
-                let mut state = self.lock();
-                state.alarm.send_replace(None);
-                state.apply(Event::Alarm);
+            let ended = self.dispatcher.request_ended.notified();
+            if self.lock().requests.values().all(|&(model, _)| model != self.id) {
+                return;
             }
+            ended.await;
         }
     }
 
+    /// What its workers say of their model, or else what its reader does.
+    pub(crate) fn loaded(&self) -> Option<Arc<Loaded>> {
+        let state = self.lock();
+        let known = state.replicas_of(self.id).filter(|(_, replica)| replica.worker.loaded.is_some());
+        known.min_by_key(|(_, replica)| replica.seat.claim.is_reader)?.1.worker.loaded.clone()
+    }
+
+    pub(crate) fn model(&self) -> Arc<Model> {
+        Arc::clone(&self.model.borrow())
+    }
+
+    pub(crate) fn metrics(&self) -> Arc<Metrics> {
+        Arc::clone(&self.model.borrow().metrics)
+    }
+
+    pub(crate) fn rename(&self, model: Model) {
+        self.model.send_replace(model.into());
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let (state, model) = (self.lock(), self.model());
+        let scheduler = &state.scheduler;
+        let replicas = state.replicas_of(self.id).filter(|(_, replica)| !replica.seat.claim.is_reader);
+        let mut replicas =
+            Vec::from_iter(replicas.map(|(id, replica)| (scheduler.state_of(id), replica.clone())));
+        replicas.sort_by_key(|(_, replica)| replica.seat.id);
+        let (is_ready, waiting) = (scheduler.is_ready(self.id), scheduler.waiting(self.id));
+        Snapshot { model, replicas, is_ready, waiting, demand_for_cores: scheduler.demand_for_cores(self.id) }
+    }
+
+    /// Those that run or wait, oldest first.
+    pub(crate) fn requests(&self) -> Vec<Arc<Activity>> {
+        let state = self.lock();
+        state
+            .requests
+            .values()
+            .filter(|(model, _)| *model == self.id)
+            .map(|(_, request)| Arc::clone(request))
+            .collect()
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.dispatcher.lock()
     }
 }

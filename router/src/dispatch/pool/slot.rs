@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use numaserve_protocol::{Loaded, Progress};
 use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::Pool;
 use crate::dispatch::replica::{Proof, Replica, Seat, WorkerRecord};
-use crate::dispatch::scheduler::{Decision, Event};
+use crate::dispatch::scheduler::{Event, Order, ReplicaId};
 use crate::dispatch::worker::{Worker, WorkerError};
 
 pub enum Probe {
@@ -22,52 +23,105 @@ pub enum Probe {
 #[derive(Clone)]
 pub struct Slot {
     pub(super) pool: Arc<Pool>,
-    pub(super) replica: usize,
+    pub(super) replica: ReplicaId,
 }
 
 impl Slot {
-    /// Call this only while the replica has no worker.
+    /// A running worker must still be where `seat` says.
     pub fn reseat(&self, seat: Seat) {
+        let claim = seat.claim.clone();
+        self.change(|replica| replica.seat = seat);
+        self.pool.dispatcher.tell(Event::Planned { replica: self.replica, model: self.pool.id, claim });
+    }
+
+    /// Call this only once the replica has no supervisor.
+    pub fn remove(self) {
         let mut state = self.pool.lock();
-        state.scheduler.forget_rates(self.replica, seat.prefill_threads);
-        state.replicas[self.replica].seat = seat;
+        state.replicas.remove(&self.replica);
+        state.apply(Event::Removed(self.replica));
+        self.pool.dispatcher.changed.notify_waiters();
+    }
+
+    /// What the log calls it.
+    pub fn title(&self) -> String {
+        self.change(|Replica { seat, .. }| {
+            if seat.claim.is_reader {
+                format!("the reader of {}", seat.model)
+            } else {
+                format!("replica {}", seat.id)
+            }
+        })
     }
 
     pub fn pid(&self) -> Option<u32> {
-        self.pool.lock().replicas[self.replica].worker.pid
+        self.change(|replica| replica.worker.pid)
+    }
+
+    /// Completes when it has the cores and the memory to load. It keeps them until it has been [vacated](Self::vacated).
+    pub async fn until_needed(&self) {
+        self.wait_for(Order::Load).await;
+    }
+
+    /// Whether another replica computes or loads on its cores, so that it must not lend them.
+    pub fn are_cores_taken(&self) -> watch::Receiver<bool> {
+        self.pool.lock().replicas[&self.replica].are_cores_taken.subscribe()
     }
 
     /// Records a new worker process. Dropping the handle records its exit.
     pub fn worker_started(&self, pid: u32) -> WorkerHandle {
-        let mut state = self.pool.lock();
-        state.replicas[self.replica].worker.pid = Some(pid);
-        state.verdicts[self.replica] = watch::Sender::new(None);
-        state.apply(Event::WorkerStarted(self.replica));
-        WorkerHandle { slot: self.clone(), verdict: state.verdicts[self.replica].subscribe() }
+        self.change(|replica| replica.worker.pid = Some(pid));
+        WorkerHandle(self.clone())
     }
 
-    pub fn restarting(&self) {
-        self.pool.lock().replicas[self.replica].failures += 1;
+    /// The worker's process is gone, or never started.
+    pub fn vacated(&self) {
+        self.pool.lock().replicas[&self.replica].order.send_replace(None);
+        self.apply(Event::Vacated);
+    }
+
+    /// The model is at fault, so its requests should not wait for another try.
+    pub fn load_failed(&self) {
+        self.apply(Event::LoadFailed);
     }
 
     pub fn failed(&self, cause: &'static str) {
-        self.pool.lock().replicas[self.replica].last_failure = Some(cause);
+        self.change(|replica| {
+            replica.last_failure = Some((cause, Instant::now()));
+            replica.failures += 1;
+        });
+    }
+
+    /// After a failure, lets it load again.
+    pub fn rested(&self) {
+        self.change(|replica| replica.restarts += 1);
+        self.apply(Event::Rested);
+    }
+
+    async fn wait_for(&self, order: Order) {
+        let mut orders = self.pool.lock().replicas[&self.replica].order.subscribe();
+        drop(orders.wait_for(|&given| given == Some(order)).await);
+    }
+
+    fn change<T>(&self, access: impl FnOnce(&mut Replica) -> T) -> T {
+        access(self.pool.lock().replica_mut(self.replica).expect("a replica is removed after its supervisor"))
+    }
+
+    fn apply(&self, event: fn(ReplicaId) -> Event) {
+        self.pool.lock().apply(event(self.replica));
     }
 }
 
 /// The supervisor's hold on one worker process.
-pub struct WorkerHandle {
-    slot: Slot,
-    verdict: watch::Receiver<Option<Decision>>,
-}
+pub struct WorkerHandle(Slot);
 
 impl WorkerHandle {
     pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
-        let mut state = self.slot.pool.lock();
-        let Replica { seat, worker, .. } = &mut state.replicas[self.slot.replica];
-        (worker.client, worker.loaded) = (Some(Worker::at(socket, seat.edition)), Some(loaded.into()));
-        state.apply(Event::WorkerReady(self.slot.replica));
-        self.slot.pool.changed.notify_waiters();
+        self.0.change(|Replica { seat, worker, loads, .. }| {
+            let edition = (!seat.claim.is_reader).then_some(seat.edition);
+            (worker.client, worker.loaded) = (Some(Worker::at(socket, edition)), Some(loaded.into()));
+            *loads += 1;
+        });
+        self.0.pool.dispatcher.tell(Event::WorkerReady(self.0.replica));
     }
 
     pub fn proved(&self, proof: Proof) {
@@ -81,50 +135,51 @@ impl WorkerHandle {
 
     /// Until it answers, other replicas get requests first.
     pub async fn probe(&self, socket: &Path) -> Probe {
-        self.apply(Event::Probed);
-        let probe = match Worker::at(socket.into(), 0).progress().await {
+        self.0.apply(Event::Probed);
+        let probe = match Worker::at(socket.into(), None).progress().await {
             Ok(progress) => Probe::Answer(progress),
             Err(WorkerError::NoSocket) => Probe::NotSent,
             Err(_) => return Probe::Silence,
         };
-        self.apply(Event::ProbeEnded);
+        self.0.apply(Event::ProbeEnded);
         probe
     }
 
     /// Completes when the worker can no longer be trusted to be idle, and must be killed.
     pub async fn condemned(&self) {
-        self.wait_for(Decision::Kill { replica: self.slot.replica }).await;
+        self.0.wait_for(Order::Kill).await;
+    }
+
+    /// Completes when the worker is to give up its memory, and neither runs nor reads a request.
+    pub async fn unloaded(&self) {
+        self.0.wait_for(Order::Unload).await;
+        self.released().await;
     }
 
     /// Gives it no more requests, and completes when it neither runs nor reads one.
     pub async fn retire(&self) {
-        if self.record(|worker| worker.loaded.is_none()) {
-            return;
+        if self.record(|worker| worker.loaded.is_some()) {
+            self.0.apply(Event::Retire);
+            self.0.wait_for(Order::Retire).await;
+            self.released().await;
         }
-        self.apply(Event::Retire);
-        self.wait_for(Decision::Retired { replica: self.slot.replica }).await;
+    }
+
+    async fn released(&self) {
         if let Some(client) = self.record(|worker| worker.client.take()) {
             client.released().await;
         }
     }
 
-    async fn wait_for(&self, verdict: Decision) {
-        drop(self.verdict.clone().wait_for(|&given| given == Some(verdict)).await);
-    }
-
     fn record<T>(&self, access: impl FnOnce(&mut WorkerRecord) -> T) -> T {
-        access(&mut self.slot.pool.lock().replicas[self.slot.replica].worker)
-    }
-
-    fn apply(&self, event: fn(usize) -> Event) {
-        self.slot.pool.lock().apply(event(self.slot.replica));
+        self.0.change(|replica| access(&mut replica.worker))
     }
 }
 
 impl Drop for WorkerHandle {
     fn drop(&mut self) {
         // In this order, so that a replica that can be leased always has a socket.
-        self.apply(Event::WorkerExited);
+        self.0.apply(Event::WorkerExited);
         self.record(|worker| *worker = WorkerRecord::default());
     }
 }

@@ -8,7 +8,8 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Pool, State};
 use crate::caller::Tenant;
-use crate::dispatch::scheduler::{Event, Report, TicketId, Work};
+use crate::dispatch::request::Activity;
+use crate::dispatch::scheduler::{Event, ReplicaId, Report, TicketId, Work};
 use crate::dispatch::worker::Worker;
 use crate::error::ApiError;
 
@@ -18,8 +19,9 @@ const CHECKS_A_REPLICA: usize = 2;
 
 /// The right to run one request on a worker.
 pub(crate) struct Lease {
-    /// The replica's id.
-    pub replica: usize,
+    pub replica: ReplicaId,
+    /// As operators know the replica.
+    pub id: usize,
     pub model: String,
     pub worker: Worker,
     pub tokens_in_use: Arc<AtomicUsize>,
@@ -50,24 +52,25 @@ impl Checkers {
     pub(crate) fn new(pool: &Arc<Pool>, tenant: Tenant) -> Self {
         let mut state = pool.lock();
         state.checks.retain(|_, turns| turns.strong_count() > 0);
-        let turns = state.checks.get(&tenant.id).and_then(Weak::upgrade);
-        let turns =
-            turns.unwrap_or_else(|| Arc::new(Semaphore::new(CHECKS_A_REPLICA * state.replicas.len())));
-        state.checks.insert(tenant.id, Arc::downgrade(&turns));
+        let turns = state.checks.get(&(pool.id, tenant.id)).and_then(Weak::upgrade);
+        let replicas =
+            state.replicas_of(pool.id).filter(|(_, replica)| !replica.seat.claim.is_reader).count();
+        let turns = turns.unwrap_or_else(|| Arc::new(Semaphore::new(CHECKS_A_REPLICA * replicas.max(1))));
+        state.checks.insert((pool.id, tenant.id), Arc::downgrade(&turns));
         let deadline = Instant::now() + state.scheduler.limits().max_wait;
         Self { pool: Arc::clone(pool), rotation: state.last_ticket, deadline, turns }
     }
 
-    /// With their indexes, the best first. While a reload replaces the only one, it waits for the next.
-    pub(crate) async fn workers(&self) -> Vec<(usize, Worker)> {
+    /// The best first. If there is none but one is expected, it waits for that.
+    pub(crate) async fn workers(&self) -> Vec<(ReplicaId, Worker)> {
         loop {
             let changed = self.change();
             {
                 let state = self.pool.lock();
-                let replicas = state.scheduler.checkers(self.rotation).into_iter();
+                let replicas = state.scheduler.checkers(self.pool.id, self.rotation).into_iter();
                 let workers =
                     Vec::from_iter(replicas.filter_map(|replica| Some((replica, state.worker(replica)?))));
-                if !workers.is_empty() || !state.scheduler.expects_replica() {
+                if !workers.is_empty() || !state.scheduler.expects_replica(self.pool.id) {
                     return workers;
                 }
             }
@@ -79,18 +82,22 @@ impl Checkers {
 
     /// Whether the workers change after this call, within the time that a request may wait.
     pub(crate) fn change(&self) -> impl Future<Output = bool> {
-        let changed = self.pool.changed.notified();
+        let changed = self.pool.dispatcher.changed.notified();
         async { timeout_at(self.deadline, changed).await.is_ok() }
     }
 
-    pub(crate) fn report_silence(&self, replica: usize, worker: Worker) {
+    pub(crate) fn expects_worker(&self) -> bool {
+        self.pool.lock().scheduler.expects_replica(self.pool.id)
+    }
+
+    pub(crate) fn report_silence(&self, replica: ReplicaId, worker: Worker) {
         self.pool.lock().apply(Event::Probed(replica));
         wait_until_responsive(&self.pool, replica, worker);
     }
 }
 
 /// Gives a silent replica requests again as soon as its worker answers.
-fn wait_until_responsive(pool: &Arc<Pool>, replica: usize, worker: Worker) {
+fn wait_until_responsive(pool: &Arc<Pool>, replica: ReplicaId, worker: Worker) {
     let pool = Arc::clone(pool);
     tokio::spawn(async move {
         if worker.progress().await.is_ok() {
@@ -107,12 +114,18 @@ fn expect_answer(state: &mut State, ticket: TicketId) -> Answer {
 
 impl Ticket {
     /// A refusal comes from [`Self::lease`], at once or later.
-    pub(crate) fn new(pool: &Arc<Pool>, tenant: Tenant, bytes: usize) -> (Self, Checkers) {
+    pub(crate) fn new(
+        pool: &Arc<Pool>,
+        tenant: Tenant,
+        bytes: usize,
+        activity: &Arc<Activity>,
+    ) -> (Self, Checkers) {
         let mut state = pool.lock();
         state.last_ticket += 1;
         let id = state.last_ticket;
         let answer = expect_answer(&mut state, id);
-        state.apply(Event::Came { ticket: id, tenant, bytes });
+        state.requests.insert(id, (pool.id, Arc::clone(activity)));
+        state.apply(Event::Came { ticket: id, model: pool.id, tenant, bytes });
         let ticket = Self { pool: Arc::clone(pool), id, answer, report: Some(Report::default()) };
         drop(state);
         (ticket, Checkers::new(pool, tenant))
@@ -136,9 +149,10 @@ impl Ticket {
 
     pub(crate) fn worker_stopped(mut self, report: Report) {
         let mut state = self.pool.lock();
-        if let Some(replica) = state.scheduler.holder(self.id) {
-            report.measured.inspect(|&(_, timings)| state.replicas[replica].note(timings));
-            let worker = &mut state.replicas[replica].worker;
+        if let Some(replica) = state.scheduler.holder(self.id).and_then(|replica| state.replica_mut(replica))
+        {
+            report.measured.inspect(|&(_, timings)| replica.note(timings));
+            let worker = &mut replica.worker;
             worker.has_answered = true;
             worker.cache_bytes = report.cache.as_ref().map_or(worker.cache_bytes, |cache| cache.bytes);
         }
@@ -171,6 +185,8 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let mut state = self.pool.lock();
         state.waiters.remove(&self.id);
+        state.requests.remove(&self.id);
+        self.pool.dispatcher.request_ended.notify_waiters();
         state.apply(match self.report.take() {
             Some(report) => Event::Ended(self.id, report),
             None => Event::Broke { ticket: self.id, again: false },

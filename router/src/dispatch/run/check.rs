@@ -69,7 +69,7 @@ pub(super) async fn read<T, F: Future<Output = Result<T, WorkerError>>>(
                 }
             }
         }
-        if failure.is_none() || !changed.await {
+        if failure.is_none() && !checkers.expects_worker() || !changed.await {
             return Err(failure.unwrap_or_else(ApiError::not_ready));
         }
     }

@@ -5,7 +5,7 @@ mod relay;
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::http::StatusCode;
 use numaserve_protocol::{
@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use super::counters::Outcome;
 use super::pool::{Checkers, Pool, Ticket};
+use super::request::Activity;
 use super::scheduler::{Report, Work};
 use super::worker::{Worker, WorkerError};
 use crate::caller::Caller;
@@ -72,10 +73,10 @@ impl WorkerFailures {
 
 /// The request runs in a task of its own, which must outlive a client that leaves.
 pub(crate) fn submit(pool: Arc<Pool>, stop_grace: Duration, submission: Submission) -> Updates {
-    let (ticket, checkers) = Ticket::new(&pool, submission.caller.tenant, submission.bytes);
+    let activity = Arc::new(Activity::new(submission.caller.key_name.clone()));
+    let (ticket, checkers) = Ticket::new(&pool, submission.caller.tenant, submission.bytes, &activity);
     let (client, updates) = mpsc::unbounded_channel();
-    let run =
-        Run { pool, stop_grace, submission, arrived: Instant::now(), client, log: LogFields::default() };
+    let run = Run { pool, stop_grace, submission, activity, client, log: LogFields::default() };
     tokio::spawn(run.complete(ticket, checkers));
     updates
 }
@@ -84,7 +85,7 @@ struct Run {
     pool: Arc<Pool>,
     stop_grace: Duration,
     submission: Submission,
-    arrived: Instant,
+    activity: Arc<Activity>,
     client: mpsc::UnboundedSender<Update>,
     log: LogFields,
 }
@@ -94,7 +95,7 @@ struct PreparedJob {
     job: Job,
     prompt_tokens: usize,
     /// The edition of the replica that prepared it.
-    edition: u64,
+    edition: Option<u64>,
 }
 
 /// Facts that are gathered for the request's log line.
@@ -108,7 +109,7 @@ struct LogFields {
 impl Run {
     async fn complete(mut self, ticket: Ticket, checkers: Checkers) {
         let result = self.wait_and_run(ticket, checkers).await;
-        let (model, elapsed, log) = (self.pool.model(), self.arrived.elapsed(), &self.log);
+        let (model, elapsed, log) = (self.pool.model(), self.activity.arrived.elapsed(), &self.log);
         let (outcome, usage, error) = match &result {
             Ok(summary) => {
                 model.metrics.completed(summary, elapsed);
@@ -176,6 +177,7 @@ impl Run {
         } else {
             work.is_batch = true;
         }
+        self.activity.progress().prompt_tokens = prompt_tokens;
         ticket.enqueue(work);
         Ok(PreparedJob { job, prompt_tokens, edition })
     }
@@ -194,11 +196,11 @@ impl Run {
                 ticket.decline(lease.worker);
                 continue;
             }
-            if self.log.replica.replace(lease.replica).is_none() {
-                let waited = *self.log.waited.insert(self.arrived.elapsed());
+            if self.log.replica.replace(lease.id).is_none() {
+                let waited = *self.log.waited.insert(self.activity.arrived.elapsed());
                 self.pool.metrics().queue_wait.observe(waited.as_secs_f64());
             }
-            self.send(Update::Started { replica: lease.replica, model: lease.model.as_str().into() });
+            self.send(Update::Started { replica: lease.id, model: lease.model.as_str().into() });
             let mut relay = Relay { run: self, lease: &lease, prepared: &mut prepared, has_output: false };
             // Boxed, or every request that waits would carry room for this.
             let (answer, report) = match Box::pin(relay.run(&ticket)).await {
@@ -212,7 +214,7 @@ impl Run {
                     continue;
                 }
                 Err(WorkerError::Broken(how)) => {
-                    tracing::warn!(id = %self.submission.log.id, "replica {} failed during a request: {how}", lease.replica);
+                    tracing::warn!(id = %self.submission.log.id, "replica {} failed during a request: {how}", lease.id);
                     if relay.has_output || self.client.is_closed() {
                         return Err(ApiError::worker_failed());
                     }
@@ -224,7 +226,7 @@ impl Run {
             if let Some(cache) = &report.cache {
                 self.log.known_tokens = cache.known_tokens;
                 if let Some(error) = &cache.disk_error {
-                    tracing::warn!("replica {} keeps new prompts in memory only: {error}", lease.replica);
+                    tracing::warn!("replica {} keeps new prompts in memory only: {error}", lease.id);
                 }
             }
             ticket.worker_stopped(report);

@@ -9,10 +9,11 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use numaserve_protocol::{Assignment, End, ErrorKind, Event, JobOutcome, Output, Prepared, Summary};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{PreparedJob, Run, Update};
 use crate::dispatch::pool::{Lease, Ticket};
+use crate::dispatch::request::RunProgress;
 use crate::dispatch::scheduler::Report;
 use crate::dispatch::worker::{Worker, WorkerError};
 use crate::error::ApiError;
@@ -32,13 +33,20 @@ pub(super) struct Relay<'a> {
 impl Relay<'_> {
     pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
         let (run, worker, accepted) = (self.run, &self.lease.worker, Notify::new());
-        let replica = self.lease.replica;
+        let (lease, started) = (self.lease, Instant::now());
+        run.activity.progress().run =
+            Some(RunProgress { replica: lease.id, started, prefilled_tokens: 0, generated_tokens: 0 });
         let ended = tokio::select! {
             stopped = self.pass_on(&accepted) => stopped,
             failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
-            never = run.pool.watch_lenders(replica) => match never {},
+            never = run.pool.watch_lenders(lease) => match never {},
         };
-        self.lease.tokens_in_use.store(0, Ordering::Relaxed);
+        lease.tokens_in_use.store(0, Ordering::Relaxed);
+        if let Some((key, progress)) = run.activity.key_name.as_ref().zip(run.activity.progress().run.take())
+        {
+            let usage = if let Ok((Ok(summary), _)) = &ended { Some(summary.usage) } else { None };
+            run.pool.metrics().by_key.count(key, progress, usage);
+        }
         ended
     }
 
@@ -46,9 +54,10 @@ impl Relay<'_> {
         let (run, Lease { worker, tokens_in_use, .. }) = (self.run, self.lease);
         let prepared = &mut *self.prepared;
         if prepared.edition != worker.edition {
-            // A reload has replaced the model since the job was prepared, so its tokens may differ.
+            // A reader prepared the job, or a reload has since replaced the model, so its tokens may differ.
             let Prepared { job, prompt_tokens, .. } = worker.prepare(&run.submission.preparation()).await?;
             *prepared = PreparedJob { job, prompt_tokens, edition: worker.edition };
+            run.activity.progress().prompt_tokens = prompt_tokens;
         }
         tokens_in_use.store(prepared.prompt_tokens, Ordering::Relaxed);
         let request = &run.submission.request;
@@ -60,16 +69,23 @@ impl Relay<'_> {
         while let Some(event) = events.next().await {
             let output = match event? {
                 Event::Output(output) => output,
+                Event::Prefilled(tokens) => {
+                    run.activity.advance(|progress| progress.prefilled_tokens = tokens);
+                    continue;
+                }
                 Event::End(end) => return Ok(conclude(*end)),
             };
             if !std::mem::replace(&mut self.has_output, true) {
-                run.pool.metrics().time_to_first_token.observe(run.arrived.elapsed().as_secs_f64());
+                run.pool.metrics().time_to_first_token.observe(run.activity.arrived.elapsed().as_secs_f64());
             }
             match output {
                 Output::Token { answer, .. } | Output::Finish { answer, .. } if answer >= answers => {
                     return Err(WorkerError::Broken("it gave an answer too many".into()));
                 }
-                Output::Token { .. } => _ = tokens_in_use.fetch_add(1, Ordering::Relaxed),
+                Output::Token { .. } => {
+                    tokens_in_use.fetch_add(1, Ordering::Relaxed);
+                    run.activity.advance(|progress| progress.generated_tokens += 1);
+                }
                 Output::Finish { .. } => tokens_in_use.store(prepared.prompt_tokens, Ordering::Relaxed),
                 Output::Vector { .. } => {}
             }

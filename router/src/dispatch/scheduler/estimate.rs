@@ -57,20 +57,20 @@ fn units(tokens: Range<usize>) -> f64 {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Rate {
+pub(super) struct Rate {
     units: f64,
     seconds: f64,
 }
 
 impl Rate {
-    fn learn(&mut self, units: f64, seconds: f64) {
+    pub(super) fn learn(&mut self, units: f64, seconds: f64) {
         if units > 0.0 {
             let kept = 0.5_f64.powf(seconds / HALF_LIFE_SECONDS);
             *self = Self { units: self.units * kept + units, seconds: self.seconds * kept + seconds };
         }
     }
 
-    fn seconds_a_unit(self) -> Option<f64> {
+    pub(super) fn seconds_a_unit(self) -> Option<f64> {
         (self.units > 0.0).then(|| self.seconds / self.units)
     }
 }
@@ -109,9 +109,7 @@ pub(super) struct Pace {
 }
 
 impl Pace {
-    /// Good enough to choose a replica by.
     pub(super) const GUESS: Self = Self { prefill: 0.01, decode: 0.05 };
-    /// No request is refused on a guess.
     pub(super) const INSTANT: Self = Self { prefill: 0.0, decode: 0.0 };
 
     pub(super) fn seconds(self, effort: Effort) -> f64 {

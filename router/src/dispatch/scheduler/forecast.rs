@@ -1,103 +1,117 @@
-//! Looks ahead: how long a request would wait, and where the next one would finish soonest.
+//! Looks ahead: when each replica will be free, and how long a request would wait.
 
-use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use super::estimate::{Effort, Pace, Work};
+use super::estimate::Pace;
 use super::lane::Lane;
-use super::queue::Request;
-use super::{Scheduler, TicketId};
+use super::{ModelId, ReplicaId, Scheduler, TicketId};
 
-/// How many requests may let an idle replica pass.
-const MOST_HELD: usize = 8;
+/// What a forecast takes for a speed that has not been measured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unmeasured {
+    /// Good enough to choose by.
+    Guessed,
+    /// No request is refused on a guess.
+    Instant,
+}
 
-/// What is to become of an idle replica.
-#[derive(Default)]
-pub(super) struct Choice {
-    /// Those that are better off waiting for a busy one, and until when they will.
-    pub held: Vec<(TicketId, Instant)>,
-    pub start: Option<(TicketId, usize)>,
+#[derive(Clone, Copy, Default)]
+pub(super) struct Wait {
+    pub whole: Duration,
+    /// The part of it in which its model loads.
+    pub for_load: Duration,
+}
+
+/// One replica's future, in seconds from now.
+struct Outlook<'a> {
+    replica: ReplicaId,
+    lane: &'a Lane,
+    cores_free: f64,
+    load: f64,
+}
+
+impl Outlook<'_> {
+    fn start(&self) -> f64 {
+        self.cores_free + self.load
+    }
 }
 
 impl Scheduler {
-    /// By what has been measured, and if nothing more came. `None` asks when a replica is next free.
-    pub(super) fn wait_of(&self, ticket: Option<TicketId>, now: Instant) -> Duration {
-        let usual = self.record.pace(Pace::INSTANT);
-        let lanes = self.lanes.iter().filter(|lane| lane.takes_requests());
-        let mut free_in: Vec<_> = lanes
-            .map(|lane| (lane, lane.record.pace(usual)))
-            .map(|(lane, pace)| (lane.seconds_until_free(pace, now), pace))
-            .collect();
+    pub(super) fn pace_of(&self, model: ModelId, unmeasured: Unmeasured) -> Pace {
+        self.models[&model].record.pace(if unmeasured == Unmeasured::Guessed {
+            Pace::GUESS
+        } else {
+            Pace::INSTANT
+        })
+    }
+
+    pub(super) fn load_seconds(&self, lane: &Lane, unmeasured: Unmeasured) -> f64 {
+        const GUESSED_SECONDS_A_BYTE: f64 = 1e-9;
+        let guess = (unmeasured == Unmeasured::Guessed).then_some(GUESSED_SECONDS_A_BYTE);
+        let rate =
+            self.models[&lane.model].loading.seconds_a_unit().or(self.loading.seconds_a_unit()).or(guess);
+        rate.unwrap_or(0.0) * lane.claim.size()
+    }
+
+    /// Of its request, or of its load.
+    fn seconds_left(&self, lane: &Lane, unmeasured: Unmeasured, now: Instant) -> f64 {
+        if lane.is_loading() {
+            let elapsed = lane.stay.map_or(0.0, |stay| (now - stay.since).as_secs_f64());
+            return (self.load_seconds(lane, unmeasured) - elapsed).max(0.0);
+        }
+        lane.seconds_until_free(lane.record.pace(self.pace_of(lane.model, unmeasured)), now)
+    }
+
+    /// Until neither it nor a rival computes.
+    pub(super) fn seconds_until_free(&self, replica: ReplicaId, unmeasured: Unmeasured, now: Instant) -> f64 {
+        let all = self.lanes[&replica].rivals.iter().chain([&replica]);
+        all.map(|replica| self.seconds_left(&self.lanes[replica], unmeasured, now)).fold(0.0, f64::max)
+    }
+
+    /// By what has been measured, and if nothing more came. `None` asks when a replica of `model` is next free.
+    pub(super) fn wait_of(&self, model: ModelId, ticket: Option<TicketId>, now: Instant) -> Wait {
+        let mut outlooks = self.outlooks(now);
+        let first = |outlooks: &[Outlook], model| {
+            let own = (0..outlooks.len()).filter(|&at| outlooks[at].lane.model == model);
+            own.min_by(|&a, &b| outlooks[a].start().total_cmp(&outlooks[b].start()))
+        };
+        let pace = |model| self.pace_of(model, Unmeasured::Instant);
         // A background request stops yielding well within the limit, so it is judged as it will then stand.
-        let order = self.queue.in_order(|request| usual.seconds(request.effort), |_| false);
-        let ahead = order.take_while(|request| ticket.is_some_and(|ticket| ticket != request.ticket));
-        for request in ahead {
-            if let Some((seconds, pace)) = free_in.iter_mut().min_by(|a, b| a.0.total_cmp(&b.0)) {
-                *seconds += pace.seconds(request.effort);
+        let queue = self.queues.get(&self.cores_of(model)).into_iter();
+        let order = queue.flat_map(|queue| {
+            queue.in_order(|request| pace(request.model).seconds(request.effort), |_| false)
+        });
+        for request in order.take_while(|request| ticket.is_some_and(|ticket| ticket != request.ticket)) {
+            let Some(at) = first(&outlooks, request.model) else { continue };
+            let Outlook { replica, lane, .. } = outlooks[at];
+            let seconds = lane.record.pace(pace(request.model)).seconds(request.effort);
+            // Until it is checked, a request adds nothing: not even the load that it may cause.
+            if request.deadline.is_some() {
+                let end = outlooks[at].start() + seconds;
+                outlooks[at].load = 0.0;
+                let sharers = outlooks
+                    .iter_mut()
+                    .filter(|other| other.replica == replica || lane.rivals.contains(&other.replica));
+                sharers.for_each(|other| other.cores_free = other.cores_free.max(end));
             }
         }
-        Duration::from_secs_f64(free_in.iter().map(|(seconds, _)| *seconds).reduce(f64::min).unwrap_or(0.0))
+        first(&outlooks, model).map_or_else(Wait::default, |at| {
+            let [whole, for_load] = [outlooks[at].start(), outlooks[at].load].map(Duration::from_secs_f64);
+            Wait { whole, for_load }
+        })
     }
 
-    pub(super) fn choose(&self, now: Instant) -> Choice {
-        let mut choice = Choice::default();
-        if !self.lanes.iter().any(Lane::is_idle) {
-            return choice;
-        }
-        let (usual, patience) = (self.record.pace(Pace::GUESS), self.limits.max_wait / 2);
-        let mut free_in: Vec<_> =
-            self.lanes.iter().map(|lane| lane.seconds_until_free(lane.record.pace(usual), now)).collect();
-        let yields = |request: &Request| {
-            request.tenant.is_background && request.deadline.is_none_or(|deadline| now + patience < deadline)
-        };
-        // A silent one may be frozen, so it gets nothing while another answers.
-        let one_answers = self.lanes.iter().any(|lane| lane.takes_requests() && !lane.is_silent);
-        let is_free = |lane: &Lane| lane.is_idle() && !(lane.is_silent && one_answers);
-        for request in self.queue.in_order(|request| usual.seconds(request.effort), yields) {
-            let Some(deadline) = request.deadline else { continue };
-            let offers = self.offers(&request.work, usual);
-            let idle = offers.iter().filter(|offer| is_free(&self.lanes[offer.replica]));
-            let Some(idle) = idle.min_by_key(|offer| {
-                let lane = &self.lanes[offer.replica];
-                (offer.seconds.to_bits(), Reverse(lane.threads))
-            }) else {
-                break;
+    fn outlooks(&self, now: Instant) -> Vec<Outlook<'_>> {
+        let outlook = |(&replica, lane): (&ReplicaId, &'_ Lane)| {
+            let cores_free = self.seconds_until_free(replica, Unmeasured::Instant, now);
+            let (cores_free, load) = match lane {
+                _ if lane.takes_requests() => (cores_free, 0.0),
+                _ if !lane.is_on_demand() => return None,
+                _ if lane.is_loading() => (0.0, cores_free),
+                _ => (cores_free, lane.can_load().then(|| self.load_seconds(lane, Unmeasured::Instant))?),
             };
-            let finish = |offer: &Offer| free_in[offer.replica] + offer.seconds;
-            let warmer = offers.iter().filter(|offer| {
-                let lane = &self.lanes[offer.replica];
-                !lane.is_idle() && offer.cached_tokens > idle.cached_tokens && finish(offer) < idle.seconds
-            });
-            let hold = warmer.min_by(|a, b| finish(a).total_cmp(&finish(b))).and_then(|warm| {
-                // Forecasts err, so it never waits for longer than it stands to save.
-                let until =
-                    request.held_since.unwrap_or(now) + Duration::from_secs_f64(idle.seconds - warm.seconds);
-                Some((warm, until.min(deadline.checked_sub(patience)?))).filter(|(_, until)| now < *until)
-            });
-            match hold.filter(|_| choice.held.len() < MOST_HELD.min(self.limits.places)) {
-                Some((warm, until)) => {
-                    free_in[warm.replica] += warm.seconds;
-                    choice.held.push((request.ticket, until));
-                }
-                None => return Choice { start: Some((request.ticket, idle.replica)), ..choice },
-            }
-        }
-        choice
-    }
-
-    fn offers(&self, work: &Work, usual: Pace) -> Vec<Offer> {
-        let offer = |(replica, lane): (usize, &Lane)| {
-            let cached_tokens = lane.cached_tokens(work);
-            let effort = Effort::of(work, cached_tokens, self.usual_output.of(work));
-            Offer { replica, cached_tokens, seconds: lane.record.pace(usual).seconds(effort) }
+            Some(Outlook { replica, lane: &self.lanes[&replica], cores_free, load })
         };
-        self.lanes.iter().enumerate().filter(|(_, lane)| lane.takes_requests()).map(offer).collect()
+        self.lanes.iter().filter_map(outlook).collect()
     }
-}
-
-/// What a request would take on one replica, once that is free.
-struct Offer {
-    replica: usize,
-    cached_tokens: usize,
-    seconds: f64,
 }

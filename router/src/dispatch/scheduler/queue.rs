@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use ordered_float::OrderedFloat;
 
-use super::TicketId;
 use super::estimate::{Effort, Work};
+use super::{ModelId, TicketId};
 use crate::caller::Tenant;
 
 /// The part of its weight that a background tenant competes with.
@@ -26,15 +26,39 @@ impl Tenant {
 
 pub(super) struct Request {
     pub ticket: TicketId,
+    pub model: ModelId,
     pub tenant: Tenant,
     pub bytes: usize,
     pub work: Work,
     /// On the replica that had most of its prompt when it came.
     pub effort: Effort,
+    /// When it began to wait.
+    pub since: Instant,
     /// `None` while it is checked.
     pub deadline: Option<Instant>,
     /// When it first let an idle replica pass.
     pub held_since: Option<Instant>,
+}
+
+impl Request {
+    pub(super) fn new(
+        ticket: TicketId,
+        model: ModelId,
+        tenant: Tenant,
+        bytes: usize,
+        since: Instant,
+    ) -> Self {
+        let (work, effort) = Default::default();
+        Self { ticket, model, tenant, bytes, work, effort, since, deadline: None, held_since: None }
+    }
+}
+
+/// Of one model's waiting requests.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Totals {
+    pub requests: usize,
+    pub checked: usize,
+    bytes: usize,
 }
 
 struct Account {
@@ -43,7 +67,6 @@ struct Account {
     running: usize,
     last_start: Option<Instant>,
     waiting: BTreeMap<TicketId, Request>,
-    bytes: usize,
 }
 
 impl Account {
@@ -57,7 +80,7 @@ pub(super) struct Queue {
     accounts: BTreeMap<TenantId, Account>,
     owners: HashMap<TicketId, TenantId>,
     deadlines: BTreeSet<(Instant, TicketId)>,
-    bytes: usize,
+    totals: BTreeMap<ModelId, Totals>,
 }
 
 impl Queue {
@@ -70,31 +93,43 @@ impl Queue {
         self.deadlines.first().copied()
     }
 
-    pub(super) fn tickets(&self) -> impl Iterator<Item = TicketId> {
-        self.accounts.values().flat_map(|account| account.waiting.keys().copied())
+    pub(super) fn requests(&self) -> impl Iterator<Item = &Request> {
+        self.accounts.values().flat_map(|account| account.waiting.values())
+    }
+
+    pub(super) fn totals(&self, model: ModelId) -> Totals {
+        self.totals.get(&model).copied().unwrap_or_default()
+    }
+
+    /// Those that have a request which could start.
+    pub(super) fn models(&self) -> impl Iterator<Item = ModelId> {
+        self.totals.iter().filter(|(_, totals)| totals.checked > 0).map(|(&model, _)| model)
+    }
+
+    pub(super) fn waiting_of(&self, tenant: Tenant) -> usize {
+        self.accounts.get(&tenant.id).map_or(0, |account| account.waiting.len())
     }
 
     pub(super) fn insert(&mut self, request: Request) {
-        let Request { ticket, tenant, bytes, deadline, .. } = request;
-        let new = || Account {
-            tenant,
-            debt: 0.0,
-            running: 0,
-            last_start: None,
-            waiting: BTreeMap::new(),
-            bytes: 0,
-        };
+        let Request { ticket, model, tenant, bytes, deadline, .. } = request;
+        let new = || Account { tenant, debt: 0.0, running: 0, last_start: None, waiting: BTreeMap::new() };
         let account = self.accounts.entry(tenant.id).or_insert_with(new);
         account.waiting.insert(ticket, request);
-        (account.tenant, account.bytes, self.bytes) = (tenant, account.bytes + bytes, self.bytes + bytes);
+        account.tenant = tenant;
+        let totals = self.totals.entry(model).or_default();
+        totals.requests += 1;
+        totals.checked += usize::from(deadline.is_some());
+        totals.bytes += bytes;
         self.owners.insert(ticket, tenant.id);
         self.deadlines.extend(deadline.map(|deadline| (deadline, ticket)));
     }
 
     pub(super) fn remove(&mut self, ticket: TicketId) -> Option<Request> {
-        let account = self.accounts.get_mut(&self.owners.remove(&ticket)?)?;
-        let request = account.waiting.remove(&ticket)?;
-        (account.bytes, self.bytes) = (account.bytes - request.bytes, self.bytes - request.bytes);
+        let request = self.accounts.get_mut(&self.owners.remove(&ticket)?)?.waiting.remove(&ticket)?;
+        let totals = self.totals.get_mut(&request.model)?;
+        totals.requests -= 1;
+        totals.checked -= usize::from(request.deadline.is_some());
+        totals.bytes -= request.bytes;
         request.deadline.inspect(|&deadline| _ = self.deadlines.remove(&(deadline, ticket)));
         Some(request)
     }
@@ -112,7 +147,12 @@ impl Queue {
         let account = self.accounts.get_mut(&request.tenant.id)?;
         (account.running, account.last_start) = (account.running + 1, Some(now));
         // Nobody with less debt wanted the replica, so that much was never owed to anyone.
-        let least = account.debt;
+        let own = account.debt;
+        let wants_other_model = |other: &&Account| {
+            other.waiting.values().next().is_some_and(|first| first.model != request.model)
+        };
+        let least =
+            self.accounts.values().filter(wants_other_model).map(|other| other.debt).fold(own, f64::min);
         let others =
             self.accounts.values().filter(|other| other.is_active() && other.tenant.id != request.tenant.id);
         let most = others.map(|other| other.debt.max(least)).reduce(f64::max);
@@ -176,17 +216,27 @@ impl Queue {
         })
     }
 
-    /// Who must leave so that a new request fits: the newest of those who hold more than its tenant would.
-    /// `None` if it is the one to stay out. An empty queue takes a request of any size.
+    /// Who must leave so that a new request fits among its model's: the newest of those who hold more than its tenant
+    /// would. `None` if it is the one to stay out. An empty queue takes a request of any size.
     pub(super) fn make_room(&self, new: &Request, places: usize, most_bytes: usize) -> Option<Vec<TicketId>> {
-        let (mut count, mut bytes, mut leaving) = (self.owners.len(), self.bytes + new.bytes, Vec::new());
-        let own = self.accounts.get(&new.tenant.id);
-        let own_count = own.map_or(0, |account| account.running + account.waiting.len()) + 1;
-        let own_bytes = own.map_or(0, |account| account.bytes) + new.bytes;
-        let others = self.accounts.values().filter(|account| account.tenant.id != new.tenant.id);
-        let mut others: Vec<_> =
-            others.map(|account| (account, account.waiting.values(), account.bytes)).collect();
-        while count >= places || (count > 0 && bytes > most_bytes) {
+        let totals = self.totals(new.model);
+        let (mut count, mut bytes, mut leaving) = (totals.requests, totals.bytes + new.bytes, Vec::new());
+        let is_full = |count, bytes| count >= places || (count > 0 && bytes > most_bytes);
+        if !is_full(count, bytes) {
+            return Some(leaving);
+        }
+        let (mut own_count, mut own_bytes, mut others) = (1, new.bytes, Vec::new());
+        for account in self.accounts.values() {
+            let waiting =
+                Vec::from_iter(account.waiting.values().filter(|request| request.model == new.model));
+            let bytes: usize = waiting.iter().map(|request| request.bytes).sum();
+            if account.tenant.id == new.tenant.id {
+                (own_count, own_bytes) = (own_count + account.running + waiting.len(), own_bytes + bytes);
+            } else {
+                others.push((account, waiting.into_iter(), bytes));
+            }
+        }
+        while is_full(count, bytes) {
             // A tenant's first request is not held against it, so that the least weight still gets a place.
             let load = |tenant: Tenant, held: usize, bytes: usize| {
                 (if count >= places { held - 1 } else { bytes }) as f64 / tenant.share()

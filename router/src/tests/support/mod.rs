@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use crate::{App, Fleet, Key, Keys, Limits, Seat, Settings};
+use crate::{App, Claim, Fleet, Key, Keys, Limits, Seat, Settings};
 pub(super) use client::{Call, Exchange, Reply, read_to_end};
 pub(super) use worker::{CONTEXT, Job};
 
@@ -55,17 +55,24 @@ impl Setup {
 
     pub(super) async fn start(self) -> Server {
         let Self { models, replicas, limits, keys, cors_origins, max_connections, client_timeout } = self;
-        let names = models.iter().map(|names| names.iter().map(|&name| name.into()).collect());
         let keys = Keys::new(keys, false);
         let settings =
             Settings { keys, cors_origins, tls: None, max_connections, client_timeout, stop_grace: PATIENCE };
-        let (app, folder) = (App::new(Fleet::new(names, limits), settings), tempfile::tempdir().unwrap());
+        let (app, folder) = (App::new(Fleet::new(limits), settings), tempfile::tempdir().unwrap());
         let ((jobs, next_job), mut tasks) = (mpsc::unbounded_channel(), JoinSet::new());
+        let pool = |names: &Vec<&str>| app.fleet.add_model(names.iter().map(|&name| name.into()).collect());
+        let pools = Vec::from_iter(models.iter().map(pool));
         for (id, model) in (0..models.len() * replicas).map(|id| (id, id / replicas)) {
-            let seat = Seat { id, model: models[model][0].into(), prefill_threads: 1, ..Seat::default() };
-            let slot = app.fleet.add_replica(model, seat);
+            let claim = Claim { cpus: vec![id], ..Claim::default() };
+            let slot = pools[model].add_replica(Seat {
+                id,
+                model: models[model][0].into(),
+                claim,
+                ..Seat::default()
+            });
             tasks.spawn(worker::supervise(slot, id, folder.path().join(id.to_string()), jobs.clone()));
         }
+        app.fleet.offer(pools);
         let (listener, (stop, shutdown)) =
             (TcpListener::bind("127.0.0.1:0").await.unwrap(), oneshot::channel());
         let address = listener.local_addr().unwrap();
@@ -78,13 +85,7 @@ impl Setup {
 
 /// Its secret is `sk-` and its name.
 pub(super) fn key(name: &str) -> Key {
-    Key {
-        name: name.into(),
-        secret: format!("sk-{name}"),
-        weight: 1.0,
-        is_background: false,
-        cache_group: None,
-    }
+    Key::new(name.into(), format!("sk-{name}"))
 }
 
 pub(super) struct Server {
@@ -151,8 +152,10 @@ impl Server {
 
     /// The sum of the series that have `label`, as in `outcome="failed"`.
     pub(super) fn metric(&self, name: &str, label: &str) -> f64 {
-        let (text, start) =
-            (crate::observe::metrics::render(&self.app.observer), format!("numaserve_{name}{{"));
+        let (text, start) = (
+            crate::observe::metrics::render(&self.app.observer, crate::observe::Viewer::Admin),
+            format!("numaserve_{name}{{"),
+        );
         let series = text.lines().filter(|line| line.starts_with(&start) && line.contains(label));
         let values = series.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap());
         values.reduce(|sum, value| sum + value).unwrap_or_else(|| panic!("no {name} has {label}"))

@@ -50,6 +50,10 @@ impl Job {
         self.say_in(0, word);
     }
 
+    pub fn prefill(&self, tokens: usize) {
+        send(&self.events, &protocol::Event::Prefilled(tokens));
+    }
+
     pub fn pass(&self, output: Output) {
         send(&self.events, &protocol::Event::Output(output));
     }
@@ -118,6 +122,7 @@ struct Worker {
 /// Keeps a worker on `socket`, and starts another whenever the router has one killed.
 pub(super) async fn supervise(slot: Slot, replica: usize, socket: PathBuf, jobs: mpsc::UnboundedSender<Job>) {
     for pid in 1.. {
+        slot.until_needed().await;
         let worker = Worker { replica, jobs: jobs.clone(), cancel: Mutex::default() };
         let routes = Router::new()
             .route(RUN_PATH, post(run))
@@ -136,8 +141,10 @@ pub(super) async fn supervise(slot: Slot, replica: usize, socket: PathBuf, jobs:
         handle.ready(socket, loaded);
         tokio::select! {
             ended = serve => panic!("the worker stopped listening: {ended:?}"),
-            () = handle.condemned() => slot.restarting(),
+            () = handle.condemned() => drop(handle),
         }
+        slot.vacated();
+        slot.rested();
     }
 }
 

@@ -71,7 +71,7 @@ fn the_pace_follows_a_replica_that_has_slowed() {
         bench.on(Ended(ticket, report(1, 0.1, 100, 100.0)));
     }
     bench.send(tenant(0), work(0, 1, 100));
-    let wait = bench.scheduler.wait_of(None, bench.now);
+    let wait = bench.scheduler.wait_of(0, None, bench.now).whole;
     assert!((95..=100).contains(&wait.as_secs()), "{wait:?}");
 }
 

@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 
 use super::*;
 
-const BACKGROUND: Tenant = Tenant { id: 9, weight: 1.0, is_background: true };
+const BACKGROUND: Tenant = Tenant { id: 9, weight: 1.0, is_background: true, places: None };
 
 /// The share of one replica's time that each gets, if it always has `backlog` requests of `seconds` open.
 fn shares<const N: usize>(tenants: [(Tenant, u64, usize); N]) -> [f64; N] {

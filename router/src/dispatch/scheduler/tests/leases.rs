@@ -14,19 +14,19 @@ fn an_unconfirmed_stop_kills_the_worker_but_never_its_successor() {
     let mut bench = Bench::new(1, LIMITS);
     bench.send(tenant(0), lasting(1));
     bench.send(tenant(0), lasting(1));
-    assert_eq!(bench.on(Broke { ticket: 1, again: false }), [Kill { replica: 0 }]);
+    assert_eq!(bench.on(Broke { ticket: 1, again: false }), [order(0, Order::Kill)]);
     assert_eq!(bench.on(WorkerReady(0)), [Start { ticket: 2, replica: 0 }]);
     bench.on(WorkerExited(0));
     bench.on(WorkerReady(0));
     assert_eq!(bench.on(Broke { ticket: 2, again: false }), []);
-    assert_eq!(Vec::from_iter(bench.scheduler.replicas()), [ReplicaState::Idle]);
+    assert_eq!(bench.scheduler.state_of(0), ReplicaState::Idle);
 }
 
 #[test]
 fn a_request_that_runs_again_keeps_its_turn() {
     let mut bench = Bench::new(2, LIMITS);
     (0..3).for_each(|_| drop(bench.send(tenant(0), lasting(1))));
-    assert_eq!(bench.on(Broke { ticket: 1, again: true }), [Kill { replica: 0 }]);
+    assert_eq!(bench.on(Broke { ticket: 1, again: true }), [order(0, Order::Kill)]);
     assert_eq!(bench.end(2), [Start { ticket: 1, replica: 1 }]);
 }
 
@@ -36,7 +36,7 @@ fn a_retiring_worker_finishes_its_request_and_gets_no_other() {
     bench.send(tenant(0), lasting(1));
     bench.send(tenant(0), lasting(1));
     assert_eq!(bench.on(Retire(0)), []);
-    assert_eq!(bench.end(1), [Retired { replica: 0 }]);
+    assert_eq!(bench.end(1), [order(0, Order::Retire)]);
     assert_eq!(bench.on(WorkerExited(0)), []);
     assert_eq!(bench.on(WorkerReady(0)), [Start { ticket: 2, replica: 0 }]);
 }

@@ -3,17 +3,31 @@ mod fairness;
 mod leases;
 mod placing;
 mod simulation;
+mod turns;
 
-use numaserve_protocol::BLOCK_TOKENS;
+use std::time::Duration;
 
-use super::Decision::{Kill, Refuse, Retired, Start};
+use numaserve_protocol::{BLOCK_TOKENS, CacheReport, Help, Timings, Usage};
+
+use super::Decision::{Refuse, Start, Supervise};
 use super::Event::*;
 use super::*;
+use crate::caller::Tenant;
 
 const LIMITS: Limits = Limits { places: 64, bytes: 1 << 20, max_wait: Duration::from_secs(300) };
 
 fn tenant(id: u128) -> Tenant {
-    Tenant { id, weight: 1.0, is_background: false }
+    Tenant { id, weight: 1.0, is_background: false, places: None }
+}
+
+fn order(replica: ReplicaId, order: Order) -> Decision {
+    Supervise { replica, order }
+}
+
+/// It takes `bytes` of the one memory.
+fn taking_turns(cpus: &[usize], bytes: u64) -> Claim {
+    let residence = Residence::OnDemand { idle_limit: None };
+    Claim { cpus: cpus.into(), bytes: vec![bytes], residence, takes_turns: true, is_reader: false }
 }
 
 fn prefixes(conversation: u64, tokens: usize) -> Vec<u64> {
@@ -47,11 +61,20 @@ struct Bench {
 impl Bench {
     fn new(replicas: usize, limits: Limits) -> Self {
         let mut bench = Self { scheduler: Scheduler::new(limits), now: Instant::now(), last_ticket: 0 };
+        bench.scheduler.add_model();
         for _ in 0..replicas {
-            let replica = bench.scheduler.add_replica(1);
+            let replica = bench.add_replica(1);
             assert_eq!(bench.on(WorkerReady(replica)), []);
         }
         bench
+    }
+
+    /// Of the first model, on cores of its own.
+    fn add_replica(&mut self, threads: usize) -> ReplicaId {
+        let replica = self.scheduler.lanes.len();
+        let claim = Claim { cpus: (100 * replica..).take(threads).collect(), ..Claim::default() };
+        assert_eq!(self.on(Planned { replica, model: 0, claim }), [order(replica, Order::Load)]);
+        replica
     }
 
     /// Has seen 100 tokens a second in prefill, and 10 in decode. The next ticket is 1.
@@ -73,7 +96,7 @@ impl Bench {
 
     fn come(&mut self, tenant: Tenant, bytes: usize) -> Vec<Decision> {
         self.last_ticket += 1;
-        self.on(Came { ticket: self.last_ticket, tenant, bytes })
+        self.on(Came { ticket: self.last_ticket, model: 0, tenant, bytes })
     }
 
     fn send(&mut self, tenant: Tenant, work: Work) -> Vec<Decision> {

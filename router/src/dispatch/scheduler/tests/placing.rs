@@ -14,7 +14,7 @@ fn with_warm_replica_busy(busy_seconds: usize, limits: Limits) -> Bench {
 fn the_widest_idle_replica_goes_first_and_a_silent_one_waits_until_it_answers() {
     let mut bench = Bench::new(0, LIMITS);
     for threads in [20, 4, 18] {
-        let replica = bench.scheduler.add_replica(threads);
+        let replica = bench.add_replica(threads);
         bench.on(WorkerReady(replica));
     }
     bench.on(Probed(0));

@@ -23,10 +23,33 @@ enum Stage {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Worker {
-    Gone,
+    /// It has never run, or was unloaded.
+    Absent,
+    /// It failed, and its supervisor waits before it tries again.
+    Resting,
     Loading,
-    Serving { computing: Option<TicketId>, is_retiring: bool },
-    Condemned,
+    Serving {
+        computing: Option<TicketId>,
+        is_retiring: bool,
+    },
+    /// It is about to be killed, and still has its memory.
+    Condemned {
+        was_computing: bool,
+        was_unloaded: bool,
+    },
+}
+
+impl Worker {
+    const IDLE: Self = Self::Serving { computing: None, is_retiring: false };
+
+    fn computes(self) -> bool {
+        matches!(
+            self,
+            Self::Loading
+                | Self::Serving { computing: Some(_), .. }
+                | Self::Condemned { was_computing: true, .. }
+        )
+    }
 }
 
 struct World {
@@ -34,10 +57,38 @@ struct World {
     rng: Rng,
     open: BTreeMap<TicketId, Stage>,
     workers: Vec<Worker>,
+    /// By replica.
+    claims: Vec<(ModelId, Claim)>,
+    budget: u64,
     counts: BTreeMap<&'static str, u64>,
 }
 
 impl World {
+    fn new(seed: u64, budget: u64, claims: Vec<(ModelId, Claim)>) -> Self {
+        let (open, workers, counts) = Default::default();
+        let mut world = Self {
+            bench: Bench::new(0, LIMITS),
+            rng: Rng::with_seed(seed),
+            open,
+            workers,
+            claims: Vec::new(),
+            budget,
+            counts,
+        };
+        world.tell(Budgeted(vec![budget]));
+        claims.into_iter().for_each(|(model, claim)| world.add(model, claim));
+        world
+    }
+
+    fn add(&mut self, model: ModelId, claim: Claim) {
+        if model == self.bench.scheduler.models.len() {
+            self.bench.scheduler.add_model();
+        }
+        self.workers.push(Worker::Absent);
+        self.claims.push((model, claim.clone()));
+        self.tell(Planned { replica: self.workers.len() - 1, model, claim });
+    }
+
     fn count(&mut self, what: &'static str) {
         *self.counts.entry(what).or_default() += 1;
     }
@@ -63,10 +114,7 @@ impl World {
         for decision in self.bench.on(event) {
             match decision {
                 Start { ticket, replica } => {
-                    assert_eq!(
-                        self.workers[replica],
-                        Worker::Serving { computing: None, is_retiring: false }
-                    );
+                    assert!(self.workers[replica] == Worker::IDLE && !self.claims[replica].1.is_reader);
                     self.workers[replica] = Worker::Serving { computing: Some(ticket), is_retiring: false };
                     let was = self.open.insert(ticket, Stage::Running { replica });
                     assert!(matches!(was, Some(Stage::Waiting { .. })), "{was:?}");
@@ -76,53 +124,83 @@ impl World {
                     assert!(matches!(self.finish(ticket), Stage::Checking | Stage::Waiting { .. }));
                     self.count(match why {
                         Refusal::NoReplica => "no replica",
+                        Refusal::LoadFailed => "load failed",
+                        Refusal::KeysQueueFull => "key full",
                         Refusal::QueueFull if ticket < self.bench.last_ticket => "evicted",
                         Refusal::QueueFull => "full",
                         Refusal::WouldWait(_) => "would wait",
                         Refusal::WaitedTooLong => "waited too long",
                     });
                 }
-                Kill { replica } => assert_eq!(self.workers[replica], Worker::Condemned),
-                Retired { replica } => {
-                    assert_eq!(self.workers[replica], Worker::Serving { computing: None, is_retiring: true });
-                    self.workers[replica] = Worker::Condemned;
-                    self.count("retired");
-                }
+                Supervise { replica, order } => self.obey(replica, order),
             }
         }
         self.check();
     }
 
+    fn obey(&mut self, replica: ReplicaId, order: Order) {
+        let condemned = |was_unloaded| Worker::Condemned { was_computing: false, was_unloaded };
+        let (next, what) = match (order, self.workers[replica]) {
+            (Order::Load, Worker::Absent) => (Worker::Loading, "loaded"),
+            (Order::Unload, Worker::IDLE) if self.claims[replica].1.residence != Residence::Always => {
+                (condemned(true), "unloaded")
+            }
+            (Order::Retire, Worker::Serving { computing: None, is_retiring: true }) => {
+                (condemned(false), "retired")
+            }
+            (Order::Kill, worker @ Worker::Condemned { .. }) => (worker, "killed"),
+            wrong => panic!("{wrong:?}"),
+        };
+        self.workers[replica] = next;
+        self.count(what);
+    }
+
     fn check(&mut self) {
         let (scheduler, now) = (&self.bench.scheduler, self.bench.now);
-        for (state, worker) in scheduler.replicas().zip(&self.workers) {
+        let (mut bytes, mut cpus) = (0, Vec::new());
+        for (replica, (worker, (_, claim))) in self.workers.iter().zip(&self.claims).enumerate() {
+            let state = scheduler.state_of(replica);
             match *worker {
                 Worker::Serving { computing, .. } => {
                     assert!(state.can_serve() && state.ticket() == computing)
                 }
                 _ => assert!(!state.can_serve()),
             }
+            if !matches!(worker, Worker::Absent | Worker::Resting) {
+                bytes += claim.bytes.iter().sum::<u64>();
+            }
+            for cpu in claim.cpus.iter().filter(|_| worker.computes()) {
+                assert!(!cpus.contains(cpu), "two workers compute on one core");
+                cpus.push(*cpu);
+            }
         }
-        let waits = self.open.values().filter_map(|stage| match stage {
-            Stage::Waiting { until } => Some(until),
-            _ => None,
-        });
-        let waiting =
-            waits.inspect(|&&until| assert!(now < until && scheduler.alarm() <= Some(until))).count();
-        assert_eq!(scheduler.waiting(), waiting);
-        if waiting > 0 && scheduler.lanes.iter().any(|lane| lane.is_idle() && !lane.is_silent) {
-            assert!(waiting <= 8 && scheduler.holds_end.is_some_and(|end| now < end), "a replica idles");
-            self.count("held");
+        assert!(bytes <= self.budget, "the workers hold too much memory");
+        let waits = self.open.values().filter(|stage| matches!(stage, Stage::Waiting { .. }));
+        let waiting = waits.count();
+        assert_eq!(scheduler.queues.values().map(Queue::len).sum::<usize>(), waiting);
+        assert!(waiting == 0 || scheduler.alarm().is_some_and(|alarm| now < alarm));
+        if scheduler.models.len() == 1 {
+            assert!(self.open.values().all(|stage| !matches!(stage, Stage::Waiting { until } if *until <= now || scheduler.alarm() > Some(*until))));
+            if waiting > 0 && scheduler.lanes.values().any(|lane| lane.is_idle() && !lane.is_silent) {
+                assert!(waiting <= 8 && scheduler.reconsider_at.is_some(), "a replica idles");
+                self.count("held");
+            }
         }
     }
 
     fn arrive(&mut self) {
         self.bench.last_ticket += 1;
         let (ticket, id) = (self.bench.last_ticket, self.rng.u8(..6).saturating_sub(2));
-        let tenant = Tenant { id: id.into(), weight: f64::from(id + 1), is_background: id == 3 };
+        let tenant = Tenant {
+            id: id.into(),
+            weight: f64::from(id + 1),
+            is_background: id == 3,
+            places: (id == 2).then_some(3),
+        };
         self.open.insert(ticket, Stage::Checking);
         let bytes = 1 << self.rng.u8(..17);
-        self.tell(Came { ticket, tenant, bytes });
+        let model = self.rng.usize(..self.bench.scheduler.models.len());
+        self.tell(Came { ticket, model, tenant, bytes });
     }
 
     fn advance_request(&mut self, ticket: TicketId) {
@@ -155,7 +233,7 @@ impl World {
             }
             stage @ (Stage::Running { .. } | Stage::Orphaned) => {
                 if let Stage::Running { replica } = stage {
-                    self.lose(replica, Worker::Condemned);
+                    self.lose(replica, Worker::Condemned { was_computing: true, was_unloaded: false });
                 }
                 let again = self.rng.bool();
                 if again {
@@ -172,16 +250,25 @@ impl World {
 
     fn advance_worker(&mut self, replica: usize) {
         let event = match (self.workers[replica], self.rng.u8(..40)) {
-            (Worker::Condemned, _) | (Worker::Loading | Worker::Serving { .. }, 0) => {
-                self.lose(replica, Worker::Gone);
-                WorkerExited(replica)
+            (Worker::Absent, _) => return,
+            (Worker::Condemned { was_unloaded, .. }, _) => {
+                self.workers[replica] = if was_unloaded { Worker::Absent } else { Worker::Resting };
+                Vacated(replica)
             }
-            (Worker::Gone, _) => {
-                self.workers[replica] = Worker::Loading;
-                WorkerStarted(replica)
+            (worker @ (Worker::Loading | Worker::Serving { .. }), 0) => {
+                self.lose(replica, Worker::Condemned { was_computing: false, was_unloaded: false });
+                self.tell(WorkerExited(replica));
+                if worker != Worker::Loading {
+                    return;
+                }
+                LoadFailed(replica)
+            }
+            (Worker::Resting, _) => {
+                self.workers[replica] = Worker::Absent;
+                Rested(replica)
             }
             (Worker::Loading, _) => {
-                self.workers[replica] = Worker::Serving { computing: None, is_retiring: false };
+                self.workers[replica] = Worker::IDLE;
                 WorkerReady(replica)
             }
             (Worker::Serving { computing, .. }, 1) => {
@@ -200,8 +287,8 @@ impl World {
         let limits = Limits { places: self.rng.usize(..40), bytes: self.rng.usize(..1 << 19), max_wait };
         self.tell(Limited(limits));
         if self.workers.len() < MOST_REPLICAS && self.rng.u8(..8) == 0 {
-            self.bench.scheduler.add_replica(self.rng.usize(1..32));
-            self.workers.push(Worker::Loading);
+            let cpus = (100 * (self.workers.len() + 1)..).take(self.rng.usize(1..32)).collect();
+            self.add(0, Claim { cpus, ..Claim::default() });
         }
         for replica in 0..self.workers.len() {
             if let Worker::Serving { is_retiring, .. } = &mut self.workers[replica] {
@@ -232,18 +319,33 @@ impl World {
     }
 }
 
+fn apart(replicas: usize) -> Vec<(ModelId, Claim)> {
+    (0..replicas).map(|cpu| (0, Claim { cpus: vec![cpu], ..Claim::default() })).collect()
+}
+
+/// Five models on two nodes: the first is kept loaded, the second idles out, and the last spans both nodes.
+fn in_turns() -> Vec<(ModelId, Claim)> {
+    let mut claims = Vec::from_iter(
+        (0..5).map(|model| (model, Claim { bytes: vec![1], is_reader: true, ..Claim::default() })),
+    );
+    claims.extend(
+        (0..8).map(|at| (at / 2, taking_turns(&[at % 2], 10))).chain([(4, taking_turns(&[0, 1], 18))]),
+    );
+    claims[5].1.residence = Residence::Always;
+    claims[7].1.residence = Residence::OnDemand { idle_limit: Some(Duration::from_secs(5)) };
+    claims
+}
+
 #[test]
-fn in_a_million_events_no_replica_has_two_requests_no_lease_leaks_and_every_request_ends_once() {
+fn in_a_million_events_no_core_has_two_users_memory_stays_in_budget_and_every_request_ends_once() {
     let mut totals = BTreeMap::<_, u64>::new();
-    for (seed, replicas) in (1..).zip([1, 2, 4, 11, MOST_REPLICAS]) {
-        let mut world = World {
-            bench: Bench::new(replicas, LIMITS),
-            rng: Rng::with_seed(seed),
-            open: BTreeMap::new(),
-            workers: vec![Worker::Serving { computing: None, is_retiring: false }; replicas],
-            counts: BTreeMap::new(),
-        };
-        while world.counts.get("events") < Some(&200_000) {
+    let worlds = [1, 2, 4, MOST_REPLICAS]
+        .map(|replicas| (0, apart(replicas)))
+        .into_iter()
+        .chain([(35, in_turns()), (65, in_turns())]);
+    for (seed, (budget, claims)) in (1..).zip(worlds) {
+        let mut world = World::new(seed, budget, claims);
+        while world.counts.get("events") < Some(&170_000) {
             let arrivals = world.rng.u16(100..900);
             (0..500).for_each(|_| world.step(arrivals));
         }
@@ -252,12 +354,15 @@ fn in_a_million_events_no_replica_has_two_requests_no_lease_leaks_and_every_requ
         }
         let scheduler = &world.bench.scheduler;
         assert_eq!(world.counts["ended"], world.bench.last_ticket);
-        assert!(scheduler.running.is_empty() && scheduler.queue.tickets().next().is_none());
-        assert!(scheduler.replicas().all(|state| state.ticket().is_none()) && scheduler.alarm().is_none());
+        assert!(
+            scheduler.running.is_empty()
+                && scheduler.queues.values().all(|queue| queue.requests().next().is_none())
+        );
+        assert!(scheduler.lanes.values().all(|lane| lane.state.ticket().is_none()));
         world.counts.into_iter().for_each(|(what, count)| *totals.entry(what).or_default() += count);
     }
     assert!(
-        totals.len() == 12 && totals.values().all(|&count| count > 100),
+        totals.len() == 17 && totals.values().all(|&count| count > 50),
         "some paths were missed: {totals:?}"
     );
 }
