@@ -10,7 +10,7 @@ use super::seats::{Seat, Seating};
 use super::split::{self, Obstacle};
 use super::{Demand, PlanError, ReplicaPlan, reasons};
 use crate::config::Keeping;
-use crate::host::{Machine, cpus_of};
+use crate::host::{Core, Machine, cpus_of};
 
 pub struct Draft {
     demands: Vec<Demand>,
@@ -43,6 +43,10 @@ impl Draft {
             cores,
             splits,
         })
+    }
+
+    pub fn cores(&self) -> impl Iterator<Item = &Core> {
+        self.cores.iter().flat_map(|own| &own.cores)
     }
 
     pub fn remove_seat(&mut self, at: usize) {

@@ -2,6 +2,7 @@
 //! node's cores. They share the spare memory.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use numaserve_router::Residence;
 
@@ -67,7 +68,7 @@ pub fn plan(machine: &Machine, demands: &[Demand], takers: &[usize]) -> Result<V
         left.take_cores(&replica.cpus);
         replica.nodes.iter().zip(&replica.bytes_by_node).for_each(|(&node, &bytes)| left.take(node, bytes));
     }
-    let mut takers = seat(&left, demands, takers)?;
+    let mut takers = seat_within_quota(&mut left, demands, takers)?;
     let rooms_at_start = Vec::from_iter(takers.iter().map(|taker| taker.draft.room.clone()));
     // A short context fails requests, so for that it is enough that each model can be in memory somewhere.
     share_room(&left, &mut takers, Together::OneCopyOfEach);
@@ -115,6 +116,51 @@ struct Taker {
     home: Option<usize>,
 }
 
+/// Models on different cores compute at the same time, so under a CPU quota they may have to keep to the same few.
+fn seat_within_quota(
+    machine: &mut Machine,
+    demands: &[Demand],
+    models: &[usize],
+) -> Result<Vec<Taker>, PlanError> {
+    let takers = seat(machine, demands, models)?;
+    let cores =
+        BTreeSet::from_iter(takers.iter().flat_map(|taker| taker.draft.cores()).map(|core| core.cpus[0]));
+    if cores.len() <= machine.most_threads() {
+        return Ok(takers);
+    }
+    for _ in machine.most_threads()..machine.cores().count() {
+        machine.nodes.iter_mut().max_by_key(|node| node.cores.len()).map(|node| node.cores.remove(0));
+    }
+    seat(machine, demands, models)
+}
+
+/// A model with fewer replicas than nodes gets those nodes that the `earlier` ones use least.
+fn draft(machine: &Machine, demand: &Demand, earlier: &[Taker]) -> Result<Draft, PlanError> {
+    let as_asked = Draft::new(machine, vec![demand.clone()])?;
+    let mut everywhere = demand.clone();
+    let Some(asked) = everywhere.overrides.replicas.take().filter(|_| !demand.overrides.is_pinned()) else {
+        return Ok(as_asked);
+    };
+    let Some(mut draft) =
+        Draft::new(machine, vec![everywhere]).ok().filter(|draft| draft.seats.len() > asked.get())
+    else {
+        return Ok(as_asked);
+    };
+    let users = |node: &usize| {
+        earlier
+            .iter()
+            .flat_map(|taker| &taker.draft.seats)
+            .filter(|seat| seat.span.nodes.contains(node))
+            .count()
+    };
+    for _ in asked.get()..draft.seats.len() {
+        let most_used =
+            (0..draft.seats.len()).max_by_key(|&at| draft.seats[at].span.nodes.iter().map(users).max());
+        most_used.into_iter().for_each(|at| draft.remove_seat(at));
+    }
+    Ok(draft)
+}
+
 /// Those that are kept loaded go first, and the rest must fit beside them.
 fn seat(machine: &Machine, demands: &[Demand], models: &[usize]) -> Result<Vec<Taker>, PlanError> {
     let (mut left, mut takers, mut models) = (machine.clone(), Vec::new(), models.to_vec());
@@ -122,7 +168,7 @@ fn seat(machine: &Machine, demands: &[Demand], models: &[usize]) -> Result<Vec<T
         (demands[model].keeping != Keeping::Always, Reverse(demands[model].least().bytes()))
     });
     for model in models {
-        let draft = Draft::new(&left, vec![demands[model].clone()])?;
+        let draft = draft(&left, &demands[model], &takers)?;
         let room =
             |&at: &usize| draft.seats[at].span.nodes.iter().map(|&node| draft.room.on_node[node]).min();
         let home = (0..draft.seats.len())

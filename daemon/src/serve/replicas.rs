@@ -67,6 +67,7 @@ impl Replicas {
         self.fleet.budget(deployment.plan.budgets());
         self.pools =
             deployment.models.iter().map(|model| self.fleet.add_model(model.config.names.clone())).collect();
+        self.pools.iter().for_each(|pool| pool.set_replacing(true));
         let (members, mut awaited) = (self.members_of(deployment), Vec::new());
         for group in members.chunk_by(|a, b| (a.model, a.plan.is_some()) == (b.model, b.plan.is_some())) {
             // A model that takes turns is vouched for by its reader, and fails only its own requests.
@@ -83,6 +84,7 @@ impl Replicas {
             }
             awaited.extend((!takes_turns).then_some(siblings));
         }
+        self.pools.iter().for_each(|pool| pool.set_replacing(false));
         self.fleet.offer(self.pools.clone());
         Ok(awaited)
     }

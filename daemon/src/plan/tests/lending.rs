@@ -74,5 +74,6 @@ fn a_running_models_mailbox_is_not_given_to_another_model() {
     let replanned = first_replica(&machine, running.clone());
     assert_eq!((replanned.footprint, replanned.mailbox.unwrap().bytes), (footprint, mailbox.unwrap().bytes));
     // Its weights and its cache would leave room for these, but its mailbox does not.
-    assert!(Plan::new(&machine, &[running, on_both(12)]).is_err());
+    let plan = Plan::new(&machine, &[running, on_both(12)]).unwrap();
+    assert!(plan.planned_bytes(0) == plan.budgets()[0] && plan.replicas[0].takes_turns);
 }

@@ -38,6 +38,12 @@ fn model(weights_gib: u64) -> Demand {
     }
 }
 
+fn encoder() -> Demand {
+    let mut demand = model(1);
+    demand.footprints = vec![Footprint { state: 0, is_encoder: true, ..demand.least() }];
+    demand
+}
+
 fn with(mut demand: Demand, change: impl FnOnce(&mut Overrides)) -> Demand {
     change(&mut demand.overrides);
     demand
@@ -105,7 +111,7 @@ fn the_slow_cores_are_the_ones_left_out() {
     let decode =
         |demands: &[Demand]| ranges(&Plan::new(&hybrid, demands).unwrap().replicas[0].threads.decode);
     assert_eq!(decode(&[model(18)]), "0-7,13-23");
-    assert_eq!(decode(&[model(18), model(1)]), "0-7,14-23");
+    assert_eq!(decode(&[model(18), encoder()]), "0-7,14-23");
     let eight = NonZeroUsize::new(8);
     assert_eq!(
         decode(&[with(model(18), |asked| (asked.threads, asked.prefill_threads) = (eight, eight))]),
@@ -190,8 +196,8 @@ fn unequal_nodes_hold_unequal_shares_only_where_the_overflow_stays_among_them() 
 fn an_interleaved_replica_never_counts_on_overflowing_a_node_that_it_shares() {
     let machine = machine("pack:2 [numa(memory=32GiB)] core:8 pu:1");
     let bound = |gib| with(model(gib), |overrides| overrides.nodes = Some(vec![0]));
-    assert_eq!(planned(&machine, &[model(36), bound(10)]).len(), 2);
-    assert!(refusal(&machine, &[model(36), bound(18)]).contains("`36 GiB` does not fit"));
+    let in_memory = |gib| Plan::new(&machine, &[model(36), bound(gib)]).unwrap().models_in_memory();
+    assert_eq!([in_memory(10), in_memory(18)], [2, 1]);
 }
 
 #[test]

@@ -6,12 +6,6 @@ use super::*;
 
 const ONE_NODE: &str = "pack:1 [numa(memory=64GiB)] core:20 pu:1";
 
-fn encoder() -> Demand {
-    let mut demand = model(1);
-    demand.footprints = vec![Footprint { state: 0, is_encoder: true, ..demand.least() }];
-    demand
-}
-
 fn keeping(demand: Demand, keeping: Keeping) -> Demand {
     Demand { keeping, ..demand }
 }
@@ -61,7 +55,7 @@ fn threads_that_cannot_divide_a_node_are_taken_in_turns() {
     let sixteen = with(model(5), |own| own.threads = NonZeroUsize::new(16));
     assert_eq!(
         planned(&machine(ONE_NODE), &[sixteen.clone(), sixteen]),
-        ["0: 0 / 4-19 / 16 / 16", "1: 0 / 4-19 / 16 / 16"]
+        ["0: 0 / 0-15 / 16 / 16", "1: 0 / 0-15 / 16 / 16"]
     );
 }
 
@@ -81,6 +75,13 @@ fn every_model_must_fit_beside_those_that_are_kept_loaded() {
         .map(|replica| (replica.model, replica.nodes[0], replica.residence == Residence::Always));
     assert_eq!(Vec::from_iter(seats), [(0, 0, false), (0, 1, false), (1, 0, true), (2, 1, true)]);
     assert!(refusal(&machine(ONE_NODE), &[model(40), kept(30)]).contains("`40 GiB` does not fit"));
+}
+
+#[test]
+fn models_with_one_replica_each_spread_over_the_nodes() {
+    let single = with(model(18), |own| own.replicas = NonZeroUsize::new(1));
+    let plan = Plan::new(&machine(XEON), &vec![single; 4]).unwrap();
+    assert_eq!(Vec::from_iter(plan.replicas.iter().map(|replica| replica.nodes[0])), [0, 1, 0, 1]);
 }
 
 #[test]

@@ -110,17 +110,16 @@ impl Model {
         let (raw, packed) =
             claiming(kernels.is_some(), split, || explained("llama.cpp could not load the model", load));
         let raw = raw?;
-        // SAFETY: the model is live and not yet shared, and owns the vocabulary for as long as it lives.
-        let vocabulary = unsafe {
-            shim::numaserve_widen_graphs(raw.as_ptr());
-            sys::llama_model_get_vocab(raw.as_ptr())
-        };
+        // SAFETY: the model is live, and owns the vocabulary for as long as it lives.
+        let vocabulary = unsafe { sys::llama_model_get_vocab(raw.as_ptr()) };
         let mut model =
             Self { raw, kernels, extent, packed, vocabulary, adapter: None, wordpiece: OnceLock::new() };
         if loads_itself {
             // SAFETY: it is an outline of that file, and is not yet shared.
             unsafe { loader::load_weights(raw.as_ptr(), &path, &mut model.packed, progress) }?;
         }
+        // SAFETY: the model is live and not yet shared. This lists tensors twice, and so comes after the load.
+        unsafe { shim::numaserve_widen_graphs(raw.as_ptr()) };
         Ok(model)
     }
 

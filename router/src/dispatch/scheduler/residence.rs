@@ -260,7 +260,9 @@ impl Scheduler {
             let is_further = |load: &Load| {
                 self.lanes_of(self.lanes[&load.replica].model).any(|(_, lane)| lane.is_resident())
             };
-            let has_first = !loads.iter().all(is_further);
+            // While replicas are being added, more models may be to come.
+            let has_first =
+                !loads.iter().all(is_further) || self.models.values().any(|model| model.is_replacing);
             let may_begin = |load: &Load| {
                 let lane = &self.lanes[&load.replica];
                 let is_wanted_by_others =

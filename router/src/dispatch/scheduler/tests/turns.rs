@@ -53,6 +53,7 @@ impl Server {
             broken: None,
         };
         server.tell(Budgeted(vec![room; nodes]));
+        server.tell(Replacing(0, true));
         (1..models).for_each(|_| _ = server.bench.scheduler.add_model());
         for (replica, model, node) in
             (0..models * nodes).map(|replica| (replica, replica / nodes, replica % nodes))
@@ -71,6 +72,7 @@ impl Server {
                 claim: Claim { is_reader: true, ..Claim::default() },
             })
         });
+        server.tell(Replacing(0, false));
         server.run(100);
         server.loads.clear();
         server
