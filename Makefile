@@ -12,13 +12,14 @@ STAND_INS := $(addprefix target/stand-ins/,$(addsuffix .gguf,\
 	qwen3-30b-a3b qwen3.5-35b-a3b qwen3-next-80b-a3b qwen3.5-2b gpt-oss-20b))
 TINY_MODELS := target/tiny-models/written
 TEMPLATES := target/llama-cpp-models/unpacked
+AMX_EMULATOR := target/bochs
 STOCK := target/stock/bin/llama-server
 NODE_MODULES := tests/node/node_modules/.package-lock.json
 CLIENTS := tests/system/clients
 CLIENTS_VENV := target/clients-venv
 PREREQUISITES := $(addsuffix -prerequisites,build deb test test-all lint)
 
-.PHONY: run build deb test test-all test-avx512 test-system test-runtime test-programs lint $(PREREQUISITES)
+.PHONY: run build deb test test-all test-avx512 test-amx test-arm test-arm-daemon test-system test-runtime test-programs lint $(PREREQUISITES)
 .DELETE_ON_ERROR:
 
 run: build
@@ -36,11 +37,27 @@ test: test-prerequisites
 	$(VENV)/bin/pytest --ignore tests/system
 
 test-all: test test-all-prerequisites $(VENV)/system-installed
-	@$(MAKE) --no-print-directory --jobs 2 test-avx512 test-system
+	@$(MAKE) --no-print-directory --jobs 2 test-system test-avx512 test-amx test-arm
 
-# The emulator counts instructions and not seconds, so it can take just the time that the other tests leave.
+# The emulators mind no clock, so they can take just the time that the other tests leave.
 test-avx512:
 	nice -n 19 scripts/test-avx512
+
+test-amx: $(AMX_EMULATOR)/unpacked
+	nice -n 19 scripts/test-avx512 --amx $(AMX_EMULATOR)
+
+test-arm:
+	env --unset MAKEFLAGS --unset MFLAGS nice -n 19 scripts/test-arm kernels
+
+# Apart from `test-all`, because it builds everything again, llama.cpp too.
+test-arm-daemon: test-all-prerequisites $(TINY_MODELS)
+	scripts/test-arm daemon
+
+# The pattern finds the newest kernel's image, without its modules.
+$(AMX_EMULATOR)/unpacked:
+	tests/tools/unpack-debian trixie,trixie-backports amd64 $(@D) bochs bochs-term \
+		'~n^linux-binary-?reverse-depends(?reverse-depends(?exact-name(linux-image-cloud-amd64)))'
+	touch $@
 
 test-system: $(CLIENTS_VENV)/installed $(CLIENTS)/node_modules/.package-lock.json
 	$(VENV)/bin/pytest tests/system
@@ -65,7 +82,7 @@ lint: lint-prerequisites $(VENV)/lint-installed $(NODE_MODULES)
 	$(VENV)/bin/mypy
 	tests/node/node_modules/.bin/eslint --config tests/node/eslint.config.js router/page tests/node
 	tests/node/node_modules/.bin/tsc --project router/page
-	shellcheck .ci/run $(filter-out %.py %__pycache__,$(wildcard scripts/*)) tests/system/*.sh deploy/debian/*.p*rm tests/tools/*-vm
+	shellcheck .ci/run $(filter-out %.py %__pycache__,$(wildcard scripts/*)) tests/system/*.sh deploy/debian/*.p*rm tests/tools/*-vm tests/tools/unpack-debian
 
 $(PREREQUISITES): %-prerequisites:
 	@scripts/install-prerequisites $*

@@ -21,6 +21,10 @@ tests:
         values: 1x61
       - series: numaserve_replica_state{instance="bad", model="b", state="idle"}
         values: 0x61
+      - series: numaserve_replica_state{instance="resting", model="c", state="idle"}
+        values: 0x61
+      - series: numaserve_replica_state{instance="resting", model="c", state="unloaded"}
+        values: 1x61
       - series: numaserve_replica_state{instance="good", model="a", state="down"}
         values: 0x61
       - series: numaserve_replica_state{instance="bad", model="b", state="down"}

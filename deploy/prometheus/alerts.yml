@@ -22,7 +22,7 @@ groups:
             runs, check `listen` and the network.
 
       - alert: NumaserveCannotServe
-        expr: sum by (instance, model) (numaserve_replica_state{state=~"idle|busy|stopping"}) == 0
+        expr: sum by (instance, model) (numaserve_replica_state{state=~"unloaded|idle|busy|stopping"}) == 0
         for: 10m
         labels:
           severity: critical

@@ -13,7 +13,9 @@ fn main() {
             .unwrap_or_else(|| panic!("no {name}"))
     };
     assert!(
-        setting("GGML_AVX2") == "ON" || setting("GGML_NATIVE") == "ON",
+        std::env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|name| name == "aarch64")
+            || setting("GGML_AVX2") == "ON"
+            || setting("GGML_NATIVE") == "ON",
         "llama.cpp was built without AVX2, as it is when SOURCE_DATE_EPOCH is set: \
          unset that, run `cargo clean --release -p llama-cpp-sys-2`, and build again"
     );

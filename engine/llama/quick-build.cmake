@@ -2,6 +2,10 @@
 #
 # Cargo does not notice a change here: run `cargo clean --release -p llama-cpp-sys-2` after one.
 
+# Only an Arm build reads this. The crate would ask for Armv8.0, which has no dot product. With fp16,
+# ggml would sum in half precision.
+set(GGML_CPU_ARM_ARCH "armv8.2-a+dotprod" CACHE STRING "" FORCE)
+
 if(NOT PROJECT_NAME STREQUAL "llama.cpp" OR CMAKE_VERSION VERSION_LESS 3.19)
   return()
 endif()

@@ -86,10 +86,12 @@ function summarize(text, mood) {
 
 /** @type {(status: Status, past: Past) => void} */
 function show({ version, draining, replicas }, { capacity, points }) {
-  const serving = replicas.filter(({ state }) => state !== "loading" && state !== "down").length;
+  const wanted = replicas.filter(({ state }) => state !== "unloaded");
+  const serving = wanted.filter(({ state }) => state !== "loading" && state !== "down").length;
   if (draining) summarize("stopping", "warn");
   else if (replicas.length === 0) summarize("fetching the models", "warn");
-  else summarize(`${serving} of ${replicas.length} replicas serving`, serving === replicas.length ? "good" : "warn");
+  else if (wanted.length === 0) summarize("ready to load a model", "good");
+  else summarize(`${serving} of ${wanted.length} replicas serving`, serving === wanted.length ? "good" : "warn");
   byId("version", HTMLElement).textContent = version;
   byId("sockets", HTMLElement).replaceChildren(...socketCards(replicas));
   byId("charts", HTMLElement).replaceChildren(

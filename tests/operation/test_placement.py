@@ -9,6 +9,7 @@ import socket
 import struct
 from pathlib import Path
 
+import gguf
 import pytest
 
 from daemon import (
@@ -169,7 +170,7 @@ def test_each_phase_has_its_threads_and_the_router_keeps_off_decode():
         assert len(decode_cpus) == 1 and not decode_cpus & router_cpus
 
 
-def test_several_models_are_chosen_by_name_or_alias_and_share_no_core():
+def test_several_models_are_chosen_by_name_or_alias():
     config = f"""
         [[model]]
         source = "{TINY}"
@@ -184,7 +185,7 @@ def test_several_models_are_chosen_by_name_or_alias_and_share_no_core():
         odd = 'odd "name" \\'
         first, second = server.replicas()
         assert [model.id for model in server.client.models.list()] == [odd, SMALL]
-        assert (first["model"], second["model"]) == (odd, SMALL) and not {*first["cpus"]} & {*second["cpus"]}
+        assert (first["model"], second["model"]) == (odd, SMALL)
         for name, model, replica in [(None, odd, "0"), ("llama", odd, "0"), ("GPT-4o", SMALL, "1")]:
             answer = server.complete(model=name, max_tokens=1)
             assert (answer.json()["model"], answer.headers["x-numaserve-replica"]) == (model, replica)
@@ -212,3 +213,19 @@ def test_status_is_a_table_or_says_that_nothing_runs(server):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert_refused(run("status", "--listen", address), 1, address, "--listen")
+
+
+@pytest.mark.parametrize("name", ["mixtral", "grids", "low-bits"])
+def test_the_share_of_weights_that_our_kernels_lack_is_told(name):
+    path = TINY_MODELS / f"{name}.gguf"
+    tensors = gguf.GGUFReader(path).tensors
+    lacking = [one for one in tensors if one.tensor_type.name == "IQ1_S" and one.name != "token_embd.weight"]
+    wanted = sum(one.n_bytes for one in lacking) / sum(one.n_bytes for one in tensors)
+    replica = reported("plan", path)["replicas"][0]
+    assert replica["weights_left_to_llama_cpp"] == pytest.approx(wanted, abs=0.003)
+    with Daemon(path, "--replicas", "1") as server:
+        assert ("weights_left_to_llama_cpp=" in server.log()) == bool(lacking)
+    if lacking:
+        assert "kernels lack" in " ".join(replica["reasons"])
+        [finding] = [one for one in reported("doctor", path)["findings"] if one["check"] == "formats"]
+        assert finding["level"] == "warning" and "% of mixtral" in finding["found"]

@@ -217,6 +217,13 @@ def test_a_reload_that_cannot_add_a_model_leaves_all_as_it_was(tmp_path):
         ]
 
 
+def test_a_reload_that_breaks_a_loaded_model_is_rolled_back():
+    with Daemon(config=table("llama") + table("qwen3")) as server:
+        failed = server.reload(table("llama") + table("qwen3", "runtime = '/bin/false'"))
+        assert failed.returncode != 0 and "/bin/false" in failed.stderr
+        assert server.complete(model="qwen3", max_tokens=1).status_code == 200
+
+
 def test_a_folder_is_served_by_its_files_names_and_what_is_no_model_is_left_out(tmp_path):
     (folder := tmp_path / "models" / "more").mkdir(parents=True)
     for source, name in [

@@ -80,7 +80,8 @@ def avx512_instructions():
     for function in listing.split("\n\n"):
         name, _, body = function.partition("\n")
         # Any crate of ours, since a kernel may be inlined into its caller.
-        if "numaserve" in name and re.search(r"%zmm|%k[0-7]", body):
+        # Those that use AMX's tiles run only where the CPU has them.
+        if "numaserve" in name and re.search(r"%zmm|%k[0-7]", body) and "%tmm" not in body:
             for line in body.splitlines():
                 instruction = re.sub(r"<.*", ".", line.partition("#")[0]).strip()
                 if not re.search(

@@ -39,11 +39,15 @@ def test_every_query_of_the_dashboard_has_data_under_load(tmp_path):
         series = fetch(f"http://{address}/api/v1/query?{urlencode({'query': query})}")["data"]["result"]
         return [float(one["value"][1]) for one in series if one["value"][1] != "NaN"]
 
-    with Daemon(TINY, "--replicas", "2", config="[[model]]\nname = 'a \"b\" \\'") as server:
+    tables = "[[model]]\nname = 'a \"b\" \\'\n[[key]]\nname = 'boss'\nsecret = 'boss'\nadmin = true"
+    (key := tmp_path / "key").write_text("boss\n")
+    with Daemon(TINY, "--replicas", "2", config=tables) as server:
         config = (
             (PROMETHEUS / "prometheus.yml")
             .read_text()
             .replace("15s", "1s")
+            .replace("# authorization", "authorization")
+            .replace("/etc/prometheus/numaserve.key", str(key))
             .replace("127.0.0.1:8080", server.address)
         )
         (file := tmp_path / "prometheus.yml").write_text(
@@ -57,7 +61,7 @@ def test_every_query_of_the_dashboard_has_data_under_load(tmp_path):
         ]
         with (
             running(command, lambda: values("up")),
-            steady_load(lambda _: server.complete(max_tokens=8, ignore_eos=True), 3),
+            steady_load(lambda _: server.complete(key="boss", max_tokens=8, ignore_eos=True), 3),
         ):
             wait_until(lambda: any(values("increase(numaserve_generated_tokens_total[1m])")))
             queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
@@ -68,7 +72,7 @@ def test_every_query_of_the_dashboard_has_data_under_load(tmp_path):
             picker = (ROOT / "deploy/kubernetes/endpoint-picker.yaml").read_text()
             names = re.findall(r"numaserve_\w+", picker + " ".join(rule["expr"] for rule in RULES))
             assert [name for name in names if not values(name)] == []
-        text = server.http.get("/metrics").text
+        text = server.http.get("/metrics", headers={"x-api-key": "boss"}).text
         promtool("check", "metrics", input=text)
         manual = (ROOT / "docs/reference/monitoring.md").read_text()
         assert [

@@ -15,12 +15,21 @@ CHATML = (
 # Where a block has its f16 scale, and the deviation of a random block's weights when that is 1.
 SCALES = {
     Q.Q4_0: (0, 4.6),
+    Q.Q4_1: (0, 4.6),
     Q.Q5_0: (0, 9.2),
+    Q.Q5_1: (0, 9.2),
     Q.Q8_0: (0, 74),
+    Q.Q2_K: (80, 9.8),
     Q.Q3_K: (108, 43),
     Q.Q4_K: (0, 21 * 7.5),
     Q.Q5_K: (0, 21 * 15.5),
     Q.Q6_K: (208, 1400),
+    Q.IQ1_S: (0, 7.3),
+    Q.IQ2_XXS: (0, 54),
+    Q.IQ2_XS: (0, 56),
+    Q.IQ2_S: (0, 56),
+    Q.IQ3_XXS: (0, 143),
+    Q.IQ3_S: (0, 141),
     Q.IQ4_NL: (0, 67),
     Q.IQ4_XS: (0, 1240),
 }
@@ -113,6 +122,9 @@ def weights(rng: np.random.Generator, shape: tuple[int, ...], kind: Q, spread: f
     if kind == Q.MXFP4:
         blocks[:, 0] = 127 + round(np.log2(spread / 4.6)) + blocks[:, 0] % 2
         return blocks.reshape(*shape[:0:-1], -1)
+    if kind == Q.NVFP4:
+        blocks[:, :4] = np.maximum(1, 8 * (7 + np.log2(spread / 2.9)) + blocks[:, :4] % 8 - 4)
+        return blocks.reshape(*shape[:0:-1], -1)
     offset, deviation = SCALES[kind]
     # A prime count, so that the scales do not repeat from row to row.
     scales = spread / deviation * rng.uniform(0.6, 1.4, 1021)
@@ -120,6 +132,11 @@ def weights(rng: np.random.Generator, shape: tuple[int, ...], kind: Q, spread: f
         store(2, scales * (7.5 if kind == Q.Q4_K else 15.5))
         blocks[:, 8:12] = blocks[:, 4:8]  # each minimum equals its scale, which centres the block
         blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+    elif kind == Q.Q2_K:
+        store(82, scales * 1.5)
+        blocks[:, :16] = (blocks[:, :16] & 15) * 17
+    elif kind in (Q.Q4_1, Q.Q5_1):
+        store(2, scales * (-7.5 if kind == Q.Q4_1 else -15.5))
     elif kind == Q.Q8_0:
         np.putmask(blocks[:, 2:], blocks[:, 2:] == 128, 0)  # quantizers never emit -128
     else:

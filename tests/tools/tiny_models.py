@@ -394,7 +394,20 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "llama": Recipe("llama", llama, 256, 2, [Q.Q4_K, Q.Q6_K, Q.Q4_K], "blk.1.attn_v.weight"),
-    "mixtral": Recipe("llama", mixtral, 256, 2, [Q.Q3_K, Q.Q4_K, Q.Q8_0, Q.Q5_K], "blk.0.ffn_up_exps.weight"),
+    "mixtral": Recipe(
+        "llama", mixtral, 256, 2, [Q.IQ1_S, Q.Q4_K, Q.Q8_0, Q.Q5_K], "blk.0.ffn_up_exps.weight"
+    ),
+    "low-bits": Recipe(
+        "llama", mixtral, 256, 2, [Q.Q2_K, Q.Q3_K, Q.Q4_1, Q.Q5_1, Q.NVFP4], "blk.0.ffn_up_exps.weight"
+    ),
+    "grids": Recipe(
+        "llama",
+        mixtral,
+        256,
+        2,
+        [Q.IQ2_XXS, Q.IQ2_XS, Q.IQ2_S, Q.IQ3_XXS, Q.IQ3_S],
+        "blk.0.ffn_up_exps.weight",
+    ),
     "qwen2": Recipe("qwen2", qwen2, 448, 2, [Q.Q8_0, Q.Q5_0, Q.Q4_0], "blk.0.attn_q.weight"),
     "qwen2moe": Recipe("qwen2moe", qwen2_moe, 288, 2, [Q.Q4_0], "blk.0.ffn_down_exps.weight"),
     "qwen3": Recipe("qwen3", qwen3, 256, 2, [Q.Q6_K, Q.Q5_K], "blk.0.attn_k_norm.weight"),

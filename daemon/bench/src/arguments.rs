@@ -68,6 +68,8 @@ pub enum Kernels {
     Auto,
     /// Our AVX2 kernels, even where AVX-512 is there
     Avx2,
+    /// Our NEON kernels, even where i8mm is there
+    Neon,
     /// llama.cpp's own code, for comparison
     Off,
 }
@@ -76,7 +78,7 @@ impl From<Kernels> for KernelChoice {
     fn from(kernels: Kernels) -> Self {
         match kernels {
             Kernels::Auto => Self::Auto,
-            Kernels::Avx2 => Self::Avx2,
+            Kernels::Avx2 | Kernels::Neon => Self::Baseline,
             Kernels::Off => Self::Off,
         }
     }

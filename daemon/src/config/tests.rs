@@ -58,7 +58,7 @@ fn version_1_opens_whole_however_it_was_saved() {
         let EngineConfig { spec, draft_model, .. } = &models[0].engine;
         assert_eq!(
             (spec.kernels, spec.kv_cache.name(), spec.batch_tokens),
-            (KernelChoice::Avx2, "q8_0", Some(128))
+            (KernelChoice::Baseline, "q8_0", Some(128))
         );
         assert_eq!((spec.speculation, spec.draft_tokens), (Some(Speculation::Mtp), Some(4)));
         assert_eq!(draft_model.as_ref().unwrap().name(), "org/heads");

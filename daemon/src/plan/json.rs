@@ -59,6 +59,7 @@ fn replica((id, replica): (usize, &ReplicaPlan)) -> Value {
         "context": footprint.map(|footprint| footprint.context),
         "batch_tokens": footprint.map(|footprint| footprint.batch_tokens),
         "memory": memory,
+        "weights_left_to_llama_cpp": footprint.map(|footprint| footprint.declined_share()),
         "reasons": replica.reasons,
     })
 }

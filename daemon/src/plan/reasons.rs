@@ -20,6 +20,7 @@ pub fn of_replica(demands: &[Demand], replica: &ReplicaPlan, has_whole_cache: bo
     reasons.extend(for_batch(demand, replica.footprint));
     reasons.extend(for_cache(demand, has_whole_cache));
     reasons.extend(for_lending(replica));
+    reasons.extend(for_formats(replica.footprint));
     reasons
 }
 
@@ -85,6 +86,15 @@ fn for_lending(ReplicaPlan { mailbox, footprint, .. }: &ReplicaPlan) -> Option<S
          and {copied} of their KV caches",
         size(bytes)
     ))
+}
+
+fn for_formats(footprint: Footprint) -> Option<String> {
+    let share = percent(footprint.declined_share());
+    (footprint.declined_weights > 0).then(|| {
+        format!(
+            "{share} of its weights are in formats that our kernels lack, and run on llama.cpp's slower code"
+        )
+    })
 }
 
 fn for_threads(demands: &[Demand], demand: &Demand, Threads { prefill, decode, .. }: &Threads) -> String {

@@ -126,6 +126,7 @@ impl Deployment {
                 cache_bytes: mailbox.cache_bytes,
             }),
             split: plan.shares.clone(),
+            streaming: None,
             is_reader: false,
             drops_page_cache: !plan.has_room_for_file,
             prompt_cache: CacheSpec {

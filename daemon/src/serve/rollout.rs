@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use numaserve_router::{App, Pool, Seat};
+use numaserve_router::{App, Pool, Residence, Seat};
 
 use super::control::Changes;
 use super::deployment::{Deployment, Model};
@@ -45,11 +45,26 @@ struct Rollout<'a> {
     members: Vec<Member>,
     /// By the target's model.
     pools: Vec<Arc<Pool>>,
+    /// The models that take turns and have yet to show that they load: those that were in memory, or are to be kept there.
+    untried: Vec<usize>,
 }
 
 impl<'a> Rollout<'a> {
     fn new(replicas: &'a mut Replicas, target: &'a Deployment, pools: Vec<Arc<Pool>>) -> Self {
-        Self { members: replicas.members_of(target), replicas, target, pools }
+        let members = replicas.members_of(target);
+        let is_in_memory = |member: &&Member| {
+            let mut running =
+                replicas.running.iter().filter(|running| Arc::ptr_eq(&running.pool, &pools[member.model]));
+            !member.gives_way()
+                || running.any(|running| running.member.plan.is_some() && running.slot.pid().is_some())
+        };
+        let untried = members
+            .iter()
+            .filter(|member| member.seat.claim.takes_turns)
+            .filter(is_in_memory)
+            .map(|member| member.model)
+            .collect();
+        Self { members, replicas, target, pools, untried }
     }
 
     /// Gives how many replicas it started for models that were there before.
@@ -99,19 +114,28 @@ impl<'a> Rollout<'a> {
         lacking
     }
 
-    /// Retires what is in its way, and starts it. Unless it takes turns, waits until it is ready.
+    /// Retires what is in its way, and starts it. Waits until it is ready, unless it may load later.
     async fn bring_in(&mut self, member: &Member) -> Result<(), Error> {
         while let Some(at) = self.obstacle(member) {
             self.retire(at).await;
         }
+        let (mut on_trial, trial) = (member.clone(), Arc::new(Siblings::on_trial()));
         if member.seat.claim.takes_turns {
-            return self.start(member, Arc::new(Siblings::proven()));
+            if !self.untried.contains(&member.model) {
+                return self.start(member, Arc::new(Siblings::proven()));
+            }
+            self.untried.retain(|&model| model != member.model);
+            // So that it loads with no request.
+            on_trial.seat.claim.residence = Residence::Always;
         }
-        let trial = Arc::new(Siblings::on_trial());
-        self.start(member, Arc::clone(&trial))?;
-        let outcome = self.replicas.until_one_is_ready(&trial).await;
+        self.start(&on_trial, Arc::clone(&trial))?;
+        let (outcome, last) =
+            (self.replicas.until_one_is_ready(&trial).await, self.replicas.running.len() - 1);
         if outcome.is_err() {
-            self.replicas.retire(self.replicas.running.len() - 1).await;
+            self.replicas.retire(last).await;
+        } else {
+            self.replicas.running[last].slot.reseat(member.seat.clone());
+            self.replicas.running[last].member = member.clone();
         }
         outcome
     }

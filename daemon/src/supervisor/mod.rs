@@ -66,6 +66,8 @@ pub enum Stop {
 struct WorkerHistory {
     ready_at: Option<Instant>,
     has_answered: bool,
+    /// As it chose, or else as the one before it did.
+    streaming: Option<String>,
 }
 
 impl Supervisor {
@@ -82,19 +84,24 @@ impl Supervisor {
     }
 
     async fn keep_worker(&self) -> Result<(), Error> {
-        let (mut backoff, mut has_failed) = (Backoff::default(), false);
+        let (mut backoff, mut has_failed, mut history) =
+            (Backoff::default(), false, WorkerHistory::default());
+        let mut has_seen_change = false;
         loop {
             tokio::select! {
                 biased;
                 () = self.told(Stop::AfterItsRequest) => return Ok(()),
                 () = self.slot.until_needed() => {}
             }
-            let mut history = WorkerHistory::default();
+            history = WorkerHistory { streaming: history.streaming, ..WorkerHistory::default() };
             let ended = self.run_one_worker(&mut history).await;
-            if ended
-                .as_ref()
-                .is_err_and(|failure| history.ready_at.is_none() && failure.may_be_the_models_fault())
-            {
+            let would_fail_again = match ended.as_ref().err().filter(|_| history.ready_at.is_none()) {
+                None | Some(Failure::Killed) => false,
+                // A new edition is on its way, unless the new file is bad.
+                Some(Failure::FileChanged) => std::mem::replace(&mut has_seen_change, true),
+                Some(_) => true,
+            };
+            if would_fail_again {
                 self.slot.load_failed();
             }
             self.slot.vacated();
@@ -118,7 +125,8 @@ impl Supervisor {
     async fn run_one_worker(&self, history: &mut WorkerHistory) -> Result<(), Failure> {
         self.check_files()?;
         let oom_kills = OomKills::now();
-        let mut worker = WorkerProcess::launch(&self.launcher, &self.spec, &self.files).await?;
+        let spec = WorkerSpec { streaming: history.streaming.clone(), ..self.spec.clone() };
+        let mut worker = WorkerProcess::launch(&self.launcher, &spec, &self.files).await?;
         let (handle, _mark) =
             (self.slot.worker_started(worker.pid), self.plan.as_ref().map(|_| self.files.mark_loaded()));
         let ended = tokio::select! {
@@ -201,6 +209,7 @@ impl Supervisor {
             return failure;
         }
         self.siblings.loaded();
+        history.streaming.clone_from(&loaded.streaming);
         let serve = async {
             let mut placement = None;
             if let Some(plan) = &self.plan {
@@ -303,20 +312,24 @@ impl Supervisor {
     }
 
     fn announce(&self, plan: &ReplicaPlan, loaded: &Loaded, placement: &Proof) {
+        let speculation =
+            if loaded.speculation.is_empty() { "off".into() } else { loaded.speculation.join("+") };
+        let declined = Some(plan.footprint.declined_share()).filter(|&share| share > 0.0).map(percent);
         tracing::info!(
-                   model = plan.name,
-                   nodes = %ranges(&plan.nodes),
-                   prefill_threads = plan.threads.prefill.len(),
-                   decode_threads = plan.threads.decode.len(),
-                   kernels = %loaded.kernels,
-                   speculation = %if loaded.speculation.is_empty() { "off".into() } else { loaded.speculation.join("+") },
-                   context = loaded.context,
-                   tool_mode = %loaded.tool_mode,
-                   sees_images = self.spec.engine.projector.as_ref().map(|_| loaded.sees),
-                   local_memory = %placement.local_memory_ratio.map_or("unknown".into(), percent),
-                   "{} is ready",
-        self.slot.title(),
-               );
+            model = plan.name,
+            nodes = %ranges(&plan.nodes),
+            prefill_threads = plan.threads.prefill.len(),
+            decode_threads = plan.threads.decode.len(),
+            kernels = %loaded.kernels,
+            weights_left_to_llama_cpp = declined.map(tracing::field::display),
+            speculation = %speculation,
+            context = loaded.context,
+            tool_mode = %loaded.tool_mode,
+            sees_images = self.spec.engine.projector.as_ref().map(|_| loaded.sees),
+            local_memory = %placement.local_memory_ratio.map_or("unknown".into(), percent),
+            "{} is ready",
+            self.slot.title(),
+        );
         for warning in &loaded.warnings {
             tracing::warn!("{} {warning}", self.slot.title());
         }

@@ -1,7 +1,8 @@
 //! Loops that only read memory or only multiply, and so run at rates that no kernel can pass.
 
-use std::arch::x86_64::*;
 use std::hint::black_box;
+
+use crate::isa::{Bytes, Isa, Kernel, Kernels, prefetch, with_isa};
 
 const LINE_BYTES: usize = 64;
 /// Enough sums to hide an instruction's latency, and few enough to stay in AVX2's registers.
@@ -32,9 +33,7 @@ fn read<const STREAMS: usize, const PREFETCH_BYTES: usize>(bytes: &[u8]) -> usiz
     for index in 0..length {
         for stream in streams {
             if PREFETCH_BYTES > 0 {
-                let ahead = stream[index].as_ptr().wrapping_add(PREFETCH_BYTES);
-                // SAFETY: every x86-64 CPU has SSE, and a prefetch of any address is harmless.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(ahead.cast()) };
+                prefetch(stream[index].as_ptr().wrapping_add(PREFETCH_BYTES));
             }
             seen ^= stream[index][0];
         }
@@ -44,42 +43,39 @@ fn read<const STREAMS: usize, const PREFETCH_BYTES: usize>(bytes: &[u8]) -> usiz
 }
 
 /// Multiplies 8-bit integers in registers with this CPU's widest instructions for it, and gives how many
-/// multiply-adds that was: none without AVX2.
+/// multiply-adds that was: none if it can run no kernels.
 pub fn multiply_in_registers(steps: usize) -> usize {
-    if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vnni") {
-        // SAFETY: both features were just detected.
-        unsafe { multiply_avx512_vnni(steps) }
-    } else if is_x86_feature_detected!("avx2") {
-        // SAFETY: the feature was just detected.
-        unsafe { multiply_avx2(steps) }
-    } else {
-        0
+    let mut done = 0;
+    if let Some(kernels) = Kernels::available().first() {
+        with_isa!(kernels, isa => isa.run(Multiply { steps, done: &mut done }));
     }
+    done
 }
 
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn multiply_avx512_vnni(steps: usize) -> usize {
-    let inputs = black_box(_mm512_set1_epi8(3));
-    let mut sums = black_box([inputs; CHAINS]);
-    for _ in 0..steps {
-        for sum in &mut sums {
-            // A sum is its own next factor, so the compiler can lift no product out of the loop.
-            *sum = _mm512_dpbusd_epi32(*sum, *sum, inputs);
-        }
-    }
-    black_box(sums);
-    steps * size_of_val(&sums)
+struct Multiply<'a> {
+    steps: usize,
+    done: &'a mut usize,
 }
 
-#[target_feature(enable = "avx2")]
-fn multiply_avx2(steps: usize) -> usize {
-    let inputs = black_box(_mm256_set1_epi8(3));
-    let mut sums = black_box([inputs; CHAINS]);
-    for _ in 0..steps {
-        for sum in &mut sums {
-            *sum = _mm256_add_epi16(*sum, _mm256_maddubs_epi16(*sum, inputs));
+impl<I: Isa> Kernel<I> for Multiply<'_> {
+    #[inline(always)]
+    fn run(self, isa: I) {
+        let (inputs, words) = black_box((isa.splat(0x0303_0303), [[3; 2]; 2]));
+        let mut sums = black_box([[inputs; 2]; CHAINS / 2]);
+        for _ in 0..self.steps {
+            for [a, b] in &mut sums {
+                [*a, *b] = if I::MULTIPLIES_SQUARES {
+                    isa.square_step(Bytes::Below16, [*a, *b], [inputs; 2], words)
+                } else {
+                    // A sum is its own next factor, so the compiler can lift no product out of the loop.
+                    [
+                        isa.dot_step(Bytes::Below16, *a, *a, inputs),
+                        isa.dot_step(Bytes::Below16, *b, *b, inputs),
+                    ]
+                };
+            }
         }
+        black_box(sums);
+        *self.done = self.steps * size_of_val(&sums) * if I::MULTIPLIES_SQUARES { 2 } else { 1 };
     }
-    black_box(sums);
-    steps * size_of_val(&sums)
 }

@@ -6,10 +6,10 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::accumulate::{CACHE_LINE, prefetch};
+use crate::accumulate::CACHE_LINE;
 use crate::deferred::Deferred;
 use crate::floats::{FLOAT_GROUP, Floats};
-use crate::isa::{Isa, Kernel, Kernels, with_isa};
+use crate::isa::{Isa, Kernel, Kernels, prefetch, with_isa};
 use crate::rows::{F32, Heads, Row, dots};
 use crate::runs_within;
 use crate::scratch::Scratch;

@@ -1,10 +1,11 @@
-//! A model's arithmetic in AVX-512 VNNI and AVX2, over plain slices.
+//! A model's arithmetic in AMX, AVX-512 VNNI, AVX2 and NEON, over plain slices.
 //!
 //! Each kernel is a method of [`Kernels`] that does any part of a job, so the caller decides how threads share
 //! it. An output's bits never depend on how the job was divided. Outputs are cells, because threads write
 //! different parts of one slice.
 
 mod accumulate;
+mod amx_trial;
 mod attention;
 pub mod ceilings;
 mod convolution;
@@ -27,15 +28,17 @@ mod top_k;
 
 use std::ops::Range;
 
-pub use accumulate::{CACHE_LINE, prefetch};
+pub use accumulate::CACHE_LINE;
+pub use amx_trial::AmxDisagrees;
 pub use attention::{Attention, AttentionShape, Chunking};
 pub use convolution::Convolution;
 pub use deferred::Deferred;
 pub use delta_net::DeltaNet;
 pub use float_product::FloatProduct;
 pub use floats::FLOAT_GROUP;
+pub use formats::set_grids;
 pub use input::{INPUT_BLOCK, InputBlock, Rounding};
-pub use isa::Kernels;
+pub use isa::{Kernels, prefetch};
 pub use layout::{Format, Shape, TILE_ROWS};
 pub use product::Product;
 pub use rotation::{Pairing, Rotation};

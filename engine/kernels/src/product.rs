@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use crate::MOST_EXACT_TOKENS;
-use crate::accumulate::{Accumulate, CACHE_LINE, Strip, Sums, TILES, Unpack, VECTORS, prefetch, tiles_of};
+use crate::accumulate::{
+    Accumulate, AccumulateInAmx, CACHE_LINE, Strip, Sums, TILES, Unpack, VECTORS, tiles_of,
+};
 use crate::formats::{self, Panel, SignsApart, Unpacked, Weights};
 use crate::input::{INPUT_BLOCK, InputBlock};
-use crate::isa::{Isa, Kernels, with_constant, with_isa};
+use crate::isa::{AMX_INPUTS, Amx, Isa, Kernels, prefetch, with_constant, with_isa};
 use crate::layout::{Format, Shape, TILE_ROWS};
 use crate::routing::{Part, Route, Routing};
 use crate::scratch::{PANEL_BYTES, Scratch};
@@ -46,7 +48,11 @@ impl Kernels {
 
     /// An output's bits do not depend on which other tiles and routes its part has.
     pub fn multiply_part(self, product: &Product, part: Part, scratch: &mut Scratch) {
-        with_isa!(self, isa => product.multiply(isa, part, scratch));
+        let is_wanted = |&(_, formats): &(_, u32)| {
+            formats & product.shape.format.bit() != 0 && part.routes.len() >= AMX_INPUTS
+        };
+        let amx = self.amx.filter(is_wanted).map(|(amx, _)| amx);
+        with_isa!(self, isa => product.multiply(isa, amx, part, scratch));
     }
 
     /// How many tiles a product of many inputs takes in one pass. Fewer take as long.
@@ -71,31 +77,42 @@ impl<'a> Product<'a> {
         parts.map(move |part| Part { tiles: first + part.tiles.start..first + part.tiles.end, ..part })
     }
 
-    fn multiply<I: Isa>(&self, isa: I, part: Part, scratch: &mut Scratch) {
+    fn multiply<I: Isa>(&self, isa: I, amx: Option<Amx>, part: Part, scratch: &mut Scratch) {
         match self.shape.format {
-            Format::Q4_0 => self.multiply_as::<I, Unpacked<formats::Q40>>(isa, part, scratch),
-            Format::Q5_0 => self.multiply_as::<I, Unpacked<formats::Q50>>(isa, part, scratch),
-            Format::IQ4_NL => self.multiply_as::<I, Unpacked<formats::Iq4Nl>>(isa, part, scratch),
-            Format::IQ4_XS => self.multiply_as::<I, Unpacked<formats::Iq4Xs>>(isa, part, scratch),
-            Format::MXFP4 => self.multiply_as::<I, Unpacked<formats::Mxfp4>>(isa, part, scratch),
-            Format::Q4_K => self.multiply_as::<I, Unpacked<formats::Q4K>>(isa, part, scratch),
-            Format::Q5_K => self.multiply_as::<I, Unpacked<formats::Q5K>>(isa, part, scratch),
-            Format::Q6_K => self.multiply_as::<I, Unpacked<formats::Q6K>>(isa, part, scratch),
+            Format::Q4_0 => self.multiply_as::<I, Unpacked<formats::Q40>>(isa, amx, part, scratch),
+            Format::Q5_0 => self.multiply_as::<I, Unpacked<formats::Q50>>(isa, amx, part, scratch),
+            Format::IQ4_NL => self.multiply_as::<I, Unpacked<formats::Iq4Nl>>(isa, amx, part, scratch),
+            Format::IQ4_XS => self.multiply_as::<I, Unpacked<formats::Iq4Xs>>(isa, amx, part, scratch),
+            Format::MXFP4 => self.multiply_as::<I, Unpacked<formats::Mxfp4>>(isa, amx, part, scratch),
+            Format::Q4_K => self.multiply_as::<I, Unpacked<formats::Q4K>>(isa, amx, part, scratch),
+            Format::Q5_K => self.multiply_as::<I, Unpacked<formats::Q5K>>(isa, amx, part, scratch),
+            Format::Q6_K => self.multiply_as::<I, Unpacked<formats::Q6K>>(isa, amx, part, scratch),
+            Format::Q4_1 => self.multiply_as::<I, Unpacked<formats::Q41>>(isa, amx, part, scratch),
+            Format::Q5_1 => self.multiply_as::<I, Unpacked<formats::Q51>>(isa, amx, part, scratch),
+            Format::Q2_K => self.multiply_as::<I, Unpacked<formats::Q2K>>(isa, amx, part, scratch),
+            Format::Q3_K => self.multiply_as::<I, Unpacked<formats::Q3K>>(isa, amx, part, scratch),
+            Format::IQ2_XXS => self.multiply_as::<I, Unpacked<formats::Iq2Xxs>>(isa, amx, part, scratch),
+            Format::IQ2_XS => self.multiply_as::<I, Unpacked<formats::Iq2Xs>>(isa, amx, part, scratch),
+            Format::IQ2_S => self.multiply_as::<I, Unpacked<formats::Iq2S>>(isa, amx, part, scratch),
+            Format::IQ3_XXS => self.multiply_as::<I, Unpacked<formats::Iq3Xxs>>(isa, amx, part, scratch),
+            Format::IQ3_S => self.multiply_as::<I, Unpacked<formats::Iq3S>>(isa, amx, part, scratch),
+            Format::NVFP4 => self.multiply_as::<I, Unpacked<formats::Nvfp4>>(isa, amx, part, scratch),
             Format::Q8_0 => {
                 if const { I::PAIRS_SATURATE } {
-                    self.multiply_as::<I, SignsApart>(isa, part, scratch);
+                    self.multiply_as::<I, SignsApart>(isa, amx, part, scratch);
                 } else {
-                    self.multiply_as::<I, Unpacked<formats::Q80>>(isa, part, scratch);
+                    self.multiply_as::<I, Unpacked<formats::Q80>>(isa, amx, part, scratch);
                 }
             }
         }
     }
 
-    fn multiply_as<I: Isa, P: Panel>(&self, isa: I, part: Part, scratch: &mut Scratch) {
+    fn multiply_as<I: Isa, P: Panel>(&self, isa: I, amx: Option<Amx>, part: Part, scratch: &mut Scratch) {
         let Part { matrix, tiles: own, routes } = part;
         let has_other_streams = self.streaming.has_two_streams != (tiles_of::<I>(VECTORS) == TILES);
-        if routes.len() == 1 && has_other_streams {
-            // The usual vectors make two streams in AVX-512 and one in AVX2. These make the other number.
+        // With a grid, arithmetic is the limit however the weights are read.
+        if const { !P::Packed::HAS_GRID } && routes.len() == 1 && has_other_streams {
+            // The usual vectors make two streams in AVX-512 and one elsewhere. These make the other number.
             if const { I::LANES == TILE_ROWS } {
                 self.direct::<I, P::Packed, 1, 1>(isa, matrix, own, routes);
             } else {
@@ -111,9 +128,11 @@ impl<'a> Product<'a> {
         } else {
             let input_bytes = self.shape.columns / INPUT_BLOCK * size_of::<InputBlock>();
             let passes = (routes.len() * input_bytes).div_ceil(INPUT_CACHE_BYTES);
-            for routes in routes.chunks(routes.len().div_ceil(passes).next_multiple_of(I::PANEL_INPUTS)) {
+            for routes in
+                routes.chunks(routes.len().div_ceil(passes).next_multiple_of(inputs_at_once::<I>(amx)))
+            {
                 for pair in strips(own.clone(), tiles_of::<I>(VECTORS)) {
-                    self.through_panels::<I, P>(isa, matrix, pair, routes, scratch);
+                    self.through_panels::<I, P>(isa, amx, matrix, pair, routes, scratch);
                 }
             }
         }
@@ -168,6 +187,7 @@ impl<'a> Product<'a> {
     fn through_panels<I: Isa, P: Panel>(
         &self,
         isa: I,
+        amx: Option<Amx>,
         matrix: usize,
         pair: [usize; TILES],
         routes: &[Route],
@@ -176,7 +196,8 @@ impl<'a> Product<'a> {
         sums.clear();
         sums.resize(routes.len(), Sums::default());
         // Nine inputs go faster as three threes than with one left over.
-        let each = routes.len().div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
+        let batch_count = routes.len().div_ceil(inputs_at_once::<I>(amx));
+        let each = routes.len().div_ceil(batch_count);
         let all_groups = self.shape.columns / INPUT_BLOCK;
         let panel_groups = P::GROUPS << (PANEL_BYTES / tiles_of::<I>(VECTORS) / P::BLOCK_BYTES).ilog2();
         for first in (0..all_groups).step_by(panel_groups) {
@@ -191,7 +212,7 @@ impl<'a> Product<'a> {
             let strip = &Strip::<P>::new([&panel[..tile_bytes], &panel[panel.len() - tile_bytes..]]);
 
             // The next panel's weights follow these in memory: fetch a share of them before each batch.
-            let share = (end - start).div_ceil(CACHE_LINE).div_ceil(routes.len().div_ceil(I::PANEL_INPUTS));
+            let share = (end - start).div_ceil(CACHE_LINE).div_ceil(batch_count);
             let batches = routes.chunks(each).zip(sums.chunks_mut(each));
             for (batch, (routes, sums)) in batches.enumerate() {
                 for tile in &packed[..tiles_of::<I>(VECTORS)] {
@@ -208,11 +229,18 @@ impl<'a> Product<'a> {
                         prefetch(first.wrapping_add(TILE_ROWS - 1).cast());
                     }
                 }
-                with_constant!(N = routes.len(), [1, 2, 3, 4, 5, 6] => if const { N <= I::PANEL_INPUTS } {
-                    let inputs = self.inputs_within(routes, groups.clone());
-                    let sums = sums.try_into().expect("there is a sum for each route");
-                    isa.run(Accumulate::<_, VECTORS, N, false> { strip, inputs, sums });
-                });
+                if const { I::LANES == TILE_ROWS }
+                    && let Some(amx) = amx
+                {
+                    let inputs = &self.inputs_within::<AMX_INPUTS>(routes, groups.clone())[..routes.len()];
+                    isa.run(AccumulateInAmx { amx, strip, inputs, sums });
+                } else {
+                    with_constant!(N = routes.len(), [1, 2, 3, 4, 5, 6] => if const { N <= I::PANEL_INPUTS } {
+                        let inputs = self.inputs_within(routes, groups.clone());
+                        let sums = sums.try_into().expect("there is a sum for each route");
+                        isa.run(Accumulate::<_, VECTORS, N, false> { strip, inputs, sums });
+                    });
+                }
                 if is_last {
                     self.store(matrix, tiles, routes, sums);
                 }
@@ -256,6 +284,10 @@ impl<'a> Product<'a> {
             }
         }
     }
+}
+
+fn inputs_at_once<I: Isa>(amx: Option<Amx>) -> usize {
+    if amx.is_some() { AMX_INPUTS } else { I::PANEL_INPUTS }
 }
 
 /// The tiles of each strip. Two tiles are taken far apart, which reads memory faster than

@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use crate::accumulate::{CACHE_LINE, prefetch};
+use crate::accumulate::CACHE_LINE;
 use crate::floats::{FLOAT_GROUP, Floats};
-use crate::isa::Isa;
+use crate::isa::{Isa, prefetch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {

@@ -4,10 +4,10 @@ use std::cell::Cell;
 
 use crate::accumulate::{CACHE_LINE, Sums};
 use crate::floats::FLOAT_GROUP;
-use crate::formats::{Q6K, Unpacked, Weights};
+use crate::formats::{Q2K, Unpacked, Weights};
 
-/// Four blocks of Q6_K, which unpacks to the most. It stays in the first-level cache.
-pub(crate) const PANEL_BYTES: usize = 4 * Unpacked::<Q6K>::BLOCK_BYTES;
+/// Four blocks of Q2_K, which unpacks to the most. It stays in the first-level cache.
+pub(crate) const PANEL_BYTES: usize = 4 * Unpacked::<Q2K>::BLOCK_BYTES;
 
 #[repr(C, align(64))]
 pub(crate) struct Panel(pub [u8; PANEL_BYTES]);

@@ -102,6 +102,7 @@ bool numaserve_embed_pair(const llama_model * model, const llama_token * tokens,
                           float * rows, text_sink sink) noexcept;
 
 // weights.cpp
+const void * numaserve_grid(ggml_type type, size_t * bytes) noexcept;
 bool numaserve_allocate_weights(llama_model * model, const char * first_path, weight_visitor found, void * target,
                                 text_sink sink) noexcept;
 }

@@ -6,6 +6,9 @@
 #include "ggml-cpp.h"
 #include "llama-model.h"
 
+#define GGML_COMMON_IMPL_CPP
+#include "ggml-common.h"
+
 #include <climits>
 #include <map>
 #include <stdexcept>
@@ -18,7 +21,7 @@ static void allocate(ggml_backend_buffer_t buffer, const std::vector<ggml_tensor
     }
     const ggml_backend_buffer_ptr real(ggml_backend_buft_alloc_buffer(buffer->buft, bytes));
     if (!real) {
-        throw std::runtime_error("there is no memory for its weights");
+        throw std::runtime_error("memory for its weights cannot be allocated");
     }
     std::swap(*buffer, *real);
     ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
@@ -39,6 +42,21 @@ static std::string path_of_part(const char * first, int index, int count) {
 }
 
 extern "C" {
+
+const void * numaserve_grid(ggml_type type, size_t * bytes) noexcept {
+    const auto whole = [&](const auto & grid) -> const void * {
+        *bytes = sizeof(grid);
+        return grid;
+    };
+    switch (type) {
+        case GGML_TYPE_IQ2_XXS: return whole(iq2xxs_grid);
+        case GGML_TYPE_IQ2_XS:  return whole(iq2xs_grid);
+        case GGML_TYPE_IQ2_S:   return whole(iq2s_grid);
+        case GGML_TYPE_IQ3_XXS: return whole(iq3xxs_grid);
+        case GGML_TYPE_IQ3_S:   return whole(iq3s_grid);
+        default:                return nullptr;
+    }
+}
 
 bool numaserve_allocate_weights(llama_model * model, const char * first_path, weight_visitor found, void * target,
                                 text_sink sink) noexcept {

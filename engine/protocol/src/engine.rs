@@ -68,7 +68,8 @@ pub enum KernelChoice {
     /// The fastest of ours that the CPU can run.
     #[default]
     Auto,
-    Avx2,
+    /// Those that every CPU of the architecture runs: AVX2, or NEON without i8mm.
+    Baseline,
     /// llama.cpp's own code.
     Off,
 }

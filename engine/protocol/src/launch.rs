@@ -33,6 +33,9 @@ pub struct WorkerSpec {
     /// It loads no weights, and only checks requests.
     #[serde(default)]
     pub is_reader: bool,
+    /// What an earlier worker of the replica [reported](Loaded::streaming), which spares this one the trial.
+    #[serde(default)]
+    pub streaming: Option<String>,
 }
 
 /// One node's part of a split model.

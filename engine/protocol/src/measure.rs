@@ -40,6 +40,8 @@ pub struct Footprint {
     pub weights: u64,
     /// Of those, what our kernels hold, and so could split by rows.
     pub packed_weights: u64,
+    /// Of the rest, what is in a quantized format that our kernels lack.
+    pub declined_weights: u64,
     /// The KV cache and any recurrent state.
     pub state: u64,
     pub compute: u64,
@@ -64,6 +66,11 @@ impl Footprint {
     pub fn with_larger_batch(self) -> Option<Self> {
         let LargerBatch { tokens, state, compute } = self.larger_batch?;
         Some(Self { batch_tokens: tokens, larger_batch: None, state, compute, ..self })
+    }
+
+    /// The share of its weights that llama.cpp's code multiplies, for lack of kernels of ours.
+    pub fn declined_share(&self) -> f64 {
+        self.declined_weights as f64 / self.weights.max(1) as f64
     }
 
     pub fn bytes(&self) -> u64 {

@@ -42,7 +42,7 @@ impl<'spec> Models<'spec> {
         if main.purpose() != Purpose::Generate {
             check_encoder(&main, spec)?;
         }
-        if spec.with_heads && main.has_declined_weights() {
+        if spec.with_heads && main.declined_bytes() > 0 {
             return Err(StartError::Draft(
                 "our kernels lack a format of its weights, so drafts could change its answers",
             ));

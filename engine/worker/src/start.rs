@@ -1,13 +1,17 @@
 //! What every way of starting a model shares: its settings, its errors and its report.
 
+use std::sync::LazyLock;
+
 use numaserve_chat::PromptReader;
-use numaserve_kernels::Kernels;
+use numaserve_kernels::{AmxDisagrees, Kernels};
 use numaserve_llama::{ContextSettings, DecodeError, LlamaError, Purpose};
 use numaserve_protocol::{KernelChoice, Loaded, ModelKind, StartReport, Threads, WorkerSpec};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
-    #[error("this CPU lacks AVX2, FMA or F16C, which numaserve needs")]
+    #[error(
+        "this CPU lacks the instructions that our kernels need: AVX2, FMA and F16C, or NEON's dot product"
+    )]
     OldCpu,
     #[error("{0}")]
     Load(LlamaError),
@@ -62,19 +66,25 @@ pub(crate) fn context_settings(tokens: usize, threads: &Threads) -> ContextSetti
     }
 }
 
-/// The name of the kernels that `auto` takes on this CPU.
+/// The name of the kernels that `auto` takes on this CPU, unless AMX proves faster.
 pub fn fastest_kernels() -> Option<&'static str> {
     Kernels::available().first().map(|kernels| kernels.name())
 }
 
+/// `None` without AMX.
+static AMX_TRIAL: LazyLock<Option<Result<Kernels, AmxDisagrees>>> =
+    LazyLock::new(|| Kernels::with_amx().map(Kernels::where_amx_wins));
+
 pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, StartError> {
     let available = Kernels::available();
-    let (Some(&fastest), Some(&avx2)) = (available.first(), available.last()) else {
+    let (Some(&fastest), Some(&baseline)) = (available.first(), available.last()) else {
         return Err(StartError::OldCpu);
     };
     Ok(match choice {
-        KernelChoice::Auto => Some(fastest),
-        KernelChoice::Avx2 => Some(avx2),
+        KernelChoice::Auto => {
+            Some(AMX_TRIAL.as_ref().and_then(|outcome| outcome.as_ref().ok()).copied().unwrap_or(fastest))
+        }
+        KernelChoice::Baseline => Some(baseline),
         KernelChoice::Off => None,
     })
 }
@@ -101,8 +111,13 @@ pub(crate) fn loaded(spec: &WorkerSpec, PromptReader { model, format, .. }: &Pro
         architecture: model.metadata(c"general.architecture").unwrap_or_default(),
         width: model.output_width(),
         file_bytes: spec.model_files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum(),
-        warnings: Vec::new(),
+        warnings: Vec::from_iter(model.kernels().and_then(|_| amx_warning(spec.engine.kernels))),
     }
+}
+
+fn amx_warning(choice: KernelChoice) -> Option<String> {
+    let AmxDisagrees(format) = (choice == KernelChoice::Auto).then(|| AMX_TRIAL.as_ref())??.as_ref().err()?;
+    Some(format!("goes without AMX, which gave other results than VNNI in {format:?}"))
 }
 
 pub(crate) fn report(report: &StartReport) {

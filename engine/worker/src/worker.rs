@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use numaserve_chat::{ChatFormat, PromptReader};
+use numaserve_kernels::Streaming;
 use numaserve_llama::{ContextSettings, Encoder, Extent, NodeShare, Projector, Purpose, Split};
 use numaserve_protocol::{Loaded, Share, StartFailure, WorkerSpec};
 
@@ -54,7 +55,7 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     let projector =
         models.with_projector(|path| Projector::load(path, Arc::clone(model), spec.engine.least_batch()))?;
     let unfit = projector.iter().filter_map(|opened| opened.as_ref().err());
-    let warnings = unfit
+    let warnings: Vec<_> = unfit
         .map(|error| format!("sees no images, for the projector beside its model failed: {error}"))
         .collect();
     let vision = match projector.and_then(Result::ok) {
@@ -68,7 +69,8 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
         None => Err("this model has no `projector` that fits it"),
     };
     let reader = PromptReader::new(Arc::clone(model), format, context);
-    let mut loaded = Loaded { sees: vision.is_ok(), warnings, ..loaded(spec, &reader) };
+    let mut loaded = Loaded { sees: vision.is_ok(), ..loaded(spec, &reader) };
+    loaded.warnings.extend(warnings);
     let preparer = Preparer::new(reader, catalog, spec.defaults.clone(), vision);
     let steps = Box::new(numaserve_llama::steps_computed);
     let lending = Lending::default();
@@ -86,7 +88,11 @@ fn serve(spec: &WorkerSpec) -> Result<(), StartError> {
     }
     let (mut state, drafting) =
         models.contexts(ContextSettings { batch_tokens: spec.batch_tokens, ..settings.clone() })?;
-    let streaming = state.choose_streaming().map_err(StartError::FirstToken)?;
+    let known = Streaming::ALL.into_iter().find(|way| spec.streaming.as_deref() == Some(way.name()));
+    known.into_iter().for_each(|way| state.set_streaming(way));
+    let streaming = known
+        .map_or_else(|| state.choose_streaming(), |way| Ok(Some(way)))
+        .map_err(StartError::FirstToken)?;
     if let Some((place, arithmetic)) = spec.lending.as_ref().zip(model.kernels().zip(streaming))
         && let Err(error) = lending.start((model, &mut state), arithmetic, &settings, place)
     {

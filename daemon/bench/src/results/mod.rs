@@ -126,10 +126,13 @@ impl HostFacts {
         let read =
             |name| std::fs::read_to_string(format!("/proc/{name}")).unwrap_or_default().trim().to_owned();
         let cpus = read("cpuinfo");
-        let cpu = cpus.lines().find_map(|line| Some(line.strip_prefix("model name")?.split_once(": ")?.1));
+        let field = |name| cpus.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(": ")?.1));
+        // Arm's CPUs have only numbers.
+        let numbered =
+            || Some(format!("Arm implementer {}, part {}", field("CPU implementer")?, field("CPU part")?));
         Self {
             host: read("sys/kernel/hostname"),
-            cpu: cpu.unwrap_or_default().into(),
+            cpu: field("model name").map(Into::into).or_else(numbered).unwrap_or_default(),
             kernel: read("sys/kernel/osrelease"),
             numaserve: env!("CARGO_PKG_VERSION").into(),
         }

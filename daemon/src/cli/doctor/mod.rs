@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::config::{Config, ModelFlags, Sources};
-use crate::display::{counted, listed, size, table};
+use crate::display::{counted, listed, percent, size, table};
 use crate::error::Error;
 use crate::host::launcher::Launcher;
 use crate::host::{Binder, Machine};
@@ -86,6 +86,7 @@ pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<Stri
         settings::memlock(lockable_bytes(), largest_replica),
     ];
     findings.extend((!config.models.is_empty()).then(|| fit(&plan)));
+    findings.extend(plan.iter().filter(|_| !config.models.is_empty()).map(formats));
     let nodes = bandwidth::measure(&binder, &machine, &demands);
     findings.extend(nodes.iter().map(|node| node.finding(&nodes)));
     Ok(if json {
@@ -95,10 +96,18 @@ pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<Stri
     })
 }
 
-/// A CPU without AVX2 never gets this far.
+/// A CPU that can run none of our kernels never gets this far.
 fn instruction_set() -> Finding {
     match numaserve_worker::fastest_kernels() {
         Some("avx512-vnni") => Finding::ok("instruction_set", "AVX-512 VNNI, which our fastest kernels use"),
+        Some("neon-i8mm") => {
+            Finding::ok("instruction_set", "NEON with i8mm, which our fastest kernels for Arm use")
+        }
+        Some("neon") => Finding::warning(
+            "instruction_set",
+            "NEON but no i8mm, so the slower kernels run",
+            "i8mm takes Graviton3, AmpereOne, Grace or later",
+        ),
         _ => Finding::warning(
             "instruction_set",
             "AVX2 but no AVX-512 VNNI, so the slower kernels run",
@@ -169,6 +178,25 @@ fn fit(plan: &Result<Plan, PlanError>) -> Finding {
         }
         Err(error) => Finding::warning("fit", error.to_string(), "try other settings with `numaserve plan`"),
     }
+}
+
+fn formats(plan: &Plan) -> Finding {
+    let firsts =
+        plan.replicas.iter().filter(|replica| replica.place == 0 && replica.footprint.declined_weights > 0);
+    let shares = Vec::from_iter(
+        firsts.map(|replica| format!("{} of {}", percent(replica.footprint.declined_share()), replica.name)),
+    );
+    if shares.is_empty() {
+        return Finding::ok("formats", "no weights are in a format that our kernels lack");
+    }
+    Finding::warning(
+        "formats",
+        format!(
+            "our kernels lack the format of {}, which runs on llama.cpp's slower code",
+            shares.join(" and ")
+        ),
+        "choose a quantization of two bits or more, such as IQ2_XXS, Q2_K or Q4_K_M",
+    )
 }
 
 #[cfg(test)]

@@ -1,16 +1,19 @@
 //! Each format as a few functions of a packed block.
 //!
 //! A weight's value is `factor * scale * byte - minimum_factor * minimum`. The factors are floats for the whole
-//! block. The scales and minimums are integers for a group of 32 weights, and only large blocks have them.
+//! block. The scales and minimums are integers for a group of 32 weights, or for each half of one.
 //! It may use `isa`, `layout` and `input`.
 
+mod grids;
 mod large_blocks;
 mod panels;
 mod small_blocks;
 
-pub(crate) use large_blocks::{Iq4Xs, Q4K, Q5K, Q6K};
+pub use grids::set_grids;
+pub(crate) use grids::{Grid, Iq2S, Iq2Xs, Iq2Xxs, Iq3S, Iq3Xxs, grid_of};
+pub(crate) use large_blocks::{Iq4Xs, Q2K, Q3K, Q4K, Q5K, Q6K};
 pub(crate) use panels::{Panel, SignsApart, Unpacked};
-pub(crate) use small_blocks::{Iq4Nl, Mxfp4, Q40, Q50, Q80};
+pub(crate) use small_blocks::{Iq4Nl, Mxfp4, Nvfp4, Q40, Q41, Q50, Q51, Q80};
 
 use crate::input::INPUT_BLOCK;
 use crate::isa::{Bytes, Isa};
@@ -22,6 +25,7 @@ pub(crate) struct Block<I> {
     isa: I,
     start: *const u8,
     first_row: usize,
+    grid: &'static Grid,
 }
 
 impl<I: Isa> Block<I> {
@@ -29,8 +33,8 @@ impl<I: Isa> Block<I> {
     /// `start` must point at a whole packed block of the format that will read it, and the rows from
     /// `first_row` must lie within its tile.
     #[inline(always)]
-    pub(crate) unsafe fn new(isa: I, start: *const u8, first_row: usize) -> Self {
-        Self { isa, start, first_row }
+    pub(crate) unsafe fn new(isa: I, start: *const u8, first_row: usize, grid: &'static Grid) -> Self {
+        Self { isa, start, first_row, grid }
     }
 
     /// The word at `index`, after `short_bytes` of each row's short fields.
@@ -87,14 +91,22 @@ const FIFTH_BITS: i32 = 0x1010_1010;
 pub(crate) trait Weights {
     const BYTES: Bytes;
     const FORMAT: Format;
-    const HAS_MINIMUMS: bool = false;
+    /// Each half of a group has a scale of its own.
+    const HALF_SCALES: bool = false;
+    /// [`Self::scale`] gives the bits of a float.
+    const FLOAT_SCALES: bool = false;
+    /// How many words [`Self::minimums`] gives.
+    const MINIMUM_WORDS: usize = 0;
+    /// Its words come from a [`Grid`], which takes many instructions.
+    const HAS_GRID: bool = false;
     /// The groups in a block.
     const GROUPS: usize = Self::FORMAT.block_weights() / INPUT_BLOCK;
     /// The size of a packed block.
     const BLOCK_BYTES: usize = Self::FORMAT.block_bytes() * TILE_ROWS;
 
-    /// Four weights of each row: the word at `step`, of a group's eight.
-    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int;
+    /// Four weights of each row: the word at `step`, of a group's eight. The steps are taken in turn, and each
+    /// may leave something in `kept` for the next.
+    fn word<I: Isa>(block: Block<I>, group: usize, step: usize, kept: &mut I::Int) -> I::Int;
 
     #[inline(always)]
     fn factor<I: Isa>(block: Block<I>) -> I::Float {
@@ -111,9 +123,9 @@ pub(crate) trait Weights {
         unreachable!("the inputs say what a sum starts from")
     }
 
-    /// From [`Isa::scale_of_byte`]. `half` of the group matters only for [`Bytes::Above32`].
+    /// From [`Isa::scale_of_byte`]. `half` of the group matters only with [`Self::HALF_SCALES`].
     fn scale<I: Isa>(_: Block<I>, _group: usize, _half: usize) -> I::Int {
-        unreachable!("only large blocks have scales")
+        unreachable!("a block of one group has no scales")
     }
 
     #[inline(always)]
@@ -121,7 +133,7 @@ pub(crate) trait Weights {
         block.half(1)
     }
 
-    /// The minimums of two neighbouring groups, in 16 bits each.
+    /// Two neighbouring minimums, in 16 bits each.
     fn minimums<I: Isa>(_: Block<I>, _pair: usize) -> I::Int {
         unreachable!("the format has no minimums")
     }
@@ -141,4 +153,15 @@ fn non_linear<I: Isa>(isa: I, nibbles: I::Int) -> I::Int {
         table
     };
     isa.look_up(isa.table(ABOVE_128), nibbles)
+}
+
+/// For nibbles whose top bit is a sign and whose others choose a magnitude: their values, plus `above`.
+const fn signed_table(above: u8, magnitudes: &[u8]) -> [i8; 16] {
+    let (mut table, mut code) = ([0; 16], 0);
+    while code < magnitudes.len() {
+        table[code] = (above + magnitudes[code]).cast_signed();
+        table[code + 8] = (above - magnitudes[code]).cast_signed();
+        code += 1;
+    }
+    table
 }

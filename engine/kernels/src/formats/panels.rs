@@ -9,7 +9,12 @@ use crate::layout::{Format, WORD};
 pub(crate) trait Panel: Weights {
     type Packed: Weights;
     /// Up to this many passes over the packed weights cost less than writing a panel.
-    const MOST_PASSES: usize = 2;
+    const MOST_PASSES: usize;
+
+    /// Where a word of a block's first row is, if the group's words follow each other.
+    fn address<I: Isa>(_: Block<I>, _group: usize, _step: usize) -> *const u8 {
+        unreachable!("the panel has other words between its weights")
+    }
 
     /// Writes `group` of `block` to the same rows of the panel's block at `target`, and with the first group
     /// what they all share.
@@ -25,14 +30,16 @@ fn place<I: Isa>(block: Block<I>, target: *mut u8, index: usize) -> *mut I::Int 
     target.wrapping_add(index * WORD + 4 * block.first_row).cast()
 }
 
-/// Each group's eight words and its scales; then the factor; then any minimums' factor and their four pairs.
+/// Each group's eight words and its scales; then the factor; then any minimums' factor and their pairs.
 pub(crate) struct Unpacked<W>(PhantomData<W>);
 
 impl<W: Weights> Unpacked<W> {
-    const SCALES: usize = match (W::GROUPS, W::BYTES) {
-        (1, _) => 0,
-        (_, Bytes::Above32) => 2,
-        _ => 1,
+    const SCALES: usize = if W::HALF_SCALES {
+        2
+    } else if W::GROUPS > 1 {
+        1
+    } else {
+        0
     };
     const GROUP_WORDS: usize = 8 + Self::SCALES;
     const FACTOR: usize = W::GROUPS * Self::GROUP_WORDS;
@@ -40,14 +47,20 @@ impl<W: Weights> Unpacked<W> {
 
 impl<W: Weights> Panel for Unpacked<W> {
     type Packed = W;
+    const MOST_PASSES: usize = if W::HAS_GRID { 1 } else { 2 };
+
+    #[inline(always)]
+    fn address<I: Isa>(block: Block<I>, group: usize, step: usize) -> *const u8 {
+        block.start.wrapping_add((group * Self::GROUP_WORDS + step) * WORD)
+    }
 
     #[inline(always)]
     unsafe fn write<I: Isa>(block: Block<I>, group: usize, target: *mut u8) {
-        let word = |index| place(block, target, index);
+        let (word, kept) = (|index| place(block, target, index), &mut block.isa.splat(0));
         // SAFETY: each word is among those that `BLOCK_BYTES` counts, and the rows are within the tile.
         unsafe {
             unrolled!(step in 8 => {
-                word(group * Self::GROUP_WORDS + step).write_unaligned(W::word(block, group, step));
+                word(group * Self::GROUP_WORDS + step).write_unaligned(W::word(block, group, step, kept));
             });
             unrolled!(half in Self::SCALES => {
                 word(group * Self::GROUP_WORDS + 8 + half).write_unaligned(W::scale(block, group, half));
@@ -55,11 +68,11 @@ impl<W: Weights> Panel for Unpacked<W> {
             if group == 0 {
                 word(Self::FACTOR).write_unaligned(block.isa.float_bits(W::factor(block)));
             }
-            if group == 0 && W::HAS_MINIMUMS {
+            if group == 0 && W::MINIMUM_WORDS > 0 {
                 word(Self::FACTOR + 1).write_unaligned(block.isa.float_bits(W::minimum_factor(block)));
-                for pair in 0..4 {
+                unrolled!(pair in W::MINIMUM_WORDS => {
                     word(Self::FACTOR + 2 + pair).write_unaligned(W::minimums(block, pair));
-                }
+                });
             }
         }
     }
@@ -68,11 +81,14 @@ impl<W: Weights> Panel for Unpacked<W> {
 impl<W: Weights> Weights for Unpacked<W> {
     const BYTES: Bytes = W::BYTES;
     const FORMAT: Format = W::FORMAT;
-    const HAS_MINIMUMS: bool = W::HAS_MINIMUMS;
-    const BLOCK_BYTES: usize = (Self::FACTOR + if W::HAS_MINIMUMS { 6 } else { 1 }) * WORD;
+    const HALF_SCALES: bool = W::HALF_SCALES;
+    const FLOAT_SCALES: bool = W::FLOAT_SCALES;
+    const MINIMUM_WORDS: usize = W::MINIMUM_WORDS;
+    const BLOCK_BYTES: usize =
+        (Self::FACTOR + if W::MINIMUM_WORDS > 0 { 2 + W::MINIMUM_WORDS } else { 1 }) * WORD;
 
     #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, group: usize, step: usize) -> I::Int {
+    fn word<I: Isa>(block: Block<I>, group: usize, step: usize, _: &mut I::Int) -> I::Int {
         block.word(0, group * Self::GROUP_WORDS + step)
     }
 
@@ -119,7 +135,7 @@ impl Panel for SignsApart {
         // SAFETY: each word is among those that `BLOCK_BYTES` counts, and the rows are within the tile.
         unsafe {
             unrolled!(step in 8 => {
-                let [magnitudes, signs] = isa.magnitudes_and_signs(Q80::word(block, group, step));
+                let [magnitudes, signs] = isa.magnitudes_and_signs(Q80::word(block, group, step, &mut isa.splat(0)));
                 word(2 * step).write_unaligned(magnitudes);
                 word(2 * step + 1).write_unaligned(signs);
                 start = isa.dot_step(Bytes::Below16, start, magnitudes, signs);
@@ -136,7 +152,7 @@ impl Weights for SignsApart {
     const BLOCK_BYTES: usize = (Self::FACTOR + 1) * WORD;
 
     #[inline(always)]
-    fn word<I: Isa>(block: Block<I>, _: usize, step: usize) -> I::Int {
+    fn word<I: Isa>(block: Block<I>, _: usize, step: usize, _: &mut I::Int) -> I::Int {
         block.word(0, 2 * step)
     }
 

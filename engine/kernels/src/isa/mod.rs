@@ -1,28 +1,49 @@
 //! The instruction sets, and the choice between them at run time.
 //! It uses no other module.
 
-mod avx2;
-mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod arm;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
-use avx2::Avx2;
-use avx512::Avx512Vnni;
+use std::mem::MaybeUninit;
+
+#[cfg(target_arch = "aarch64")]
+use arm as host;
+pub(crate) use host::Amx;
+pub use host::prefetch;
+use host::{Baseline, Fastest};
+#[cfg(target_arch = "x86_64")]
+use x86 as host;
 
 /// One set of kernels. Holding a value proves that this CPU can run it.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernels(pub(crate) Chosen);
+pub struct Kernels {
+    pub(crate) isa: Chosen,
+    /// With a bit for each format whose large batches it takes.
+    pub(crate) amx: Option<(Amx, u32)>,
+}
+
+/// How many inputs AMX takes at once.
+pub(crate) const AMX_INPUTS: usize = 16;
+
+/// By tile, input and row.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+pub(crate) struct AmxDots(pub [[[i32; 16]; AMX_INPUTS]; 2]);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Chosen {
-    Avx512Vnni(Avx512Vnni),
-    Avx2(Avx2),
+    Fastest(Fastest),
+    Baseline(Baseline),
 }
 
 /// Evaluates `$body` with `$isa` bound to the chosen instruction set.
 macro_rules! with_isa {
     ($kernels:expr, $isa:ident => $body:expr) => {
-        match $kernels.0 {
-            $crate::isa::Chosen::Avx512Vnni($isa) => $body,
-            $crate::isa::Chosen::Avx2($isa) => $body,
+        match $kernels.isa {
+            $crate::isa::Chosen::Fastest($isa) => $body,
+            $crate::isa::Chosen::Baseline($isa) => $body,
         }
     };
 }
@@ -54,16 +75,17 @@ macro_rules! unrolled {
 pub(crate) use unrolled;
 
 impl Kernels {
-    /// What this CPU can run, fastest first.
+    /// What this CPU can run without AMX, fastest first.
     pub fn available() -> Vec<Self> {
-        let detected = [Avx512Vnni::detect().map(Chosen::Avx512Vnni), Avx2::detect().map(Chosen::Avx2)];
-        detected.into_iter().flatten().map(Self).collect()
+        let detected = [Fastest::detect().map(Chosen::Fastest), Baseline::detect().map(Chosen::Baseline)];
+        detected.into_iter().flatten().map(|isa| Self { isa, amx: None }).collect()
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
-            Chosen::Avx512Vnni(_) => "avx512-vnni",
-            Chosen::Avx2(_) => "avx2",
+        match self.isa {
+            _ if self.amx.is_some() => "avx512-amx",
+            Chosen::Fastest(_) => Fastest::NAME,
+            Chosen::Baseline(_) => Baseline::NAME,
         }
     }
 }
@@ -75,7 +97,7 @@ pub(crate) enum Bytes {
     Below32,
     /// Five bits that stand 16 above the weight.
     Above16,
-    /// Six bits that stand 32 above the weight, with a scale for each half of a group.
+    /// Six bits that stand 32 above the weight. Only with a scale for each half of a group.
     Above32,
     /// A byte up to 241 that stands 128 above the weight. In AVX2 its inputs are [`crate::Rounding::by_pairs`].
     Above128,
@@ -85,15 +107,15 @@ pub(crate) enum Bytes {
     Magnitudes,
 }
 
-impl Bytes {
-    /// Whether a few of their products overflow 16 bits.
-    #[inline(always)]
-    pub(crate) fn are_wide(self) -> bool {
-        matches!(self, Self::Above128 | Self::Signed | Self::Magnitudes)
-    }
+/// The starts of an instruction set that sums into 32 bits.
+#[inline(always)]
+fn wide_starts([[a, b], [c, d]]: [[i16; 2]; 2]) -> [i32; 4] {
+    let (first, second) = (i32::from(a + b), i32::from(c + d));
+    [-32 * first, -32 * second, -16 * (first + second), -128 * (first + second)]
 }
 
 /// A word from its low and its high 16 bits.
+#[inline(always)]
 pub(crate) fn halves([low, high]: [i16; 2]) -> i32 {
     (i32::from(low) & 0xffff) | (i32::from(high) << 16)
 }
@@ -108,6 +130,7 @@ pub(crate) trait Kernel<I> {
 pub(crate) trait Isa: Copy {
     type Int: Copy;
     type Float: Copy;
+    const NAME: &'static str;
     const LANES: usize;
     /// How many inputs fit in registers beside two vectors of rows.
     const PANEL_INPUTS: usize;
@@ -116,6 +139,12 @@ pub(crate) trait Isa: Copy {
 
     /// Whether the sum of two neighbouring products must fit in 16 bits.
     const PAIRS_SATURATE: bool;
+    /// Whether its weights are signed bytes, where the others' are unsigned.
+    const MULTIPLIES_SIGNED: bool = false;
+    /// Whether it has [`Self::square_step`].
+    const MULTIPLIES_SQUARES: bool = false;
+
+    fn detect() -> Option<Self>;
 
     /// Runs `kernel` with this instruction set enabled.
     fn run(self, kernel: impl Kernel<Self>);
@@ -165,6 +194,11 @@ pub(crate) trait Isa: Copy {
     /// `c - a * b`
     fn neg_mul_add(self, a: Self::Float, b: Self::Float, c: Self::Float) -> Self::Float;
 
+    /// The largest magnitude among the values, and among the sums of each two neighbours times `of_pairs`.
+    fn peak(self, values: &[[f32; 32]], of_pairs: Option<f32>) -> f32;
+    /// The values times `factor`, as bytes; and for each half of them, the sums of its words' first two bytes and
+    /// of their last two.
+    fn round(self, values: &[f32; 32], factor: f32) -> ([i32; 8], [[i16; 2]; 2]);
     /// An input block's `starts`, from each half's sums of the first and the last two bytes of its words.
     fn starts(sums: [[i16; 2]; 2]) -> [i32; 4];
     /// How many words of such weights one accumulator takes: 8, or 4.
@@ -187,6 +221,45 @@ pub(crate) trait Isa: Copy {
     fn block_sum_as_float(self, block_sum: Self::Int) -> Self::Float;
     /// Adds to each lane both products of its 16-bit halves.
     fn add_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+
+    /// As [`Self::dot_step`], for two words of weights and of two inputs at once. The sums start as zeros.
+    fn square_step(
+        self,
+        _: Bytes,
+        _sums: [Self::Int; 2],
+        _weights: [Self::Int; 2],
+        _inputs: [[i32; 2]; 2],
+    ) -> [Self::Int; 2] {
+        unreachable!("the instruction set multiplies no squares")
+    }
+
+    /// Turns those sums into an accumulator for each of the two inputs.
+    fn square_finish(self, _sums: [Self::Int; 2]) -> [Self::Int; 2] {
+        unreachable!("the instruction set multiplies no squares")
+    }
+
+    /// Each lane's entry of `table`, by a load of its own. AVX-512 has an instruction for this, but the microcode
+    /// that guards Cascade Lake and Ice Lake against Downfall makes it slow.
+    ///
+    /// # Safety
+    /// Every index must lie within the table.
+    #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int {
+        let (mut stored, mut entries) =
+            ((&raw const indices).cast::<u32>(), MaybeUninit::<Self::Int>::uninit());
+        // SAFETY: both vectors are `LANES` words, each of which is written, and the caller vouches for the indices.
+        unsafe {
+            // A comment, which makes the compiler load the indices from memory, and not pick them out of a register.
+            std::arch::asm!("/* {0} */", inout(reg) stored, options(readonly, nostack, preserves_flags));
+            unrolled!(eight in Self::LANES / 8 => {
+                unrolled!(lane in 8 => {
+                    let entry = *table.get_unchecked(stored.add(8 * eight + lane).read() as usize);
+                    entries.as_mut_ptr().cast::<u32>().add(8 * eight + lane).write(entry);
+                });
+            });
+            entries.assume_init()
+        }
+    }
 
     /// Fills each lane with the given bytes of its own, or with zeros.
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! Where the K formats keep each weight's bits: in a model file, and in our layout.
+//! Where the formats with large blocks keep each weight's bits: in a model file, and in our layout.
 //!
 //! A file spreads a group's bits over its block. We store them in the order of use, so that a product's
 //! addresses only rise, which is what the CPU's prefetcher follows best.
@@ -19,13 +19,24 @@ pub(crate) enum Order {
 }
 
 impl Order {
-    /// Of the four weights at `step` of `group`: their nibbles, and the bits above those.
+    /// Of the four weights at `step` of `group`: their low bits, and the bits above those.
     #[inline(always)]
     pub(crate) fn weights(self, format: Format, group: usize, step: usize) -> [Place; 2] {
         let at = |word, shift| Place { word, shift };
         let in_turn = |first: usize, step: usize| at(first + step / 2, 4 * (step % 2));
         let by_pairs_of_groups = |first: usize| at(first + 8 * (group / 2) + step, 4 * (group % 2));
+        let by_fours_of_groups = |first: usize| at(first + 8 * (group / 4) + step, 2 * (group % 4));
         match (format, self) {
+            (Format::Q2_K, Self::File) => [by_fours_of_groups(4); 2],
+            (Format::Q2_K, Self::Packed) => {
+                [at(self.scales(format, group / 2) + 1 + 2 * (group % 2) + step / 4, 2 * (step % 4)); 2]
+            }
+            (Format::Q3_K, Self::File) => [by_fours_of_groups(8), at(step, group)],
+            // Six steps have their three bits together, and the last two fill what those leave.
+            (Format::Q3_K, Self::Packed) if step < 6 => {
+                [0, 2].map(|bit| at(3 + 3 * group + step / 2, 3 * (step % 2) + bit))
+            }
+            (Format::Q3_K, Self::Packed) => [at(3 * group + step - 3, 6), at(5 + 3 * group, step)],
             (Format::Q4_K, Self::File) => [by_pairs_of_groups(3); 2],
             (Format::Q4_K, Self::Packed) => [in_turn(3 + 4 * group, step); 2],
             (Format::Q5_K, Self::File) => [by_pairs_of_groups(11), at(3 + step, group)],
@@ -49,6 +60,8 @@ impl Order {
     #[inline(always)]
     pub(crate) fn scales(self, format: Format, index: usize) -> usize {
         match (format, self) {
+            (Format::Q2_K, Self::Packed) => 5 * index,
+            (Format::Q3_K, Self::File) => 24 + index,
             (Format::Q6_K, Self::File) => 48 + index,
             (Format::Q6_K, Self::Packed) => 13 * index,
             _ => index,
@@ -56,26 +69,43 @@ impl Order {
     }
 }
 
-/// Puts one block's words into the order `to`, from the other. A word is `BYTES` long: four for each row.
-pub(crate) fn reorder<const BYTES: usize>(format: Format, to: Order, words: &mut [[u8; BYTES]]) {
-    let (scale_words, high_bits) = match format {
-        Format::Q4_K => (3, 0),
-        Format::Q5_K => (3, 0x0101_0101),
-        Format::Q6_K => (4, 0x0303_0303),
-        _ => return,
-    };
-    let from = if to == Order::File { Order::Packed } else { Order::File };
-    let mut moved = [[0; BYTES]; Format::Q6_K.block_bytes() / 4];
-    (0..scale_words).for_each(|index| moved[to.scales(format, index)] = words[from.scales(format, index)]);
-    for (group, step) in (0..64).map(|index| (index / 8, index % 8)) {
-        let places = from.weights(format, group, step).into_iter().zip(to.weights(format, group, step));
-        for ((from, to), mask) in places.zip([0x0f0f_0f0f, high_bits]).filter(|&(_, mask)| mask != 0) {
-            let rows = words[from.word].as_chunks().0.iter().zip(moved[to.word].as_chunks_mut().0);
-            for (source, target) in rows {
-                let bits = ((u32::from_le_bytes(*source) >> from.shift) & mask) << to.shift;
-                *target = (u32::from_le_bytes(*target) | bits).to_le_bytes();
-            }
-        }
+/// A packed block of a format whose weights come from a grid: a few words for the whole block, and then for each
+/// group the low bytes of its indices and its signs.
+#[derive(Clone, Copy)]
+pub(crate) struct GridWords {
+    /// The words that hold what the groups have no room for: the indices' high bits first, and then scales.
+    pub shared: usize,
+    /// One for entries of eight weights, and two for entries of four.
+    pub indices_per_group: usize,
+}
+
+impl GridWords {
+    pub(crate) const fn of(format: Format) -> Self {
+        let (shared, indices_per_group) = match format {
+            Format::IQ2_XXS => (0, 1),
+            Format::IQ2_XS => (2, 1),
+            Format::IQ2_S => (4, 1),
+            Format::IQ3_XXS => (0, 2),
+            Format::IQ3_S => (3, 2),
+            _ => panic!("the format has no grid"),
+        };
+        Self { shared, indices_per_group }
     }
-    words.copy_from_slice(&moved[..words.len()]);
+
+    #[inline(always)]
+    pub(crate) fn indices(self, group: usize) -> usize {
+        self.shared + group * (self.indices_per_group + 1)
+    }
+
+    /// Where every eighth sign follows from the others, the top four bits are free for something else.
+    #[inline(always)]
+    pub(crate) fn signs(self, group: usize) -> usize {
+        self.indices(group) + self.indices_per_group
+    }
+}
+
+/// Which bit of each byte of a packed word of signs belongs to the weights at `step`.
+#[inline(always)]
+pub(crate) fn sign_bit(step: usize) -> usize {
+    4 * (step % 2) + step / 2
 }

@@ -5,11 +5,13 @@
 //! It uses no other module.
 
 mod bit_order;
+mod format;
+mod reordering;
 
-use std::ops::Range;
-
-pub(crate) use bit_order::Order;
-use bit_order::reorder;
+pub(crate) use bit_order::{GridWords, Order, sign_bit};
+use format::Fields;
+pub use format::Format;
+use reordering::Reordering;
 
 pub const TILE_ROWS: usize = 16;
 /// The bytes of one transposed word: four from each row of a tile.
@@ -17,73 +19,8 @@ pub(crate) const WORD: usize = 4 * TILE_ROWS;
 /// The bytes of one transposed f16.
 pub(crate) const HALF: usize = 2 * TILE_ROWS;
 
-/// The ggml block formats that have kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(non_camel_case_types, reason = "these are the names that model files use")]
-pub enum Format {
-    Q4_0,
-    Q5_0,
-    Q8_0,
-    Q4_K,
-    Q5_K,
-    Q6_K,
-    IQ4_NL,
-    IQ4_XS,
-    MXFP4,
-}
-
-/// Where the parts of a block are in a model file.
-struct Fields {
-    /// Fields of one or two bytes.
-    short: &'static [Range<usize>],
-    words: Range<usize>,
-}
-
-impl Format {
-    pub const ALL: [Self; 9] = [
-        Self::Q4_0,
-        Self::Q5_0,
-        Self::Q8_0,
-        Self::Q4_K,
-        Self::Q5_K,
-        Self::Q6_K,
-        Self::IQ4_NL,
-        Self::IQ4_XS,
-        Self::MXFP4,
-    ];
-
-    pub const fn block_weights(self) -> usize {
-        match self {
-            Self::Q4_K | Self::Q5_K | Self::Q6_K | Self::IQ4_XS => 256,
-            Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::IQ4_NL | Self::MXFP4 => 32,
-        }
-    }
-
-    pub const fn block_bytes(self) -> usize {
-        let words = self.fields().words;
-        self.short_bytes() + words.end - words.start
-    }
-
-    /// The bytes of a block's short fields, which come first in the packed layout.
-    pub(crate) const fn short_bytes(self) -> usize {
-        let short = self.fields().short;
-        short.len() * (short[0].end - short[0].start)
-    }
-
-    #[expect(clippy::single_range_in_vec_init, reason = "these are lists of ranges")]
-    const fn fields(self) -> Fields {
-        match self {
-            Self::Q4_0 | Self::IQ4_NL => Fields { short: &[0..2], words: 2..18 },
-            Self::Q5_0 => Fields { short: &[0..2], words: 2..22 },
-            Self::Q8_0 => Fields { short: &[0..2], words: 2..34 },
-            Self::Q4_K => Fields { short: &[0..2, 2..4], words: 4..144 },
-            Self::Q5_K => Fields { short: &[0..2, 2..4], words: 4..176 },
-            Self::Q6_K => Fields { short: &[208..210], words: 0..208 },
-            Self::IQ4_XS => Fields { short: &[0..2, 2..4], words: 4..136 },
-            Self::MXFP4 => Fields { short: &[0..1], words: 1..17 },
-        }
-    }
-}
+/// The most words that a row has in a block.
+const MOST_WORDS: usize = Format::Q6_K.block_bytes() / 4;
 
 /// One weight matrix. A stack of experts is several of these, one after another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,17 +71,41 @@ impl Shape {
     pub fn pack(self, rows: &[u8], packed: &mut [u8]) {
         assert_eq!(rows.len(), self.rows * self.row_bytes());
         assert_eq!(packed.len(), self.packed_bytes());
-        for (rows, tile) in rows.chunks(self.tile_bytes()).zip(packed.chunks_mut(self.tile_bytes())) {
-            if rows.len() < tile.len() {
-                tile.fill(0);
+        let (whole_tiles, rest) = rows.split_at(self.rows / TILE_ROWS * self.tile_bytes());
+        let mut last_tile = rest.to_vec();
+        last_tile.resize(rest.len().next_multiple_of(self.tile_bytes()), 0);
+        let tiles = whole_tiles.chunks(self.tile_bytes()).chain([&last_tile[..]]);
+        for (rows, tile) in tiles.zip(packed.chunks_mut(self.tile_bytes())) {
+            self.pack_tile(rows, tile);
+        }
+    }
+
+    fn pack_tile(self, rows: &[u8], tile: &mut [u8]) {
+        let (Fields { short, words }, block_bytes) = (self.format.fields(), self.format.block_bytes());
+        let (reordering, mut in_file_order) =
+            (Reordering::of(self.format, Order::Packed), [[[0; 4]; TILE_ROWS]; MOST_WORDS]);
+        for (index, mut block) in tile.chunks_exact_mut(TILE_ROWS * block_bytes).enumerate() {
+            let blocks: [_; TILE_ROWS] = std::array::from_fn(|lane| {
+                &rows[lane * self.row_bytes + index * block_bytes..][..block_bytes]
+            });
+            for field in short {
+                let target =
+                    block.split_off_mut(..TILE_ROWS * field.len()).expect("a block holds its fields");
+                match field.len() {
+                    1 => transpose::<1>(blocks, field.start, target),
+                    _ => transpose::<2>(blocks, field.start, target),
+                }
             }
-            for (lane, row) in rows.chunks(self.row_bytes()).enumerate() {
-                self.for_each_field(lane, |in_row, in_tile| tile[in_tile].copy_from_slice(&row[in_row]));
-            }
-            for block in tile.chunks_mut(TILE_ROWS * self.format.block_bytes()) {
-                let words = &mut block[TILE_ROWS * self.format.short_bytes()..];
-                reorder::<WORD>(self.format, Order::Packed, words.as_chunks_mut().0);
-            }
+            let Some(reordering) = reordering else {
+                transpose::<4>(blocks, words.start, block);
+                continue;
+            };
+            transpose::<4>(
+                blocks,
+                words.start,
+                &mut in_file_order.as_flattened_mut().as_flattened_mut()[..block.len()],
+            );
+            reordering.apply(&in_file_order, block.as_chunks_mut().0.as_chunks_mut().0);
         }
     }
 
@@ -152,27 +113,37 @@ impl Shape {
     pub fn unpack_row(self, packed: &[u8], index: usize, row: &mut [u8]) {
         assert!(index < self.rows);
         let tile = &packed[index / TILE_ROWS * self.tile_bytes()..][..self.tile_bytes()];
-        self.for_each_field(index % TILE_ROWS, |in_row, in_tile| row[in_row].copy_from_slice(&tile[in_tile]));
-        for block in row[..self.row_bytes()].chunks_mut(self.format.block_bytes()) {
-            reorder::<4>(self.format, Order::File, block[self.format.fields().words].as_chunks_mut().0);
+        let (Fields { short, words }, block_bytes, lane) =
+            (self.format.fields(), self.format.block_bytes(), index % TILE_ROWS);
+        for (mut source, block) in
+            tile.chunks(TILE_ROWS * block_bytes).zip(row[..self.row_bytes].chunks_mut(block_bytes))
+        {
+            for field in short {
+                let lanes = source.split_off(..TILE_ROWS * field.len()).expect("a block holds its fields");
+                block[field.clone()].copy_from_slice(&lanes[lane * field.len()..][..field.len()]);
+            }
+            let mut own = [[[0; 4]; 1]; MOST_WORDS];
+            for (word, lanes) in own.iter_mut().zip(source.as_chunks().0.chunks(TILE_ROWS)) {
+                *word = [lanes[lane]];
+            }
+            let target = block[words.clone()].as_chunks_mut().0.as_chunks_mut().0;
+            match Reordering::of(self.format, Order::File) {
+                Some(reordering) => reordering.apply(&own, target),
+                None => target.copy_from_slice(&own[..target.len()]),
+            }
         }
     }
+}
 
-    /// Visits every field of the row in `lane`, with its place in the row and its place in the tile.
-    #[inline(always)]
-    fn for_each_field(self, lane: usize, mut visit: impl FnMut(Range<usize>, Range<usize>)) {
-        let Fields { short, words } = self.format.fields();
-        for block in (0..self.row_bytes()).step_by(self.format.block_bytes()) {
-            let mut in_tile = block * TILE_ROWS;
-            for field in short {
-                let start = in_tile + field.len() * lane;
-                visit(block + field.start..block + field.end, start..start + field.len());
-                in_tile += field.len() * TILE_ROWS;
-            }
-            for word in words.clone().step_by(4) {
-                visit(block + word..block + word + 4, in_tile + 4 * lane..in_tile + 4 * lane + 4);
-                in_tile += WORD;
-            }
+/// Fills `target` with `BYTES` of each block in turn, from byte `first` on, and then with their next.
+#[inline(always)]
+fn transpose<const BYTES: usize>(blocks: [&[u8]; TILE_ROWS], first: usize, target: &mut [u8]) {
+    let target = target.as_chunks_mut::<BYTES>().0.as_chunks_mut::<TILE_ROWS>().0;
+    // Four rows at a time, whose bytes are then stored as one vector.
+    for (quarter, blocks) in blocks.as_chunks::<4>().0.iter().enumerate() {
+        let [a, b, c, d] = blocks.map(|block| &block[first..].as_chunks::<BYTES>().0[..target.len()]);
+        for (index, lanes) in target.iter_mut().enumerate() {
+            lanes.as_chunks_mut().0[quarter] = [a[index], b[index], c[index], d[index]];
         }
     }
 }

@@ -8,6 +8,9 @@ use numaserve_kernels::{
     Format, INPUT_BLOCK, InputBlock, Kernels, Product, Rounding, Routing, Scratch, Shape, Streaming,
 };
 
+/// As a share of the terms that make an output.
+const TOLERANCE: f64 = 2e-6;
+
 struct Case {
     format: Format,
     shape: Shape,
@@ -86,7 +89,7 @@ impl Case {
     }
 
     /// Each output, with the size of the terms that made it, which is what rounding scales with.
-    fn reference(&self, Rounding { values, by_pairs }: Rounding) -> Vec<(f64, f64)> {
+    fn reference(&self, Rounding { values, by_pairs, .. }: Rounding) -> Vec<(f64, f64)> {
         let (rows, columns) = (self.shape.rows(), self.shape.columns());
         let weights = dequantize(self.format, &self.weights);
         let inputs: Vec<f64> =
@@ -108,7 +111,7 @@ impl Case {
             let reference = self.reference(kernels.rounding(self.format));
             for (index, (got, (wanted, size))) in self.run(kernels, 1).iter().zip(&reference).enumerate() {
                 assert!(
-                    (f64::from(*got) - wanted).abs() <= 2e-6 * size,
+                    (f64::from(*got) - wanted).abs() <= TOLERANCE * size,
                     "{} {:?} with {} routes: output {index} is {got}, not {wanted}",
                     kernels.name(),
                     self.shape,
@@ -141,6 +144,7 @@ fn rows_longer_than_a_panel_and_batches_larger_than_the_cache_match() {
         let blocks = 2304 / format.block_weights();
         Case::random(rng, format, 18, blocks, 1, 5).assert_matches_reference(&all);
         Case::random(rng, format, 18, blocks + 1, 1, 2).assert_matches_reference(&all);
+        Case::random(rng, format, 2, blocks, 1, 19).assert_matches_reference(&all);
     }
     Case::random(rng, Format::Q4_K, 2, 9, 1, 97).assert_matches_reference(&all);
     Case::random(rng, Format::Q8_0, 2, 35, 1, 9).assert_matches_reference(&all);
@@ -155,11 +159,16 @@ fn the_extremes_of_each_format_do_not_saturate() {
     for (format, byte) in
         Format::ALL.into_iter().flat_map(|f| [0x00, 0x77, 0x7f, 0x80, 0xff].map(|byte| (f, byte)))
     {
-        for (inputs, factor) in [(4, 1.0), (6, -65504.0), (1, 6e-8), (9, 1.0)] {
+        for (inputs, factor) in [(4, 1.0), (6, -65504.0), (1, 6e-8), (9, 1.0), (17, 1.0)] {
             let mut case = Case::random(rng, format, 2, 1, 1, inputs);
             case.weights.fill(byte);
             if format == Format::Q6_K && byte == 0 {
                 case.weights.chunks_mut(210).for_each(|block| block[192..208].fill(0x80));
+            }
+            if format == Format::NVFP4 && byte >= 0x7f {
+                case.weights
+                    .chunks_mut(36)
+                    .for_each(|block| block[..4].copy_from_slice(&[0x7e, 0x01, 0x7f, 0x08]));
             }
             case.set_factors(|| factor);
             let patterns =
@@ -175,7 +184,7 @@ fn the_extremes_of_each_format_do_not_saturate() {
 fn experts(rng: &mut Rng, format: Format) -> Case {
     let mut case = Case::random(rng, format, 37, 1, 6, 9);
     // Expert 4 gets nothing, and the others from one route to more than two register tiles of them.
-    let chosen = [0; 14].into_iter().chain([1; 5]).chain([2; 3]).chain([3, 5, 5]);
+    let chosen = [0; 19].into_iter().chain([1; 5]).chain([2; 3]).chain([3, 5, 5]);
     case.routes = chosen.map(|expert| (expert, rng.usize(..9))).collect();
     rng.shuffle(&mut case.routes);
     case
@@ -229,5 +238,27 @@ fn a_packed_row_comes_back_as_it_was() {
             case.shape.unpack_row(&packed, index, &mut row);
             assert_eq!(row, original, "{format:?} row {index}");
         }
+    }
+}
+
+#[test]
+fn a_trial_of_amx_finds_the_bits_of_vnni_and_leaves_other_kernels_alone() {
+    for kernels in kernels_under_test() {
+        let kept = kernels.where_amx_wins().unwrap().name();
+        assert!(kept == kernels.name() || (kernels.name(), kept) == ("avx512-amx", "avx512-vnni"));
+    }
+}
+
+/// The control: the kernels get other weights than the scalar loop, as they would with a wrong mask.
+#[test]
+fn two_wrong_bits_are_noticed_in_every_format() {
+    let rng = &mut Rng::with_seed(9);
+    for (kernels, format) in kernels_under_test().into_iter().flat_map(|k| Format::ALL.map(|f| (k, f))) {
+        let mut case = Case::random(rng, format, 3, 1, 1, 17);
+        let reference = case.reference(kernels.rounding(format));
+        case.weights.chunks_mut(format.block_bytes()).for_each(|block| block[16] ^= 0x11);
+        let is_wrong =
+            |(&got, &(wanted, size)): (&f32, &(f64, f64))| (f64::from(got) - wanted).abs() > TOLERANCE * size;
+        assert!(case.run(kernels, 1).iter().zip(&reference).any(is_wrong), "{} {format:?}", kernels.name());
     }
 }

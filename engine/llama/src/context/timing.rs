@@ -79,6 +79,11 @@ impl Context<'_> {
         Ok(Some(self.executor.keep_fastest_streaming(recording?)))
     }
 
+    /// In place of [choosing](Self::choose_streaming).
+    pub fn set_streaming(&mut self, streaming: Streaming) {
+        self.executor.set_streaming(streaming);
+    }
+
     /// Runs `batches` with a barrier after every operator, to time each. Gives the time by operator (none with
     /// our kernels off), and the work of the last batch.
     pub fn profile<E>(

@@ -18,6 +18,7 @@ thread_local! {
 /// # Safety
 /// Must be called once, before any model is loaded, while no other thread is in llama.cpp.
 pub(crate) unsafe fn install() {
+    numaserve_kernels::set_grids(weights::grid_of);
     let hooks = shim::hooks {
         allocated: Some(weights::keep_in_memory),
         supports: Some(weights::supports),

@@ -110,6 +110,10 @@ impl Executor {
         self.threads.batch.barriers().wrapping_add(self.threads.decode.as_ref().map_or(0, Pool::barriers))
     }
 
+    pub(crate) fn set_streaming(&mut self, streaming: Streaming) {
+        self.threads.streaming.set(streaming);
+    }
+
     /// From now on, streams in the way that was fastest in a recording of [`Timing::Streaming`].
     pub(crate) fn keep_fastest_streaming(
         &mut self,

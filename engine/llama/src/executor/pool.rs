@@ -14,8 +14,8 @@ use crate::progress::count_step;
 use crate::{ContextSettings, LlamaError, Split, c_int, shim, sys};
 
 /// Between graphs, threads spin for this many times 131,072 pauses: a few milliseconds, which is long enough
-/// for the next token to be sampled.
-const POLLING: u32 = 2;
+/// for the next token to be sampled. Arm's pause takes next to no time.
+const POLLING: u32 = if cfg!(target_arch = "aarch64") { 16 } else { 2 };
 
 pub(super) struct Pool {
     raw: NonNull<sys::ggml_threadpool>,

@@ -12,14 +12,14 @@ use numaserve_kernels::{Format, Shape, TILE_ROWS};
 
 use super::tensor::Tensor;
 use crate::affinity::bind_to_node;
-use crate::{Split, c_int, sys};
+use crate::{Split, c_int, shim, sys};
 
 const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone, Copy)]
 struct Claiming {
     is_on: bool,
-    has_declined: bool,
+    declined_bytes: u64,
 }
 
 thread_local! {
@@ -29,10 +29,10 @@ thread_local! {
 
 /// Runs `place`, in which we take the weights that we have kernels for if `is_on`. None is [added](PackedWeights::add) yet.
 pub(crate) fn claiming<T>(is_on: bool, split: &Split, place: impl FnOnce() -> T) -> (T, PackedWeights) {
-    CLAIMING.set(Some(Claiming { is_on, has_declined: false }));
+    CLAIMING.set(Some(Claiming { is_on, declined_bytes: 0 }));
     let placed = place();
-    let Claiming { has_declined, .. } = CLAIMING.take().expect("loads do not nest");
-    (placed, PackedWeights { all: Vec::new(), split: split.clone().into(), has_declined })
+    let Claiming { declined_bytes, .. } = CLAIMING.take().expect("loads do not nest");
+    (placed, PackedWeights { all: Vec::new(), split: split.clone().into(), declined_bytes })
 }
 
 /// A model's, in the order that they were loaded, which is the same in every process. They and the model live alike.
@@ -40,8 +40,8 @@ pub struct PackedWeights {
     all: Vec<Matrices>,
     /// Each tensor's `extra` points at it, and its first parameter is its place in the order.
     pub(crate) split: Arc<Split>,
-    /// Some product's weights are quantized in a way that we have no kernels for.
-    pub(crate) has_declined: bool,
+    /// Of the products' weights that are quantized in a way that we have no kernels for.
+    pub(crate) declined_bytes: u64,
 }
 
 impl PackedWeights {
@@ -95,6 +95,41 @@ pub(crate) struct Run<'a> {
     pub packed: &'a mut [u8],
 }
 
+fn kind_of(format: Format) -> sys::ggml_type {
+    match format {
+        Format::Q4_0 => sys::GGML_TYPE_Q4_0,
+        Format::Q4_1 => sys::GGML_TYPE_Q4_1,
+        Format::Q5_0 => sys::GGML_TYPE_Q5_0,
+        Format::Q5_1 => sys::GGML_TYPE_Q5_1,
+        Format::Q8_0 => sys::GGML_TYPE_Q8_0,
+        Format::Q2_K => sys::GGML_TYPE_Q2_K,
+        Format::Q3_K => sys::GGML_TYPE_Q3_K,
+        Format::Q4_K => sys::GGML_TYPE_Q4_K,
+        Format::Q5_K => sys::GGML_TYPE_Q5_K,
+        Format::Q6_K => sys::GGML_TYPE_Q6_K,
+        Format::IQ2_XXS => sys::GGML_TYPE_IQ2_XXS,
+        Format::IQ2_XS => sys::GGML_TYPE_IQ2_XS,
+        Format::IQ2_S => sys::GGML_TYPE_IQ2_S,
+        Format::IQ3_XXS => sys::GGML_TYPE_IQ3_XXS,
+        Format::IQ3_S => sys::GGML_TYPE_IQ3_S,
+        Format::IQ4_NL => sys::GGML_TYPE_IQ4_NL,
+        Format::IQ4_XS => sys::GGML_TYPE_IQ4_XS,
+        Format::MXFP4 => sys::GGML_TYPE_MXFP4,
+        Format::NVFP4 => sys::GGML_TYPE_NVFP4,
+    }
+}
+
+/// An IQ2 or IQ3 format's grid, from ggml's header.
+pub(crate) fn grid_of(format: Format) -> &'static [u8] {
+    let mut length = 0;
+    // SAFETY: the shim gives a constant array and its length.
+    unsafe {
+        let start = shim::numaserve_grid(kind_of(format), &mut length);
+        assert!(!start.is_null(), "{format:?} has a grid");
+        std::slice::from_raw_parts(start.cast(), length)
+    }
+}
+
 /// A stack of matrices in a format that we have kernels for. Packed, it lies share by share, and then matrix by matrix.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrices {
@@ -106,18 +141,7 @@ pub(crate) struct Matrices {
 impl Matrices {
     /// `None` for a view too, whose strides mean nothing in our layout.
     pub(crate) fn of(tensor: Tensor) -> Option<Self> {
-        let format = match tensor.kind() {
-            sys::GGML_TYPE_Q4_0 => Format::Q4_0,
-            sys::GGML_TYPE_Q5_0 => Format::Q5_0,
-            sys::GGML_TYPE_IQ4_NL => Format::IQ4_NL,
-            sys::GGML_TYPE_IQ4_XS => Format::IQ4_XS,
-            sys::GGML_TYPE_MXFP4 => Format::MXFP4,
-            sys::GGML_TYPE_Q4_K => Format::Q4_K,
-            sys::GGML_TYPE_Q5_K => Format::Q5_K,
-            sys::GGML_TYPE_Q6_K => Format::Q6_K,
-            sys::GGML_TYPE_Q8_0 => Format::Q8_0,
-            _ => return None,
-        };
+        let format = Format::ALL.into_iter().find(|&format| kind_of(format) == tensor.kind())?;
         let [columns, rows, count, 1] = tensor.size() else { return None };
         let shape = Shape::new(format, rows, columns)?;
         (tensor.root() == tensor).then_some(Self { tensor, shape, count })
@@ -195,8 +219,9 @@ pub(crate) unsafe extern "C" fn supports(op: *const sys::ggml_tensor) -> bool {
     let weights = op.source(0);
     let (is_product, fits) =
         (matches!(op.op(), sys::GGML_OP_MUL_MAT | sys::GGML_OP_MUL_MAT_ID), Matrices::of(weights).is_some());
-    if is_product && weights.is_quantized() && !fits {
-        CLAIMING.set(Some(Claiming { has_declined: true, ..claiming }));
+    if is_product && weights.is_packed() && weights.is_quantized() && !fits {
+        let declined_bytes = claiming.declined_bytes + weights.bytes() as u64;
+        CLAIMING.set(Some(Claiming { declined_bytes, ..claiming }));
     }
     // Taking the embeddings too lets a tied output head be stored once.
     let wanted = is_product || (op.op() == sys::GGML_OP_GET_ROWS && weights.is_named(c"token_embd.weight"));

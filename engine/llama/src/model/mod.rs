@@ -145,9 +145,9 @@ impl Model {
         &self.packed.split
     }
 
-    /// Whether llama.cpp must compute some of its products, because our kernels lack their format.
-    pub fn has_declined_weights(&self) -> bool {
-        self.packed.has_declined
+    /// Of the weights that llama.cpp's code must multiply, because our kernels lack their format.
+    pub fn declined_bytes(&self) -> u64 {
+        self.packed.declined_bytes
     }
 
     pub fn has_weights(&self) -> bool {

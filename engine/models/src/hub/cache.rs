@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use hf_hub::{Cache, CacheRepo, Repo};
 
@@ -56,20 +57,20 @@ impl RepositoryCache {
 
     /// Whether we downloaded it, and no revision that another client fetched has it too.
     pub fn owns(&self, file: &RemoteFile, name: &str, own_commits: &[&str]) -> bool {
+        let written = |path: PathBuf| path.metadata().and_then(|about| about.modified()).ok();
         let snapshots = self.root.join("snapshots").read_dir().into_iter().flatten().flatten();
         let mut others =
             snapshots.filter(|snapshot| !own_commits.iter().any(|&commit| snapshot.file_name() == commit));
         is_hash(&file.blob)
-            && self.receipts.join(&file.blob).exists()
+            // A blob that is newer than its receipt was downloaded again, by another.
+            && written(self.receipt(file)) >= written(self.blob(file)).max(Some(UNIX_EPOCH))
             && !others.any(|snapshot| {
                 snapshot.path().join(name).read_link().is_ok_and(|blob| blob.ends_with(&file.blob))
             })
     }
 
-    /// With what an unfinished download of it has left.
-    pub fn blob_files(&self, file: &RemoteFile) -> [PathBuf; 2] {
-        let blob = self.root.join("blobs").join(&file.blob);
-        [blob.with_extension("incomplete"), blob]
+    pub fn blob(&self, file: &RemoteFile) -> PathBuf {
+        self.root.join("blobs").join(&file.blob)
     }
 
     pub fn receipt(&self, file: &RemoteFile) -> PathBuf {

@@ -27,7 +27,6 @@ pub fn fetch(
     let (blob, lock) = cache.blob_and_lock(file)?;
     let _lock = progress::wait_for_lock(&lock, &format!("another download of {name}"))?;
     if !has_size(&blob, file.size) {
-        cache.note_download(file)?;
         let path = &blob.with_extension("incomplete");
         let partial = File::options().create(true).append(true).open(path).writing(path)?;
         let bar = progress::bytes(&format!("Downloading {name} ({})", HumanBytes(file.size)), file.size);
@@ -36,6 +35,7 @@ pub fn fetch(
         transfer.verify()?;
         transfer.partial.sync_all().writing(path)?;
         fs::rename(path, &blob).writing(&blob)?;
+        cache.note_download(file)?;
     }
     cache.link(commit, name, file)
 }

@@ -104,6 +104,8 @@ impl Repository {
             let mut of_revision = self.models.iter().filter(|model| model.revision == listing.commit);
             match self.users(&listing.commit, name).next() {
                 Some(model) => !goes(model),
+                // It may be a part of a model that is being downloaded.
+                None if gguf::is_model_name(name) => true,
                 None => of_revision.clone().next().is_none() || of_revision.any(|model| !goes(model)),
             }
         };
@@ -128,7 +130,7 @@ impl Repository {
             }
             found.traces.push(link);
             if !needed.contains(&file.blob) {
-                found.data.extend(self.cache.blob_files(file).into_iter().filter(|path| path.exists()));
+                found.data.extend(Some(self.cache.blob(file)).filter(|path| path.exists()));
                 found.traces.push(self.cache.receipt(file));
             }
         }

@@ -1,4 +1,5 @@
 use std::fs::File;
+use std::time::{Duration, SystemTime};
 
 use super::*;
 use crate::testing::{COMMIT, Checkpoint, Home, MockHub, assert_refused, environment, gguf, gguf_part};
@@ -75,7 +76,10 @@ fn what_a_daemon_uses_is_not_removed() {
 
 #[test]
 fn what_another_client_downloaded_or_shares_is_not_removed() {
-    let changes: [fn(&Home, &Path); 3] = [
+    let changes: [fn(&Home, &Path); 4] = [
+        |_, path| {
+            File::open(path).unwrap().set_modified(SystemTime::now() + Duration::from_secs(60)).unwrap()
+        },
         |home, _| {
             std::fs::remove_dir_all(home.path(".cache/numaserve/downloads/v1/models--org--repo")).unwrap()
         },
@@ -133,4 +137,19 @@ fn an_update_replaces_the_old_revision_once_no_daemon_uses_it() {
     let new = home.resolve_offline("org/repo").unwrap();
     assert_eq!((std::fs::read(&new).unwrap(), blobs(&home)), (model(3), 2));
     assert!(new.with_file_name("mmproj-F16.gguf").exists() && !old.exists());
+}
+
+#[test]
+fn a_download_in_progress_outlasts_the_removal_of_another_quantization() {
+    let files = [
+        ("a-Q8_0-00001-of-00002.gguf", gguf_part(0, 2)),
+        ("a-Q8_0-00002-of-00002.gguf", gguf_part(1, 2)),
+        ("a-Q4_0.gguf", model(1)),
+    ];
+    let (home, hub) = (Home::new(), MockHub::new(files));
+    let [_, first_part] = ["org/repo:Q4_0", "org/repo:Q8_0"].map(|name| home.pull(name, &hub).unwrap());
+    let second = first_part.with_file_name("a-Q8_0-00002-of-00002.gguf").canonicalize().unwrap();
+    std::fs::rename(&second, second.with_extension("incomplete")).unwrap();
+    store(&home, &hub).remove("org/repo:Q4_0").unwrap();
+    assert!(first_part.exists() && blobs(&home) == 2);
 }

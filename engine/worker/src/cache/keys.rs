@@ -77,7 +77,7 @@ impl Identity {
         let first_context = model.architecture_metadata("rope.scaling.original_context_length");
         // Some models rotate their keys differently in a context longer than their first one.
         let is_stretched = first_context.is_some_and(|first| context > first);
-        let kernels = model.kernels().map_or("off", |kernels| kernels.name());
+        let kernels = model.kernels().map_or("off", |kernels| kernels.without_amx().name());
         // Prompts on disk are named by this, and those of an f16 cache by the first two alone.
         let cache = if cache == KvCache::F16 { "" } else { cache.name() };
         self.with(&format!("{kernels} {is_stretched}{cache}"))

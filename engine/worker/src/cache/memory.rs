@@ -8,7 +8,6 @@ use memmap2::{Advice, MmapMut};
 
 use super::keys::Key;
 
-const PAGE_BYTES: usize = 4096;
 /// Each is a mapping, and a process may have only 65,530.
 const MOST_ENTRIES: usize = 1 << 15;
 
@@ -47,7 +46,7 @@ pub(super) struct Memory {
 }
 
 fn charge(length: usize) -> usize {
-    length.next_multiple_of(PAGE_BYTES)
+    length.next_multiple_of(procfs::page_size().try_into().expect("a page fits in memory"))
 }
 
 impl Memory {

@@ -98,6 +98,7 @@ pub(super) fn footprints(
             larger_batch: None,
             weights,
             packed_weights: packed,
+            declined_weights: if kernels == KernelChoice::Off { 0 } else { model.declined_bytes() },
             state,
             compute: compute
                 + compute / WORKSPACE_PART

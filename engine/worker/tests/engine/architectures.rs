@@ -20,7 +20,7 @@ const FINE: Bound = Bound { mean: 0.06, worst: 0.11 };
 /// For weights in blocks of 256, the inputs are rounded with one scale for as many.
 const COARSE: Bound = Bound { mean: 0.11, worst: 0.23 };
 
-const MODELS: [(&str, Bound); 22] = [
+const MODELS: [(&str, Bound); 24] = [
     ("bloom", FINE),
     ("deepseek2", FINE),
     ("gemma2", COARSE),
@@ -29,8 +29,10 @@ const MODELS: [(&str, Bound); 22] = [
     ("gpt-oss", FINE),
     ("granitehybrid", COARSE),
     ("granitemoe", COARSE),
+    ("grids", COARSE),
     ("lfm2", FINE),
     ("llama", COARSE),
+    ("low-bits", COARSE),
     ("mixtral", COARSE),
     ("olmo2", FINE),
     ("phi2", FINE),
@@ -157,7 +159,7 @@ fn each_token_of_a_short_batch_gets_the_bits_that_it_would_get_alone() {
     let _cores = cores();
     let quantized = ["gemma2", "gpt-oss", "llama", "qwen35"].map(|name| (name, CacheType::Q8_0));
     let mut failures = Vec::new();
-    // These leave work to llama.cpp, which sums otherwise in a batch: ALiBi, Q3_K, and rows of an odd length.
+    // These leave work to llama.cpp, which sums otherwise in a batch: ALiBi, IQ1_S, and rows of an odd length.
     let names =
         MODELS.iter().map(|(name, _)| *name).filter(|name| !["bloom", "mixtral", "olmo2"].contains(name));
     for (name, cache_type) in names.map(|name| (name, CacheType::F16)).chain(quantized) {

@@ -1,5 +1,6 @@
 //! A model that is lent to, or split over nodes, gives the bits of one that is whole and alone.
 
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -165,4 +166,23 @@ fn the_calling_thread_gets_the_last_cpu() {
     let (_cores, model, settings) = (cores(), load("llama", &[]), settings(512));
     Context::new(&model, &settings).unwrap().decode(&[1], 1, &NEVER).unwrap();
     assert_eq!(nix::sched::sched_getcpu().ok(), settings.cpus.last().copied());
+}
+
+#[test]
+fn nobody_borrows_cores_that_another_model_has() {
+    let (_cores, model, folder) = (cores(), load("llama", &[]), tempfile::tempdir().unwrap());
+    let flag = std::fs::File::create(&seat(folder.path(), 1, 2).core_flags[1]).unwrap();
+    flag.write_all_at(&[0], 0).unwrap();
+    lend(&model, 1, &seat(folder.path(), 1, 2), 0);
+    let mut context = Context::new(&model, &unpinned(1)).unwrap();
+    context.borrow_from(&seat(folder.path(), 0, 2)).unwrap();
+    let mut is_helped = || {
+        context.clear();
+        context.decode(&[1; 200], 1, &NEVER).unwrap();
+        context.take_borrowed().exchanges > 0
+    };
+    for is_taken in [false, true, false] {
+        flag.write_all_at(&[is_taken.into()], 0).unwrap();
+        assert_eq!((0..if is_taken { 30 } else { 3000 }).any(|_| is_helped()), !is_taken);
+    }
 }

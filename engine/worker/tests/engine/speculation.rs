@@ -96,7 +96,11 @@ fn looked_up_drafts_change_nothing_in_any_kind_of_model_or_cache() {
     assert_unchanged("rwkv6qwen2", with(Speculation::Ngram, None), copy);
     for (name, kv_cache) in [("qwen35", KvCache::Q8_0), ("gpt-oss", KvCache::Q8_0), ("llama", KvCache::Q4_0)]
     {
-        assert_unchanged(name, EngineSpec { kv_cache, kernels: KernelChoice::Avx2, ..auto.clone() }, copy);
+        assert_unchanged(
+            name,
+            EngineSpec { kv_cache, kernels: KernelChoice::Baseline, ..auto.clone() },
+            copy,
+        );
     }
 }
 
@@ -114,7 +118,7 @@ fn drafts_change_nothing_in_a_wide_window_that_was_restored() {
     }
 }
 
-/// ALiBi, Q3_K, and rows of an odd length.
+/// ALiBi, IQ1_S, and rows of an odd length.
 #[test]
 fn where_llama_cpp_does_some_of_the_sums_only_a_choice_by_name_turns_it_on() {
     let _cores = cores();
@@ -122,7 +126,7 @@ fn where_llama_cpp_does_some_of_the_sums_only_a_choice_by_name_turns_it_on() {
         let is_on = [Speculation::Auto, Speculation::Ngram].map(|speculation| {
             let (path, spec) = (generated(&format!("tiny-models/{name}.gguf")), with(speculation, None));
             let models = Models::open(&path, &spec, Extent::Whole, &Split::default(), &mut |_| {}).unwrap();
-            assert_eq!(models.main.has_declined_weights(), name == "mixtral");
+            assert_eq!(models.main.declined_bytes() > 0, name == "mixtral");
             models.contexts(settings(512)).unwrap().1.is_some()
         });
         assert_eq!(is_on, [false, true], "{name}");

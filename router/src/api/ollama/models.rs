@@ -78,7 +78,7 @@ pub(in crate::api) async fn show(incoming: Incoming) -> Result<Json<Value>, ApiE
 
 pub(in crate::api) async fn refuse_change() -> ApiError {
     let message = "models are not changed through the API here; on the server, `numaserve pull MODEL` downloads \
-                   one, and a `[[model]]` table in the config serves it";
+                   one, a `[[model]]` table in the config serves it, and `numaserve models` updates or removes it";
     ApiError::client(StatusCode::BAD_REQUEST, message).with_code("unsupported_route")
 }
 

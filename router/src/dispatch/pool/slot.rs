@@ -62,7 +62,7 @@ impl Slot {
         self.wait_for(Order::Load).await;
     }
 
-    /// Whether another replica computes or loads on its cores, so that it must not lend them.
+    /// Whether another replica computes, loads or lends on its cores, so that it must not lend them.
     pub fn are_cores_taken(&self) -> watch::Receiver<bool> {
         self.pool.lock().replicas[&self.replica].are_cores_taken.subscribe()
     }

@@ -39,6 +39,7 @@ pub(super) struct Entry {
     pub replica: Replica,
     /// The newest one for its supervisor, until its worker is gone.
     pub order: watch::Sender<Option<Order>>,
+    /// So that it must not lend them.
     pub are_cores_taken: watch::Sender<bool>,
 }
 
@@ -48,7 +49,7 @@ impl State {
         let decisions = self.scheduler.handle(event, tokio::time::Instant::now().into_std());
         // First, so that lenders give way before the work that takes their cores begins.
         for (&replica, entry) in &self.replicas {
-            let are_taken = self.scheduler.are_cores_taken(replica);
+            let are_taken = !self.scheduler.may_lend(replica);
             entry.are_cores_taken.send_if_modified(|were| std::mem::replace(were, are_taken) != are_taken);
         }
         for decision in decisions {

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::estimate::Effort;
+use super::lane::Lane;
 use super::queue::{Queue, Request};
 use super::{Decision, ModelId, Refusal, Scheduler, TicketId};
 
@@ -64,7 +65,10 @@ impl Scheduler {
             let request = self.remove(ticket).expect("it has a deadline");
             let model = request.model;
             let lanes = || self.lanes_of(model).map(|(_, lane)| lane);
-            if lanes().any(|lane| lane.is_loading() && lane.is_on_demand())
+            // Only for a load that began in time, since others may fail one after another for ever.
+            let is_in_time =
+                |lane: &Lane| lane.stay.is_none_or(|stay| stay.since <= request.since + self.limits.max_wait);
+            if lanes().any(|lane| lane.is_loading() && lane.is_on_demand() && is_in_time(lane))
                 && !lanes().any(|lane| lane.takes_requests())
             {
                 self.queue_mut(model).insert(Request { deadline: Some(now + GRACE_FOR_LOAD), ..request });

@@ -17,7 +17,7 @@ const MOST_HELD: usize = 8;
 
 pub(super) enum Action {
     Start(TicketId, ReplicaId),
-    Load(Load),
+    Load(TicketId, Load),
 }
 
 #[derive(Default)]
@@ -92,7 +92,7 @@ impl Scheduler {
                 Some(replica) => reserved.push(replica),
                 None if !may_load => {}
                 None => match self.first_load(request, &reserved, now) {
-                    Ok(load) => return Choice { action: Some(Action::Load(load)), ..choice },
+                    Ok(load) => return Choice { action: Some(Action::Load(request.ticket, load)), ..choice },
                     Err(Obstacle::Cores(replica)) => reserved.push(replica),
                     Err(Obstacle::Memory { until }) => {
                         may_load = false;
@@ -106,7 +106,7 @@ impl Scheduler {
         for request in stuck.into_iter().filter(|_| may_load) {
             match self.further_load(queue, request, &reserved, now) {
                 Some((load, due)) if due <= now => {
-                    return Choice { action: Some(Action::Load(load)), ..choice };
+                    return Choice { action: Some(Action::Load(request.ticket, load)), ..choice };
                 }
                 Some((_, due)) => choice.reconsider_at(due),
                 None => {}

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use numaserve_protocol::{BLOCK_TOKENS, CacheReport};
 
 use super::estimate::{Effort, Pace, Record, Work};
-use super::{ModelId, ReplicaId, TicketId};
+use super::{Cores, ModelId, ReplicaId, TicketId};
+use crate::caller::Tenant;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum ReplicaState {
@@ -99,6 +100,13 @@ pub(super) struct Stay {
     pub requests: usize,
 }
 
+/// The request that a load is for. Its tenant is charged for the cores meanwhile.
+pub(super) struct Sponsor {
+    pub cores: Cores,
+    pub tenant: Tenant,
+    pub ticket: TicketId,
+}
+
 #[derive(Default)]
 pub(super) struct Lane {
     pub model: ModelId,
@@ -110,6 +118,9 @@ pub(super) struct Lane {
     pub stay: Option<Stay>,
     /// It is to load when it can, though no request asks for it.
     pub is_wanted: bool,
+    pub sponsor: Option<Sponsor>,
+    /// Its last load failed, so it disturbs the other models again only for a request.
+    pub has_failed: bool,
     /// It broke off a request, and may compute until it is killed.
     pub is_runaway: bool,
     /// It has yet to answer its last probe.

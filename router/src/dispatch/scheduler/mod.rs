@@ -20,7 +20,7 @@ pub use events::Limits;
 pub(crate) use events::{Decision, Event, Order, Refusal, Report};
 pub(crate) use lane::ReplicaState;
 pub use lane::{Claim, Residence};
-use lane::{Job, Lane, Leaving};
+use lane::{Job, Lane, Leaving, Sponsor};
 use queue::{Queue, Request};
 
 /// Rises with arrival.
@@ -114,8 +114,20 @@ impl Scheduler {
     }
 
     /// Whether another replica computes or loads on some of its cores.
-    pub(crate) fn are_cores_taken(&self, replica: ReplicaId) -> bool {
+    fn are_cores_taken(&self, replica: ReplicaId) -> bool {
         self.lanes[&replica].rivals.iter().any(|rival| self.lanes[rival].holds_cores())
+    }
+
+    /// Of the idle replicas that share cores and have a busy sibling, the oldest may help it.
+    pub(crate) fn may_lend(&self, replica: ReplicaId) -> bool {
+        let could_lend = |lane: &Lane| {
+            lane.takes_requests() && self.running.values().any(|(_, request)| request.model == lane.model)
+        };
+        !self.are_cores_taken(replica)
+            && !self.lanes[&replica]
+                .rivals
+                .iter()
+                .any(|&rival| rival < replica && could_lend(&self.lanes[&rival]))
     }
 
     /// The replicas that can check a request: idle ones first, then the reader, and last those that may have stalled.
@@ -192,6 +204,7 @@ impl Scheduler {
             }
             Event::Removed(replica) => {
                 self.forget_failure(replica);
+                self.end_sponsorship(replica);
                 self.lanes.remove(&replica);
                 self.rearrange();
             }
@@ -221,8 +234,8 @@ impl Scheduler {
                 let had_failed = self.forget_failure(replica);
                 self.change(replica, |lane| {
                     if lane.state == ReplicaState::Down {
-                        (lane.state, lane.is_wanted) =
-                            (ReplicaState::Unloaded, !had_failed || !lane.is_on_demand());
+                        (lane.state, lane.is_wanted, lane.has_failed) =
+                            (ReplicaState::Unloaded, !had_failed, had_failed);
                     }
                 });
             }
@@ -283,6 +296,7 @@ impl Scheduler {
     fn dispatch(&mut self, now: Instant) {
         self.reconsider_at = self.unload_unused(now);
         self.see_off_and_load(now);
+        self.serve_sponsors(now);
         let reserved = self.load_permanent(now);
         for cores in Vec::from_iter(self.queues.keys().copied()) {
             let due = loop {
@@ -291,7 +305,12 @@ impl Scheduler {
                 choice.held.iter().for_each(|&ticket| queue.hold(ticket, now));
                 match choice.action {
                     Some(Action::Start(ticket, replica)) => self.start(cores, ticket, replica, now),
-                    Some(Action::Load(load)) => self.begin_load(load, now),
+                    Some(Action::Load(ticket, load)) => {
+                        let sponsor =
+                            queue.start_load(ticket).map(|tenant| Sponsor { cores, tenant, ticket });
+                        self.change(load.replica, |lane| lane.sponsor = sponsor);
+                        self.begin_load(load, now);
+                    }
                     None => break choice.due,
                 }
             };
@@ -305,6 +324,24 @@ impl Scheduler {
             }
         }
         self.preload(&reserved, now);
+    }
+
+    /// A load that has ended costs its key no more, and the request that paid for it runs first.
+    fn serve_sponsors(&mut self, now: Instant) {
+        let ended = self.lanes.iter().filter(|(_, lane)| lane.sponsor.is_some() && !lane.is_loading());
+        for replica in Vec::from_iter(ended.map(|(&replica, _)| replica)) {
+            let Some(Sponsor { cores, ticket, .. }) = self.end_sponsorship(replica) else { continue };
+            if self.is_free(replica) && self.queues[&cores].requests().any(|request| request.ticket == ticket)
+            {
+                self.start(cores, ticket, replica, now);
+            }
+        }
+    }
+
+    fn end_sponsorship(&mut self, replica: ReplicaId) -> Option<Sponsor> {
+        let sponsor = self.lanes.get_mut(&replica)?.sponsor.take()?;
+        self.queues.entry(sponsor.cores).and_modify(|queue| queue.stop(sponsor.tenant));
+        Some(sponsor)
     }
 
     fn start(&mut self, cores: Cores, ticket: TicketId, replica: ReplicaId, now: Instant) {

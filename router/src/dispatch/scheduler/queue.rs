@@ -162,6 +162,13 @@ impl Queue {
         Some(request)
     }
 
+    /// Charges a waiting request's tenant as if it ran, until it is [stopped](Self::stop).
+    pub(super) fn start_load(&mut self, ticket: TicketId) -> Option<Tenant> {
+        let account = self.accounts.get_mut(self.owners.get(&ticket)?)?;
+        account.running += 1;
+        Some(account.tenant)
+    }
+
     pub(super) fn stop(&mut self, tenant: Tenant) {
         self.accounts.entry(tenant.id).and_modify(|account| account.running -= 1);
     }

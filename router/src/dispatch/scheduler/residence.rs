@@ -17,7 +17,7 @@ const FEWEST_REQUESTS_IN_TURN: usize = 2;
 const LONGEST_PAUSE_IN_TURN: Duration = Duration::from_secs(2);
 
 pub(super) struct Load {
-    replica: ReplicaId,
+    pub replica: ReplicaId,
     /// Those that must be unloaded first.
     victims: Vec<ReplicaId>,
 }
@@ -219,7 +219,7 @@ impl Scheduler {
 
     pub(super) fn finish_load(&mut self, replica: ReplicaId, now: Instant) {
         let Some(lane) = self.lanes.get_mut(&replica) else { return };
-        lane.state = ReplicaState::Idle;
+        (lane.state, lane.has_failed) = (ReplicaState::Idle, false);
         let stay = lane.stay.replace(Stay { since: now, last_used: now, requests: 0 });
         if let Some(stay) = stay.filter(|_| !lane.claim.is_reader) {
             let (model, size, seconds) = (lane.model, lane.claim.size(), (now - stay.since).as_secs_f64());
@@ -233,7 +233,8 @@ impl Scheduler {
         let mut reserved = Vec::new();
         for replica in Vec::from_iter(self.lanes.keys().copied()) {
             let lane = &self.lanes[&replica];
-            if lane.is_on_demand() || !lane.can_load() || self.is_closed {
+            let is_put_off = lane.has_failed && self.totals(lane.model).checked == 0;
+            if lane.is_on_demand() || !lane.can_load() || is_put_off || self.is_closed {
                 continue;
             } else if self.are_cores_taken(replica) || self.is_barred(replica, &reserved) {
                 reserved.push(replica);
@@ -252,7 +253,9 @@ impl Scheduler {
             for replica in Vec::from_iter(
                 self.lanes.keys().copied().filter(|replica| is_candidate(&self.lanes[replica])),
             ) {
-                match self.load(replica, |_| false).filter(|_| self.may_load(&self.lanes[&replica])) {
+                // One with cores of its own has memory of its own too, which others have only borrowed.
+                let lane = &self.lanes[&replica];
+                match self.load(replica, |_| !lane.claim.takes_turns).filter(|_| self.may_load(lane)) {
                     Some(load) => loads.push(load),
                     None => self.change(replica, |lane| lane.is_wanted = false),
                 }

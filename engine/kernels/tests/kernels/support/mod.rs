@@ -12,8 +12,10 @@ use numaserve_kernels::{Element, Format, Heads, Kernels, Rows};
 
 /// The kernels to test: all that the CPU has, or just the one that `NUMASERVE_TEST_ISA` demands.
 pub fn kernels_under_test() -> Vec<Kernels> {
+    numaserve_kernels::set_grids(formats::grid);
     let demanded = std::env::var("NUMASERVE_TEST_ISA").ok();
     let mut kernels = Kernels::available();
+    kernels.extend(Kernels::with_amx());
     kernels.retain(|kernels| demanded.as_deref().is_none_or(|name| name == kernels.name()));
     assert!(
         !kernels.is_empty(),

@@ -32,6 +32,7 @@ struct Server {
     loads: Vec<ModelId>,
     refused: Vec<Refusal>,
     broken: Option<ModelId>,
+    killed: Option<ModelId>,
 }
 
 impl Server {
@@ -51,6 +52,7 @@ impl Server {
             loads,
             refused,
             broken: None,
+            killed: None,
         };
         server.tell(Budgeted(vec![room; nodes]));
         server.tell(Replacing(0, true));
@@ -123,6 +125,9 @@ impl Server {
                     self.loads.extend((!claim.is_reader).then_some(model));
                     let events = if is_broken {
                         vec![LoadFailed(replica), Vacated(replica)]
+                    } else if self.killed == Some(model) {
+                        self.schedule(LOAD + THINKING, Due::Event(Rested(replica)));
+                        vec![Vacated(replica)]
                     } else {
                         vec![WorkerReady(replica)]
                     };
@@ -314,4 +319,66 @@ fn admission_counts_the_load_but_never_refuses_for_it_alone() {
     assert!(matches!(server.refused[..], [Refusal::WouldWait(wait)] if wait > LOAD), "{:?}", server.refused);
     server.client(1, [1], 1).run(10);
     assert_eq!((server.refused.len(), server.clients[3].answers), (1, 1));
+}
+
+#[test]
+fn a_key_pays_for_the_loads_that_it_causes() {
+    let mut server = Server::with(6, 1, 2, |model, claim| {
+        if model == 0 {
+            claim.residence = Residence::Always;
+        }
+    });
+    server.client(0, always(0), 2).client(0, always(0), 2).client(1, (1..6).cycle(), 1).client(
+        1,
+        (1..6).rev().cycle(),
+        1,
+    );
+    server.run(1000);
+    let steady_seconds = 2 * (server.clients[0].answers + server.clients[1].answers);
+    assert!(
+        server.loads.len() > 20 && steady_seconds > 450,
+        "{steady_seconds} s beside {} loads",
+        server.loads.len()
+    );
+}
+
+#[test]
+fn loads_that_are_killed_one_after_another_keep_no_request_for_ever() {
+    let mut server = Server::new(3, 2, 1);
+    server.killed = Some(2);
+    server.client(0, [2], 1).run((LIMITS.max_wait + 2 * LOAD).as_secs());
+    assert_eq!(server.refused, [Refusal::WaitedTooLong]);
+}
+
+#[test]
+fn a_kept_model_that_failed_to_load_is_tried_again_only_for_a_request() {
+    let mut server = Server::new(2, 1, 1);
+    let claim = Claim { residence: Residence::Always, ..server.bench.scheduler.lanes[&1].claim.clone() };
+    server.broken = Some(1);
+    server.tell(Planned { replica: 1, model: 1, claim });
+    server.run(10).broken = None;
+    server.tell(Rested(1));
+    assert_eq!(server.run(100).loads, [1]);
+    server.client(0, [1], 1).run(10);
+    assert_eq!((server.answers(), server.loaded()), (1, vec![1]));
+}
+
+#[test]
+fn a_replica_with_cores_of_its_own_takes_back_its_memory_unasked() {
+    let mut server = Server::new(2, 1, 2);
+    let (model, claim) =
+        (server.bench.scheduler.add_model(), Claim { takes_turns: false, ..taking_turns(&[9], 1) });
+    server.tell(Planned { replica: 2, model, claim });
+    assert_eq!(server.run(10).loaded(), [1, 2]);
+}
+
+#[test]
+fn of_two_busy_models_only_one_borrows_an_idle_node() {
+    let mut server = Server::new(2, 3, 2);
+    server.client(0, [0], 9).client(1, [1], 9).run(1);
+    let scheduler = &server.bench.scheduler;
+    assert_eq!(
+        (0..6).filter(|&replica| scheduler.lanes[&replica].is_idle() && scheduler.may_lend(replica)).count(),
+        1
+    );
 }

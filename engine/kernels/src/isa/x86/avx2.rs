@@ -4,27 +4,34 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Bytes, Isa, Kernel, halves, register_operations};
+use crate::isa::{Bytes, Isa, Kernel, halves, register_operations};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
 
-impl Avx2 {
-    pub(super) fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+impl Bytes {
+    /// Whether a few of their products overflow 16 bits.
+    #[inline(always)]
+    fn are_wide(self) -> bool {
+        matches!(self, Self::Above128 | Self::Signed | Self::Magnitudes)
     }
 }
 
 impl Isa for Avx2 {
     type Int = __m256i;
     type Float = __m256;
+    const NAME: &'static str = "avx2";
     const LANES: usize = 8;
     const PANEL_INPUTS: usize = 4;
     const FLOAT_INPUTS: usize = 3;
     const PAIRS_SATURATE: bool = true;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
@@ -61,7 +68,15 @@ impl Isa for Avx2 {
         unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())) }
     }
 
+    /// On Zen 3 this makes a product a third faster than eight loads do.
+    #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: __m256i) -> __m256i {
+        // SAFETY: `self` proves AVX2, and the caller vouches for the indices.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
+    }
+
     /// The sums wrap on the way, but four words of centred 6-bit weights, or eight of 5-bit ones, end within 16 bits.
+    #[inline(always)]
     fn starts([first, second]: [[i16; 2]; 2]) -> [i32; 4] {
         let start = |offset: i16, [low, high]: [i16; 2]| halves([-offset * low, -offset * high]);
         let whole = [first[0] + second[0], first[1] + second[1]];
@@ -70,7 +85,7 @@ impl Isa for Avx2 {
 
     #[inline(always)]
     fn dot_steps(bytes: Bytes) -> usize {
-        if matches!(bytes, Bytes::Below32 | Bytes::Above32) { 4 } else { 8 }
+        if bytes == Bytes::Below32 { 4 } else { 8 }
     }
 
     #[inline(always)]
@@ -127,6 +142,37 @@ impl Isa for Avx2 {
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn neg_mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fnmadd_ps(a, b, c) }
+
+        fn peak(values: &[[f32; 32]], of_pairs: Option<f32>) -> f32 {
+            let (mut peaks, magnitudes) = (_mm256_setzero_ps(), _mm256_castsi256_ps(_mm256_set1_epi32(i32::MAX)));
+            for values in values {
+                let [a, b, c, d] = transmute::<[f32; 32], [__m256; 4]>(*values);
+                let ab = _mm256_max_ps(_mm256_and_ps(a, magnitudes), _mm256_and_ps(b, magnitudes));
+                let cd = _mm256_max_ps(_mm256_and_ps(c, magnitudes), _mm256_and_ps(d, magnitudes));
+                peaks = _mm256_max_ps(peaks, _mm256_max_ps(ab, cd));
+                if let Some(factor) = of_pairs {
+                    let (ab, cd) = (_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+                    let pairs = _mm256_max_ps(_mm256_and_ps(ab, magnitudes), _mm256_and_ps(cd, magnitudes));
+                    peaks = _mm256_max_ps(peaks, _mm256_mul_ps(pairs, _mm256_set1_ps(factor)));
+                }
+            }
+            let four = _mm_max_ps(_mm256_castps256_ps128(peaks), _mm256_extractf128_ps::<1>(peaks));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+
+        fn round(values: &[f32; 32], factor: f32) -> ([i32; 8], [[i16; 2]; 2]) {
+            let ([a, b, c, d], factor) = (transmute::<[f32; 32], [__m256; 4]>(*values), _mm256_set1_ps(factor));
+            let (a, b) = (_mm256_cvtps_epi32(_mm256_mul_ps(a, factor)), _mm256_cvtps_epi32(_mm256_mul_ps(b, factor)));
+            let (c, d) = (_mm256_cvtps_epi32(_mm256_mul_ps(c, factor)), _mm256_cvtps_epi32(_mm256_mul_ps(d, factor)));
+            let shuffled = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let bytes = _mm256_permutevar8x32_epi32(shuffled, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            let pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+            let pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32::<0b01_00_11_10>(pairs));
+            let pairs = _mm256_add_epi16(pairs, _mm256_shuffle_epi32::<0b10_11_00_01>(pairs));
+            let pairs = transmute::<__m256i, [i16; 16]>(pairs);
+            (transmute::<__m256i, [i32; 8]>(bytes), [[pairs[0], pairs[1]], [pairs[8], pairs[9]]])
+        }
 
         fn magnitudes_and_signs(bytes: __m256i) -> [__m256i; 2] {
             [_mm256_abs_epi8(bytes), _mm256_cmpgt_epi8(_mm256_setzero_si256(), bytes)]

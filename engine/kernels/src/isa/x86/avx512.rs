@@ -5,28 +5,26 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::Avx2;
-use super::{Bytes, Isa, Kernel, register_operations};
+use crate::isa::{Bytes, Isa, Kernel, register_operations, wide_starts};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512Vnni(());
-
-impl Avx512Vnni {
-    pub(super) fn detect() -> Option<Self> {
-        let present = Avx2::detect().is_some()
-            && is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
-    }
-}
+pub(crate) struct Avx512Vnni(Avx2);
 
 impl Isa for Avx512Vnni {
     type Int = __m512i;
     type Float = __m512;
+    const NAME: &'static str = "avx512-vnni";
     const LANES: usize = 16;
     const PANEL_INPUTS: usize = 6;
     const FLOAT_INPUTS: usize = 4;
     const PAIRS_SATURATE: bool = false;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni");
+        Avx2::detect().filter(|_| present).map(Self)
+    }
 
     #[inline(always)]
     fn run(self, kernel: impl Kernel<Self>) {
@@ -63,14 +61,24 @@ impl Isa for Avx512Vnni {
         unsafe { _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())) }
     }
 
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4] {
-        let [first, second] = sums.map(|[low, high]| i32::from(low + high));
-        [-32 * first, -32 * second, -16 * (first + second), -128 * (first + second)]
+    #[inline(always)]
+    fn peak(self, values: &[[f32; 32]], of_pairs: Option<f32>) -> f32 {
+        self.0.peak(values, of_pairs)
     }
 
     #[inline(always)]
-    fn dot_steps(bytes: Bytes) -> usize {
-        if bytes == Bytes::Above32 { 4 } else { 8 }
+    fn round(self, values: &[f32; 32], factor: f32) -> ([i32; 8], [[i16; 2]; 2]) {
+        self.0.round(values, factor)
+    }
+
+    #[inline(always)]
+    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4] {
+        wide_starts(sums)
+    }
+
+    #[inline(always)]
+    fn dot_steps(_: Bytes) -> usize {
+        8
     }
 
     /// Scales and block sums are floats here: a conversion and a multiply-add cost less than `vpmulld` and an add.

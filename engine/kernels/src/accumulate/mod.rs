@@ -1,15 +1,18 @@
 //! The inner loops: two vectors of rows against a few inputs, with the sums in registers.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+mod amx;
+
 use std::marker::PhantomData;
 
+pub(crate) use amx::AccumulateInAmx;
+
 use crate::floats::Floats;
-use crate::formats::{Block, Panel, Weights};
+use crate::formats::{Block, Grid, Panel, Weights, grid_of};
 use crate::input::InputBlock;
-use crate::isa::{Bytes, Isa, Kernel, unrolled};
+use crate::isa::{Bytes, Isa, Kernel, prefetch, unrolled};
 use crate::layout::TILE_ROWS;
 
-/// The vectors of rows that a kernel usually works on at once: two tiles in AVX-512, the halves of one in AVX2.
+/// The vectors of rows that a kernel usually works on at once: two tiles in AVX-512, the halves of one elsewhere.
 pub(crate) const VECTORS: usize = 2;
 /// The most tiles in a strip.
 pub(crate) const TILES: usize = 2;
@@ -29,6 +32,7 @@ pub(crate) struct Strip<'a, W> {
     blocks: usize,
     /// How far past the block in use each tile is prefetched, if at all.
     ahead: Option<[usize; TILES]>,
+    grid: &'static Grid,
     format: PhantomData<fn() -> W>,
 }
 
@@ -36,7 +40,7 @@ impl<'a, W: Weights> Strip<'a, W> {
     pub(crate) fn new(tiles: [&'a [u8]; TILES]) -> Self {
         assert!(tiles[0].len() == tiles[1].len() && tiles[0].len().is_multiple_of(W::BLOCK_BYTES));
         let blocks = tiles[0].len() / W::BLOCK_BYTES;
-        Self { tiles, blocks, ahead: None, format: PhantomData }
+        Self { tiles, blocks, ahead: None, grid: grid_of::<W>(), format: PhantomData }
     }
 
     pub(crate) fn prefetched_if(self, wanted: bool) -> Self {
@@ -70,7 +74,9 @@ impl<'a, W: Weights> Strip<'a, W> {
         std::array::from_fn(|vector| {
             let (tile, first_row) = (vector * I::LANES / TILE_ROWS, vector * I::LANES % TILE_ROWS);
             // SAFETY: `new` counted the whole blocks in every slice, and the lanes divide a tile's rows.
-            unsafe { Block::new(isa, self.tiles[tile].as_ptr().add(index * W::BLOCK_BYTES), first_row) }
+            unsafe {
+                Block::new(isa, self.tiles[tile].as_ptr().add(index * W::BLOCK_BYTES), first_row, self.grid)
+            }
         })
     }
 }
@@ -79,13 +85,6 @@ impl<'a, W: Weights> Strip<'a, W> {
 #[inline(always)]
 pub(crate) const fn tiles_of<I: Isa>(vectors: usize) -> usize {
     vectors * I::LANES / TILE_ROWS
-}
-
-/// Asks for the cache line at any address.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch never faults, wherever it points.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 }
 
 /// Adds the products of a strip's `V` vectors with `N` inputs to their sums. `STREAMED` weights come from main memory.
@@ -116,7 +115,7 @@ impl<I: Isa, W: Weights, const V: usize, const N: usize, const STREAMED: bool> K
                 met[n] = unsafe { inputs[n].get_unchecked(index * W::GROUPS..(index + 1) * W::GROUPS) };
             }
             let (blocks, mut block_sums) = (strip.blocks(isa, index), [[isa.splat(0); V]; N]);
-            if STREAMED {
+            if const { STREAMED && !W::HAS_GRID } {
                 unrolled!(group in W::GROUPS => {
                     prefetch_share::<I, W, V>(strip, index, group);
                     add_group::<I, W, V, N>(isa, blocks, strip.afresh().blocks(isa, index), group, met, &mut block_sums);
@@ -124,6 +123,9 @@ impl<I: Isa, W: Weights, const V: usize, const N: usize, const STREAMED: bool> K
             } else {
                 // A loop, so that the code stays within the CPU's cache of decoded instructions.
                 for group in 0..W::GROUPS {
+                    if STREAMED {
+                        prefetch_share::<I, W, V>(strip, index, group);
+                    }
                     add_group::<I, W, V, N>(isa, blocks, blocks, group, met, &mut block_sums);
                 }
             }
@@ -162,12 +164,15 @@ fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
     inputs: [&[InputBlock]; N],
     block_sums: &mut [[I::Int; V]; N],
 ) {
-    let steps = I::dot_steps(W::BYTES);
-    let mut dots = [[isa.splat(0); V]; N];
+    if const { I::MULTIPLIES_SQUARES && N > 1 } {
+        return add_group_by_squares::<I, W, V, N>(isa, for_words, group, inputs, block_sums);
+    }
+    let steps = dot_steps::<I, W>();
+    let (mut dots, mut kept) = ([[isa.splat(0); V]; N], [isa.splat(0); V]);
     unrolled!(step in 8 => {
         let (mut weights, mut signs) = ([isa.splat(0); V], [isa.splat(0); V]);
         unrolled!(v in V => {
-            weights[v] = W::word(for_words[v], group, step);
+            weights[v] = W::word(for_words[v], group, step, &mut kept[v]);
             if const { matches!(W::BYTES, Bytes::Magnitudes) } {
                 signs[v] = W::signs(for_words[v], step);
             }
@@ -181,6 +186,43 @@ fn add_group<I: Isa, W: Weights, const V: usize, const N: usize>(
     });
 }
 
+/// The same sums, for two steps of two inputs at a time. An odd input out is paired with itself.
+#[inline(always)]
+fn add_group_by_squares<I: Isa, W: Weights, const V: usize, const N: usize>(
+    isa: I,
+    blocks: [Block<I>; V],
+    group: usize,
+    inputs: [&[InputBlock]; N],
+    block_sums: &mut [[I::Int; V]; N],
+) {
+    let (steps, zero) = (dot_steps::<I, W>(), isa.splat(0));
+    let (mut squares, mut dots, mut kept) = ([[[zero; 2]; V]; N], [[zero; V]; N], [zero; V]);
+    unrolled!(pair in 4 => {
+        let step = 2 * pair;
+        unrolled!(v in V => {
+            let weights = [W::word(blocks[v], group, step, &mut kept[v]), W::word(blocks[v], group, step + 1, &mut kept[v])];
+            unrolled!(two in N.div_ceil(2) => {
+                let words = |n: usize| inputs[n.min(N - 1)][group].words.as_chunks().0[pair];
+                let so_far = if step.is_multiple_of(steps) { [zero; 2] } else { squares[two][v] };
+                squares[two][v] = isa.square_step(W::BYTES, so_far, weights, [words(2 * two), words(2 * two + 1)]);
+            });
+            if (step + 2).is_multiple_of(steps) {
+                unrolled!(n in N => {
+                    let start = isa.splat(inputs[n][group].start::<I>(W::BYTES, W::HALF_SCALES, step / steps));
+                    dots[n][v] = isa.add_int(start, isa.square_finish(squares[n / 2][v])[n % 2]);
+                });
+                add_dots::<I, W, V, N>(isa, blocks[v], [group, step / steps, v], &dots, block_sums);
+            }
+        });
+    });
+}
+
+/// How many words one accumulator takes before it is scaled.
+#[inline(always)]
+fn dot_steps<I: Isa, W: Weights>() -> usize {
+    if W::HALF_SCALES { 4 } else { I::dot_steps(W::BYTES) }
+}
+
 /// Adds the products of one word of each vector with one input.
 #[inline(always)]
 fn add_step<I: Isa, W: Weights, const V: usize>(
@@ -191,7 +233,7 @@ fn add_step<I: Isa, W: Weights, const V: usize>(
     step: usize,
     dots: &mut [I::Int; V],
 ) {
-    let (steps, word) = (I::dot_steps(W::BYTES), isa.splat(input.words[step]));
+    let (steps, word) = (dot_steps::<I, W>(), isa.splat(input.words[step]));
     if const { matches!(W::BYTES, Bytes::Magnitudes) } {
         return unrolled!(v in V => {
             let so_far = if step == 0 { W::start(blocks[v]) } else { dots[v] };
@@ -199,7 +241,7 @@ fn add_step<I: Isa, W: Weights, const V: usize>(
         });
     }
     if step.is_multiple_of(steps) {
-        *dots = [isa.splat(input.start::<I>(W::BYTES, step / steps)); V];
+        *dots = [isa.splat(input.start::<I>(W::BYTES, W::HALF_SCALES, step / steps)); V];
     }
     unrolled!(v in V => { dots[v] = isa.pin(isa.dot_step(W::BYTES, dots[v], weights[v], word)) });
 }
@@ -215,7 +257,10 @@ fn add_dots<I: Isa, W: Weights, const V: usize, const N: usize>(
 ) {
     unrolled!(n in N => {
         block_sums[n][v] = if W::GROUPS == 1 {
-            isa.dot_finish(W::BYTES, dots[n][v])
+            isa.add_int(block_sums[n][v], isa.dot_finish(W::BYTES, dots[n][v]))
+        } else if W::FLOAT_SCALES {
+            let (sum, scale) = (isa.to_float(isa.dot_finish(W::BYTES, dots[n][v])), W::scale(block, group, half));
+            isa.float_bits(isa.pinned_mul_add(sum, isa.bits_as_float(scale), isa.bits_as_float(block_sums[n][v])))
         } else {
             isa.pin(isa.add_scaled(W::BYTES, block_sums[n][v], dots[n][v], W::scale(block, group, half)))
         };
@@ -235,14 +280,17 @@ fn add_block<I: Isa, W: Weights, const V: usize, const N: usize>(
         for n in 0..N {
             let sum = if W::GROUPS == 1 {
                 isa.to_float(block_sums[n][v])
+            } else if W::FLOAT_SCALES {
+                isa.bits_as_float(block_sums[n][v])
             } else {
                 isa.block_sum_as_float(block_sums[n][v])
             };
             let mut value = isa.mul(sum, W::factor(blocks[v]));
-            if W::HAS_MINIMUMS {
+            if const { W::MINIMUM_WORDS > 0 } {
                 let mut minimums = isa.splat(0);
-                unrolled!(pair in 4 => {
-                    minimums = isa.add_pairs(minimums, W::minimums(blocks[v], pair), isa.splat(inputs[n][2 * pair + 1].last_two_sums));
+                unrolled!(pair in W::MINIMUM_WORDS => {
+                    let sums = inputs[n][(pair + 1) * W::GROUPS / W::MINIMUM_WORDS - 1].last_two_sums;
+                    minimums = isa.add_pairs(minimums, W::minimums(blocks[v], pair), isa.splat(sums));
                 });
                 value = isa.neg_mul_add(isa.to_float(minimums), W::minimum_factor(blocks[v]), value);
             }
@@ -261,16 +309,29 @@ impl<I: Isa, P: Panel> Kernel<I> for Unpack<'_, P> {
     #[inline(always)]
     fn run(self, isa: I) {
         let Self { strip, panel } = self;
-        let tile_bytes = strip.blocks * P::BLOCK_BYTES;
-        assert_eq!(panel.len(), tiles_of::<I>(VECTORS) * tile_bytes);
+        assert_eq!(panel.len(), tiles_of::<I>(VECTORS) * strip.blocks * P::BLOCK_BYTES);
         for index in 0..strip.blocks {
-            unrolled!(group in P::GROUPS => {
-                for (vector, block) in strip.afresh().blocks::<I, VECTORS>(isa, index).into_iter().enumerate() {
-                    let offset = tiles_of::<I>(vector) * tile_bytes + index * P::BLOCK_BYTES;
-                    // SAFETY: the panel was checked to hold every block of every tile.
-                    unsafe { P::write(block, group, panel.as_mut_ptr().add(offset)) };
+            if const { P::Packed::HAS_GRID } {
+                for group in 0..P::GROUPS {
+                    unpack_group::<I, P>(isa, strip, [index, group], panel);
                 }
-            });
+            } else {
+                unrolled!(group in P::GROUPS => { unpack_group::<I, P>(isa, &strip.afresh(), [index, group], panel) });
+            }
         }
+    }
+}
+
+#[inline(always)]
+fn unpack_group<I: Isa, P: Panel>(
+    isa: I,
+    strip: &Strip<P::Packed>,
+    [index, group]: [usize; 2],
+    panel: &mut [u8],
+) {
+    for (vector, block) in strip.blocks::<I, VECTORS>(isa, index).into_iter().enumerate() {
+        let offset = (tiles_of::<I>(vector) * strip.blocks + index) * P::BLOCK_BYTES;
+        // SAFETY: the one caller checked that the panel holds every block of every tile.
+        unsafe { P::write(block, group, panel.as_mut_ptr().add(offset)) };
     }
 }
