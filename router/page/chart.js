@@ -1,33 +1,46 @@
-import { element } from "./dom.js";
+import { ago, element } from "./dom.js";
 
 const SVG = "http://www.w3.org/2000/svg";
 
 /**
- * A card with the latest value, over a line that starts at zero and ends now.
+ * @typedef {object} Timeline
+ * @property {number} capacity How many values fill the width.
+ * @property {number} step The seconds between values.
+ * @property {number} age The seconds since the last value came, if that is long ago; otherwise zero.
+ */
+
+/**
+ * A card with the latest value, over a line that starts at zero and has a gap wherever there was no value.
  * @param {string} title
  * @param {(number | null)[]} values Oldest first.
- * @param {number} capacity How many values fill the width.
+ * @param {Timeline} timeline
  * @param {(value: number) => string} show
  * @returns {HTMLElement}
  */
-export function chart(title, values, capacity, show) {
-  const known = values.flatMap((value, at) => (value === null ? [] : [{ x: capacity - values.length + at, value }]));
-  const top = Math.max(1, ...known.map(({ value }) => value));
-  const points = known.map(({ x, value }) => `${x},${1 - value / top}`);
-  const [svg, line] = [document.createElementNS(SVG, "svg"), document.createElementNS(SVG, "polyline")];
+export function chart(title, values, { capacity, step, age }, show) {
+  const top = Math.max(1, ...values.map((value) => value ?? 0));
+  const strokes = values.map((value, at) => {
+    if (value === null) return "";
+    const point = `${capacity - values.length + at},${1 - value / top}`;
+    // A line to where it starts, so that a lone point is drawn.
+    return (values[at - 1] ?? null) === null ? `M${point}L${point}` : `L${point}`;
+  });
+  const [svg, line] = [document.createElementNS(SVG, "svg"), document.createElementNS(SVG, "path")];
   svg.setAttribute("viewBox", `0 0 ${capacity - 1} 1`);
   svg.setAttribute("preserveAspectRatio", "none");
-  // The last one twice, so that a lone point is drawn.
-  line.setAttribute("points", [...points, ...points.slice(-1)].join(" "));
+  line.setAttribute("d", strokes.join(""));
   svg.append(line);
-  const last = known.at(-1);
+
+  const at = values.findLastIndex((value) => value !== null);
+  const [last, lastAge] = [values[at] ?? null, age + step * (values.length - 1 - at)];
+  const when = element("span", "quiet", last !== null && lastAge > 0 ? ago(lastAge) : "");
   return element(
     "div",
     "card",
     element("h2", "", title),
-    element("p", "figure", last ? show(last.value) : "none yet"),
-    element("div", "axis", last ? show(top) : "\u00a0"),
+    element("p", "figure", last === null ? "none yet" : show(last), when),
+    element("div", "axis", last === null ? "\u00a0" : `scale: 0 to ${show(top)}`),
     svg,
-    element("div", "axis", element("span", "", "5 minutes ago"), element("span", "", "now")),
+    element("div", "axis", element("span", "", ago(age + step * capacity)), element("span", "", age ? ago(age) : "now")),
   );
 }

@@ -1,5 +1,6 @@
 import { chart } from "./chart.js";
-import { byId, element } from "./dom.js";
+import { ago, byId, element, update } from "./dom.js";
+import { call } from "./server.js";
 
 /**
  * @typedef {object} Replica
@@ -12,30 +13,30 @@ import { byId, element } from "./dom.js";
  * @property {number | null} lending_to
  * @property {string | null} kernels
  * @property {string | null} last_failure
+ * @property {number | null} last_failure_age_seconds
+ * @property {number} failures
  * @property {number | null} context
  * @property {number | null} resident_bytes
  * @property {number | null} local_memory_ratio
  * @property {string[] | null} placement_problems
  *
- * @typedef {{version: string, draining: boolean, replicas: Replica[]}} Status
- * @typedef {"waiting" | "prefill" | "decode" | "local_memory_ratio"} Series
- * @typedef {{capacity: number, points: Record<Series, number | null>[]}} Past
+ * @typedef {{replica: number | null, prompt_tokens: number, prefilled_tokens: number, generated_tokens: number}} Request
+ * @typedef {{version: string, draining: boolean, replicas: Replica[], requests: Request[]}} Status
+ * @typedef {{waiting: number, refused: number, local_memory_ratio: number | null, speeds: Record<string, (number | null)[]>}} Point
+ * @typedef {{capacity: number, step_seconds: number, points: Point[]}} Past
  */
 
 const REFRESH_MS = 1000;
 
+/** @type {{status: Status, past: Past, time: number} | null} */
+let lastSeen = null;
+
+/** @type {(count: number, noun: string) => string} */
+const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
 /** @type {(ratio: number) => string} */
 const percent = (ratio) => `${(100 * ratio).toFixed(1)}%`;
 /** @type {(rate: number) => string} */
 const speed = (rate) => `${rate.toFixed(rate < 100 ? 1 : 0)} tokens/s`;
-
-/** @type {[string, Series, (value: number) => string][]} */
-const CHARTS = [
-  ["Requests waiting", "waiting", String],
-  ["Prefill, per replica", "prefill", speed],
-  ["Decode, per replica", "decode", speed],
-  ["Local memory, worst replica", "local_memory_ratio", percent],
-];
 
 /** @type {(indexes: number[]) => string} */
 function ranges(indexes) {
@@ -44,9 +45,18 @@ function ranges(indexes) {
   return firsts.map((first, at) => (first === lasts[at] ? first : `${first}-${lasts[at]}`)).join(",");
 }
 
-/** @type {(replica: Replica) => HTMLElement} */
-function replicaCard(replica) {
-  const { resident_bytes: bytes, local_memory_ratio: local } = replica;
+/** @type {(request: Request | undefined) => (Node | string)[]} */
+function progress(request) {
+  if (!request) return ["\u00a0"];
+  const { prompt_tokens: max, prefilled_tokens: value, generated_tokens: generated } = request;
+  if (generated > 0) return [`Answering: ${counted(generated, "token")} so far`];
+  const bar = Object.assign(document.createElement("progress"), { max: Math.max(1, max), value });
+  return [`Reading the prompt: ${value.toLocaleString()} of ${counted(max, "token")} `, bar];
+}
+
+/** @type {(replica: Replica, requests: Request[], age: number) => HTMLElement} */
+function replicaCard(replica, requests, age) {
+  const { resident_bytes: bytes, local_memory_ratio: local, last_failure_age_seconds: failureAge } = replica;
   const facts = Object.entries({
     Nodes: ranges(replica.nodes),
     CPUs: ranges(replica.cpus),
@@ -55,7 +65,7 @@ function replicaCard(replica) {
     Memory: bytes === null ? null : `${(bytes / 2 ** 30).toFixed(1)} GiB`,
     Local: local === null ? null : percent(local),
     Helping: replica.lending_to === null ? null : `replica ${replica.lending_to}`,
-    "Last failure": replica.last_failure,
+    "Last failure": failureAge === null ? null : `${replica.last_failure}, ${ago(age + failureAge)} (${replica.failures} in all)`,
   }).flatMap(([name, value]) => (value ? [element("div", "", element("dt", "", name), element("dd", "", value))] : []));
   return element(
     "article",
@@ -63,52 +73,87 @@ function replicaCard(replica) {
     element("header", "", element("h3", "", `Replica ${replica.id}`), element("span", `badge ${replica.state}`, replica.state)),
     element("p", "quiet", replica.model),
     element("dl", "", ...facts),
+    element("p", "progress", ...progress(requests.find((request) => request.replica === replica.id))),
     ...(replica.placement_problems ?? []).map((problem) => element("p", "bad", `Misplaced: ${problem}`)),
   );
 }
 
-/** @type {(replicas: Replica[]) => HTMLElement[]} */
-function socketCards(replicas) {
+/** @type {(status: Status, age: number) => HTMLElement[]} */
+function socketCards({ replicas, requests }, age) {
   /** @type {(replica: Replica) => string} */
   const place = ({ sockets }) => `${sockets.length > 1 ? "Sockets" : "Socket"} ${ranges(sockets)}`;
   return [...new Set(replicas.map(place))].map((name) => {
-    const cards = replicas.filter((replica) => place(replica) === name).map(replicaCard);
+    const cards = replicas.filter((replica) => place(replica) === name).map((replica) => replicaCard(replica, requests, age));
     return element("div", "card", element("h2", "", name), element("div", "replicas", ...cards));
   });
 }
 
-/** @type {(text: string, mood: string) => void} */
-function summarize(text, mood) {
-  const summary = byId("summary", HTMLElement);
-  // A screen reader would say it again each second.
-  if (summary.textContent !== text) Object.assign(summary, { textContent: text, className: `badge ${mood}` });
+/** @type {(past: Past, age: number) => HTMLElement[]} */
+function charts({ capacity, step_seconds: step, points }, age) {
+  /** @type {(title: string, read: (point: Point) => number | null, show: (value: number) => string) => HTMLElement} */
+  const of = (title, read, show) => chart(title, points.map(read), { capacity, step, age }, show);
+  const models = [...new Set(points.flatMap((point) => Object.keys(point.speeds)))].sort();
+  const speeds = models.flatMap((model) =>
+    ["Prefill", "Decode"].flatMap((name, phase) => {
+      /** @type {(point: Point) => number | null} */
+      const read = (point) => point.speeds[model]?.[phase] ?? null;
+      return points.some((point) => read(point) !== null) ? [of(`${name}: ${model}`, read, speed)] : [];
+    }),
+  );
+  return [
+    of("Requests waiting", (point) => point.waiting, String),
+    of(`Requests refused, every ${step} s`, (point) => point.refused, String),
+    of("Local memory, worst replica", (point) => point.local_memory_ratio, percent),
+    ...speeds,
+  ];
 }
 
-/** @type {(status: Status, past: Past) => void} */
-function show({ version, draining, replicas }, { capacity, points }) {
+/**
+ * The header's text and colour.
+ * @type {(status: Status, past: Past) => [string, string]}
+ */
+function verdict({ draining, replicas }, { step_seconds: step, points }) {
+  if (draining) return ["stopping", "warn"];
+  if (replicas.length === 0) return ["fetching the models", "warn"];
   const wanted = replicas.filter(({ state }) => state !== "unloaded");
-  const serving = wanted.filter(({ state }) => state !== "loading" && state !== "down").length;
-  if (draining) summarize("stopping", "warn");
-  else if (replicas.length === 0) summarize("fetching the models", "warn");
-  else if (wanted.length === 0) summarize("ready to load a model", "good");
-  else summarize(`${serving} of ${wanted.length} replicas serving`, serving === wanted.length ? "good" : "warn");
-  byId("version", HTMLElement).textContent = version;
-  byId("sockets", HTMLElement).replaceChildren(...socketCards(replicas));
-  byId("charts", HTMLElement).replaceChildren(
-    ...CHARTS.map(([title, series, format]) => chart(title, points.map((point) => point[series]), capacity, format)),
-  );
+  const serving = wanted.filter(({ state }) => state !== "loading" && state !== "down");
+  const usable = replicas.filter((replica) => replica.state === "unloaded" || serving.includes(replica));
+  const unserved = new Set(replicas.map(({ model }) => model).filter((model) => usable.every((one) => one.model !== model)));
+  const misplaced = replicas.filter((replica) => replica.placement_problems?.length).length;
+  const refused = points.slice(-60 / step).reduce((sum, point) => sum + point.refused, 0);
+  const troubles = [
+    ...[...unserved].map((model) => `none for ${model}`),
+    ...(misplaced ? [`${misplaced} misplaced`] : []),
+    ...(refused ? [`${counted(refused, "request")} refused in the last minute`] : []),
+  ];
+  const strength = wanted.length ? `${serving.length} of ${wanted.length} replicas serving` : "ready to load a model";
+  const hasFailed = replicas.some(({ model, last_failure: failure }) => unserved.has(model) && failure);
+  const isWell = troubles.length === 0 && serving.length === wanted.length;
+  return [[strength, ...troubles].join("; "), hasFailed ? "bad" : isWell ? "good" : "warn"];
+}
+
+/** @type {(isAnswering: boolean) => void} */
+function show(isAnswering) {
+  const [text, mood] = isAnswering && lastSeen ? verdict(lastSeen.status, lastSeen.past) : ["the server does not answer", "bad"];
+  const summary = byId("summary", HTMLElement);
+  update(summary, [new Text(text)]);
+  summary.className = `badge ${mood}`;
+  document.body.classList.toggle("stale", !isAnswering);
+  if (!lastSeen) return;
+  const age = isAnswering ? 0 : (Date.now() - lastSeen.time) / 1000;
+  update(byId("age", HTMLElement), isAnswering ? [] : [new Text(`This is how it was ${ago(age)}.`)]);
+  update(byId("version", HTMLElement), [new Text(lastSeen.status.version)]);
+  update(byId("sockets", HTMLElement), socketCards(lastSeen.status, age));
+  update(byId("charts", HTMLElement), charts(lastSeen.past, age));
 }
 
 /** @returns {Promise<void>} */
 async function refresh() {
-  try {
-    const signal = AbortSignal.timeout(5 * REFRESH_MS);
-    const answers = ["status", "page/history"].map(async (path) => (await fetch(path, { signal })).json());
-    const [status, past] = await Promise.all(answers);
-    show(status, past);
-  } catch {
-    summarize("the server does not answer", "bad");
-  }
+  const signal = AbortSignal.timeout(5 * REFRESH_MS);
+  const answers = ["status", "page/history"].map(async (path) => (await call(path, { signal })).json());
+  const seen = await Promise.all(answers).catch(() => null);
+  if (seen) lastSeen = { status: seen[0], past: seen[1], time: Date.now() };
+  show(seen !== null);
   setTimeout(refresh, REFRESH_MS);
 }
 

@@ -30,6 +30,7 @@ pub(crate) fn new(api: &Arc<Api>, observer: &Arc<Observer>) -> Routes {
             .with_state(Arc::clone(api))
     };
     let all = api::routes()
+        .merge(page::chat_routes())
         .route_layer(middleware::from_fn_with_state(Arc::clone(api), authenticate))
         .merge(api::description())
         .merge(page::routes().with_state(Arc::clone(observer)))
@@ -76,7 +77,11 @@ async fn receive(State(api): State<Arc<Api>>, mut request: Request, next: Next) 
     let id = unguessable_digits();
     let log = RequestLog::new(id, request.extensions().get::<MatchedPath>().map(|path| path.as_str().into()));
     let header = HeaderValue::from_str(&log.id).expect("hexadecimal is a valid header");
-    let cors = Cors::of(&request, &api.port.settings());
+    let cors = if page::is_file(request.uri().path()) {
+        Ok(Cors::Plain)
+    } else {
+        Cors::of(&request, &api.port.settings())
+    };
     let mut response = match cors {
         Ok(Cors::Preflight { .. }) => StatusCode::NO_CONTENT.into_response(),
         Ok(_) => {

@@ -22,7 +22,13 @@ def test_the_quick_start_model_streams_a_sensible_answer_on_our_kernels(granite)
         answer = stream.get_final_completion()
     assert "Paris" in text_of(answer) and len(pieces) > 3
     assert answer.choices[0].finish_reason == "stop"
-    assert {replica["kernels"] for replica in granite.replicas()} <= {"avx512-amx", "avx512-vnni", "avx2", "neon-i8mm", "neon"}
+    assert {replica["kernels"] for replica in granite.replicas()} <= {
+        "avx512-amx",
+        "avx512-vnni",
+        "avx2",
+        "neon-i8mm",
+        "neon",
+    }
     for replica in granite.replicas():
         assert replica["streaming"].removesuffix("-prefetched") in ("one-stream", "two-streams")
         assert replica["batch_tokens"] == min(2048, replica["context"]), "its experts get a larger batch"

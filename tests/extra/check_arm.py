@@ -48,7 +48,12 @@ def test_a_real_model_agrees_with_llama_cpps_code(on_arm, model):
 
 def assert_agrees(path):
     cpus = sorted(os.sched_getaffinity(0))[:2]
-    subject = {"model": str(path), "kernels": "Auto", "threads": {"prefill": cpus, "decode": cpus}, "batch_tokens": 512}
+    subject = {
+        "model": str(path),
+        "kernels": "Auto",
+        "threads": {"prefill": cpus, "decode": cpus},
+        "batch_tokens": 512,
+    }
     report = json.loads(run("measure", json.dumps({"Inspect": subject})).stdout)
     found = report.get("Ok", report)["divergence"]
     print(path.name, found)

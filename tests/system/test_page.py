@@ -1,79 +1,104 @@
-"""The built-in page, in a real browser."""
+"""What the built-in page says of the server, in a real browser."""
 
 import json
-import shutil
+import os
+import re
+import signal
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from daemon import SMALL, TINY, Daemon
+from daemon import SMALL, TINY, Daemon, wait_until
 
-HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script></p><b>bold</b>'
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-@pytest.fixture
-def page(browser):
-    page, errors = browser.new_page(), []
-    page.on("pageerror", lambda error: errors.append(error))
-    yield page
-    page.close()
-    assert errors == []
+def expect_header(page, text, mood):
+    expect(page.get_by_role("status")).to_contain_text(text)
+    expect(page.get_by_role("status")).to_have_class(f"badge {mood}")
 
 
-def ask(page, question):
-    page.get_by_label("Message").fill(question)
-    page.get_by_label("Message").press("Enter")
+def chart(page, title):
+    return page.locator("#charts .card").filter(has_text=title)
 
 
-def test_it_asks_for_a_key_and_then_chats_and_shows_the_replicas_live(page):
-    with Daemon(
-        SMALL, "--replicas", "2", "--context", "100", config="[[key]]\nname = 'a'\nsecret = 'hush'"
-    ) as server:
-        asked = []
-        page.on("request", lambda request: asked.append(request.url))
+def test_a_selection_stays_and_a_stopped_server_is_dimmed_and_dated(page):
+    with Daemon(TINY, "--replicas", "2") as server:
         page.goto(server.url)
-        expect(page.get_by_role("status")).to_have_text("2 of 2 replicas serving")
+        expect_header(page, "2 of 2 replicas serving", "good")
         expect(page.locator(".replica .badge")).to_have_text(["idle", "idle"])
-        expect(page.get_by_label("Message")).to_be_hidden()
-        for key, problem in [("wrong", "missing or unknown"), ("hush", "")]:
-            page.get_by_label("API key").fill(key)
-            page.get_by_role("button", name="Use key").click()
-            expect(page.locator("#problem")).to_contain_text(problem)
-        ask(page, "What is the capital of France?")
-        expect(page.locator(".assistant")).to_contain_text("s for the prompt")
-        assert page.locator(".assistant .text").inner_text().strip()
-        expect(page.locator(".figure").nth(2)).to_contain_text("tokens/s")
-        assert all(url.startswith(server.url) for url in asked)
+        page.locator(".replica .quiet").first.select_text()
+        server.complete(max_tokens=4, ignore_eos=True)
+        expect(chart(page, "Decode: llama")).to_be_visible()
+        assert page.evaluate("getSelection().toString()") == "llama"
         colours = set()
         for scheme in ["light", "dark"]:
             page.emulate_media(color_scheme=scheme)
             colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(colours) == 2
-    expect(page.get_by_role("status")).to_have_text("the server does not answer")
+        expect(page.locator("#sockets")).to_have_css("filter", "none")
+    expect_header(page, "the server does not answer", "bad")
+    expect(page.locator("#age")).to_have_text(re.compile(r"This is how it was \d+ s ago"))
+    expect(page.locator("#sockets")).to_have_css("filter", "grayscale(1)")
+    expect(page.locator("#charts")).not_to_contain_text("now")
 
 
-def test_hostile_text_from_the_model_the_config_and_the_user_stays_text(page):
-    def force_the_answer(route):
-        forced = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": HOSTILE}}}
-        route.continue_(post_data=json.dumps({**route.request.post_data_json, "response_format": forced}))
-
-    with Daemon(SMALL, "--replicas", "1", config=f"[[model]]\nname = '{HOSTILE}'") as server:
-        page.route("**/v1/chat/completions", force_the_answer)
+def test_the_header_tells_of_refusals_and_of_a_misplaced_replica(page):
+    config = "queue = 0\nplacement_check_seconds = 1"
+    with Daemon(SMALL, "--replicas", "1", config=config + "\n[[model]]\nthreads = 1") as server:
         page.goto(server.url)
-        ask(page, HOSTILE)
-        expect(page.locator(".assistant .text")).to_have_text(json.dumps(HOSTILE))
-        expect(page.locator(".user")).to_have_text(HOSTILE)
-        expect(page.locator(".replica")).to_contain_text(HOSTILE)
-        assert (
-            page.locator("body img, body script, body b").count() == 0 and page.evaluate("window.ran") is None
-        )
+        expect_header(page, "1 of 1 replicas serving", "good")
+        [replica] = server.replicas()
+        os.sched_setaffinity(replica["pid"], os.sched_getaffinity(0))
+        expect_header(page, "1 misplaced", "warn")
+        with server.unread_request():
+            wait_until(lambda: server.states() == ["busy"])
+            assert [server.complete().status_code for _ in range(3)] == [429] * 3
+        expect_header(page, "3 requests refused in the last minute", "warn")
+
+
+def test_a_failure_has_its_time_and_count_and_no_replica_is_worse_than_one(page):
+    with Daemon(TINY, "--replicas", "2") as server:
+        os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
+        page.goto(server.url)
+        expect(page.locator(".replica").first).to_contain_text(re.compile(r"killed, \d+ s ago \(1 in all\)"))
+        status = server.status()
+        # A worker restarts too soon for the page to be sure of seeing it down.
+        page.route("**/status", lambda route: route.fulfill(json=status))
+        for down, text, mood in [
+            (0, "1 of 2 replicas serving", "warn"),
+            (1, "0 of 2 replicas serving; none for llama", "bad"),
+        ]:
+            status["replicas"][down]["state"] = "down"
+            expect_header(page, text, mood)
+
+
+def test_each_model_has_its_own_live_speed_and_a_prefill_shows_its_progress(page):
+    config = f"[[model]]\nsource = '{SMALL}'\nname = 'chat'\nbatch_tokens = 64\ncontext = 8192\n[[model]]\nsource = '{EMBEDDER}'\nname = 'vectors'"
+    with Daemon(config=config) as server:
+        page.goto(server.url)
+        with server.unread_request(prompt=[100] * 8000):
+            expect(page.locator(".progress").first).to_contain_text(
+                re.compile(r"Reading the prompt: [1-9][\d,]* of 8,000")
+            )
+            expect(chart(page, "Prefill: chat").locator(".figure")).to_have_text(re.compile(r"tokens/s$"))
+        assert server.metric("requests_total", outcome="completed") == 0
+        expect(chart(page, "Prefill: chat").locator(".figure")).to_contain_text(re.compile(r"[4-9] s ago"))
+        server.client.embeddings.create(model="vectors", input="a few words")
+        expect(chart(page, "Prefill: vectors")).to_contain_text("scale: 0 to")
+        expect(chart(page, "Prefill: chat").locator(".figure")).to_contain_text("s ago")
+        with server.unread_request(prompt=[101] * 100):
+            expect(chart(page, "Decode: chat").locator(".figure")).to_have_text(re.compile(r"tokens/s$"))
+            expect(page.locator(".progress").first).to_contain_text("Answering")
+        server.complete(prompt=[102] * 100, max_tokens=1)
+        expect(chart(page, "Prefill: chat").locator("path")).to_have_attribute("d", re.compile("M.*M"))
+
+
+def test_opened_by_a_host_name_with_no_keys_it_explains_itself(page):
+    with Daemon(TINY, "--replicas", "1") as server:
+        page.goto(server.url.replace("127.0.0.1", "server.test"))
+        expect(page.get_by_role("alert")).to_contain_text("open it by its IP address")
+        expect_header(page, "1 of 1 replicas serving", "good")
+        expect(page.get_by_label("Message")).to_be_hidden()
 
 
 def test_a_page_of_another_origin_cannot_drive_a_server_without_keys(page):

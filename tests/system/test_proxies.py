@@ -9,18 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+from proxies import nginx, shipped
 from served import fetch, free_port, haproxy, running
 
 from chatting import user
-from daemon import ROOT, SMALL, TINY, Daemon, steady_load, wait_for_more, wait_until
-
-
-def shipped(name, replacements):
-    text = (ROOT / "deploy" / name).read_text()
-    for old, new in replacements.items():
-        assert old in text
-        text = text.replace(old, new)
-    return text
+from daemon import SMALL, TINY, Daemon, steady_load, wait_for_more, wait_until
 
 
 class Host:
@@ -125,28 +118,16 @@ def test_a_client_that_hangs_up_on_haproxy_cancels_its_request(tmp_path):
 
 
 def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):
-    address = f"127.0.0.1:{free_port()}"
-    with Daemon(SMALL, "--replicas", "1") as server:
-        site = shipped("nginx/numaserve.conf", {"127.0.0.1:8080": server.address, "127.0.0.1:8000": address})
-        folders = "".join(
-            f"{kind}_temp_path {tmp_path};" for kind in ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        )
-        main = f"daemon off; master_process off; pid {tmp_path}/pid; events {{}} http {{ access_log off; {folders}\n{site} }}"
-        (file := tmp_path / "nginx.conf").write_text(main)
-        with running(
-            ["/usr/sbin/nginx", "-e", "stderr", "-c", file], lambda: fetch(f"http://{address}/ready")
-        ):
-            body = {"prompt": "1 2 3", "stream": True, "ignore_eos": True, "user": "a" * 2_000_000}
-            page = {"origin": f"http://{address}"}
-            with httpx.stream(
-                "POST", f"http://{address}/v1/completions", json=body, headers=page, trust_env=False
-            ) as answer:
-                events = [
-                    piece.count(b"data:") for _, piece in zip(range(20), answer.iter_raw(), strict=False)
-                ]
-                assert len(events) == 20 and 20 <= sum(events) <= 60
-            server.wait_until_idle()
-            assert server.metric("cancelled_requests_total", reason="left_running") == 1
+    with Daemon(SMALL, "--replicas", "1") as server, nginx(server.address, tmp_path) as address:
+        body = {"prompt": "1 2 3", "stream": True, "ignore_eos": True, "user": "a" * 2_000_000}
+        page = {"origin": f"http://{address}"}
+        with httpx.stream(
+            "POST", f"http://{address}/v1/completions", json=body, headers=page, trust_env=False
+        ) as answer:
+            events = [piece.count(b"data:") for _, piece in zip(range(20), answer.iter_raw(), strict=False)]
+            assert len(events) == 20 and 20 <= sum(events) <= 60
+        server.wait_until_idle()
+        assert server.metric("cancelled_requests_total", reason="left_running") == 1
 
 
 def test_streams_outlast_a_proxys_idle_timeout_while_they_wait_and_prefill_and_a_wait_has_a_limit():

@@ -26,6 +26,56 @@ pub(crate) struct RunProgress {
     /// Of the prompt, whether computed or found in the cache.
     pub prefilled_tokens: usize,
     pub generated_tokens: usize,
+    prefill: Option<Stretch>,
+    decode: Option<Stretch>,
+}
+
+/// From the first report of a phase to its latest.
+#[derive(Clone, Copy)]
+struct Stretch {
+    first: (Instant, usize),
+    last: (Instant, usize),
+}
+
+impl Stretch {
+    fn extend(stretch: &mut Option<Self>, tokens: usize) {
+        let last = (Instant::now(), tokens);
+        stretch.get_or_insert(Self { first: last, last }).last = last;
+    }
+
+    fn rate(self) -> Option<f64> {
+        let (seconds, tokens) =
+            ((self.last.0 - self.first.0).as_secs_f64(), self.last.1.saturating_sub(self.first.1));
+        (tokens > 0 && seconds > 0.0).then(|| tokens as f64 / seconds)
+    }
+}
+
+impl RunProgress {
+    pub(crate) fn new(replica: usize) -> Self {
+        Self {
+            replica,
+            started: Instant::now(),
+            prefilled_tokens: 0,
+            generated_tokens: 0,
+            prefill: None,
+            decode: None,
+        }
+    }
+
+    pub(crate) fn note_prefilled(&mut self, tokens: usize) {
+        self.prefilled_tokens = tokens;
+        Stretch::extend(&mut self.prefill, tokens);
+    }
+
+    pub(crate) fn note_token(&mut self) {
+        self.generated_tokens += 1;
+        Stretch::extend(&mut self.decode, self.generated_tokens);
+    }
+
+    /// Tokens a second in prefill and in decode, for the one that it is in.
+    pub(crate) fn speeds(&self) -> [Option<f64>; 2] {
+        [self.prefill.filter(|_| self.decode.is_none()), self.decode].map(|stretch| stretch?.rate())
+    }
 }
 
 impl Activity {

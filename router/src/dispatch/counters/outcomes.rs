@@ -73,6 +73,10 @@ impl Outcomes {
         }
     }
 
+    pub(crate) fn refused(&self) -> u64 {
+        self.requests.with_label_values(&[Outcome::Refused.name()]).get()
+    }
+
     /// Counts and logs a request that ended before it came to a model's queue.
     pub(crate) fn record_rejection(&self, log: &RequestLog, key: Option<&str>, error: &ApiError) {
         let outcome = Outcome::of(error);

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use numaserve_protocol::{Assignment, End, ErrorKind, Event, JobOutcome, Output, Prepared, Summary};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::{PreparedJob, Run, Update};
 use crate::dispatch::pool::{Lease, Ticket};
@@ -33,9 +33,8 @@ pub(super) struct Relay<'a> {
 impl Relay<'_> {
     pub(super) async fn run(&mut self, ticket: &Ticket) -> Result<Stopped, WorkerError> {
         let (run, worker, accepted) = (self.run, &self.lease.worker, Notify::new());
-        let (lease, started) = (self.lease, Instant::now());
-        run.activity.progress().run =
-            Some(RunProgress { replica: lease.id, started, prefilled_tokens: 0, generated_tokens: 0 });
+        let lease = self.lease;
+        run.activity.progress().run = Some(RunProgress::new(lease.id));
         let ended = tokio::select! {
             stopped = self.pass_on(&accepted) => stopped,
             failure = stop_if_client_leaves(run, ticket, worker, &accepted) => Err(failure),
@@ -70,7 +69,7 @@ impl Relay<'_> {
             let output = match event? {
                 Event::Output(output) => output,
                 Event::Prefilled(tokens) => {
-                    run.activity.advance(|progress| progress.prefilled_tokens = tokens);
+                    run.activity.advance(|progress| progress.note_prefilled(tokens));
                     continue;
                 }
                 Event::End(end) => return Ok(conclude(*end)),
@@ -84,7 +83,7 @@ impl Relay<'_> {
                 }
                 Output::Token { .. } => {
                     tokens_in_use.fetch_add(1, Ordering::Relaxed);
-                    run.activity.advance(|progress| progress.generated_tokens += 1);
+                    run.activity.advance(RunProgress::note_token);
                 }
                 Output::Finish { .. } => tokens_in_use.store(prepared.prompt_tokens, Ordering::Relaxed),
                 Output::Vector { .. } => {}

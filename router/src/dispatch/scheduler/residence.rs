@@ -271,8 +271,8 @@ impl Scheduler {
                 let is_wanted_by_others =
                     self.queues.get(&self.cores_of(lane.model)).is_some_and(|queue| queue.len() > 0);
                 let is_blocked = self.are_cores_taken(load.replica) || self.is_barred(load.replica, reserved);
-                !is_blocked
-                    && (!lane.claim.takes_turns || !is_wanted_by_others && !(has_first && is_further(load)))
+                let gives_way = is_wanted_by_others || has_first && is_further(load);
+                !(is_blocked || lane.claim.takes_turns && gives_way)
             };
             let Some(load) = loads.into_iter().find(may_begin) else { return };
             self.begin_load(load, now);

@@ -1,12 +1,14 @@
 //! The page at `/`. Its routes under `/page` are its own, and no part of the API.
 
 mod history;
+mod markdown;
 
 use std::sync::Arc;
 
 use axum::Router;
+use axum::extract::DefaultBodyLimit;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::routing::{MethodRouter, get};
+use axum::routing::{MethodRouter, get, post};
 
 use crate::observe::Observer;
 pub(crate) use history::History;
@@ -16,15 +18,32 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
+const FILES: [(&str, &str, &str); 7] = [
+    ("/", "text/html; charset=utf-8", include_str!("../../../page/index.html")),
+    ("/page/style.css", "text/css; charset=utf-8", include_str!("../../../page/style.css")),
+    ("/page/chart.js", SCRIPT, include_str!("../../../page/chart.js")),
+    ("/page/chat.js", SCRIPT, include_str!("../../../page/chat.js")),
+    ("/page/dom.js", SCRIPT, include_str!("../../../page/dom.js")),
+    ("/page/server.js", SCRIPT, include_str!("../../../page/server.js")),
+    ("/page/status.js", SCRIPT, include_str!("../../../page/status.js")),
+];
+
 pub(crate) fn routes() -> Router<Arc<Observer>> {
-    Router::new()
-        .route("/", file("text/html; charset=utf-8", include_str!("../../../page/index.html")))
-        .route("/page/style.css", file("text/css; charset=utf-8", include_str!("../../../page/style.css")))
-        .route("/page/chart.js", file(SCRIPT, include_str!("../../../page/chart.js")))
-        .route("/page/chat.js", file(SCRIPT, include_str!("../../../page/chat.js")))
-        .route("/page/dom.js", file(SCRIPT, include_str!("../../../page/dom.js")))
-        .route("/page/status.js", file(SCRIPT, include_str!("../../../page/status.js")))
-        .route("/page/history", get(history::points))
+    let files = FILES
+        .into_iter()
+        .fold(Router::new(), |routes, (path, kind, text)| routes.route(path, file(kind, text)));
+    files.route("/page/history", get(history::points))
+}
+
+/// Those that need a key, if there are keys.
+pub(crate) fn chat_routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    let render = |text: String| std::future::ready(markdown::render(&text));
+    Router::new().route("/page/markdown", post(render).layer(DefaultBodyLimit::max(markdown::MOST_BYTES)))
+}
+
+/// Any origin may load these, so that the page can at least say why it is refused the rest.
+pub(crate) fn is_file(path: &str) -> bool {
+    FILES.iter().any(|&(own, ..)| own == path)
 }
 
 fn file(kind: &'static str, text: &'static str) -> MethodRouter<Arc<Observer>> {

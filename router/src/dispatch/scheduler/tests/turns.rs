@@ -8,6 +8,7 @@ const LOAD: Duration = Duration::from_secs(5);
 /// From an answer to its client's next request.
 const THINKING: Duration = Duration::from_millis(50);
 
+#[expect(clippy::large_enum_variant, reason = "a test has few of them")]
 enum Due {
     Event(Event),
     /// A client sends its next request.
