@@ -39,14 +39,14 @@ test: test-prerequisites
 test-all: test test-all-prerequisites $(VENV)/system-installed
 	@$(MAKE) --no-print-directory --jobs 2 test-system test-avx512 test-amx test-arm
 
-# The emulators mind no clock, so they can take just the time that the other tests leave.
+# No test in an emulator is timed, so they can take just the time that the other tests leave.
 test-avx512:
 	nice -n 19 scripts/test-avx512
 
 test-amx: $(AMX_EMULATOR)/unpacked
 	nice -n 19 scripts/test-avx512 --amx $(AMX_EMULATOR)
 
-test-arm:
+test-arm: | test-all-prerequisites
 	env --unset MAKEFLAGS --unset MFLAGS nice -n 19 scripts/test-arm kernels
 
 # Apart from `test-all`, because it builds everything again, llama.cpp too.
@@ -54,8 +54,8 @@ test-arm-daemon: test-all-prerequisites $(TINY_MODELS)
 	scripts/test-arm daemon
 
 # The pattern finds the newest kernel's image, without its modules.
-$(AMX_EMULATOR)/unpacked:
-	tests/tools/unpack-debian trixie,trixie-backports amd64 $(@D) bochs bochs-term \
+$(AMX_EMULATOR)/unpacked: | test-all-prerequisites
+	tests/tools/unpack-debian trixie,trixie-backports amd64 $(@D) bochs/trixie bochs-term/trixie \
 		'~n^linux-binary-?reverse-depends(?reverse-depends(?exact-name(linux-image-cloud-amd64)))'
 	touch $@
 

@@ -6,6 +6,8 @@ import { CONTEXT_IS_FULL, Failure, UNREACHABLE, call, chunks } from "./server.js
 const REFRESH_MS = 2000;
 /** A reader who is within this many pixels of the end is following the answer. */
 const NEAR_THE_END = 24;
+/** The codes of the errors that are over once the server is ready. */
+const OUTAGES = ["not_ready", "draining"];
 
 const keyForm = byId("key-form", HTMLFormElement);
 const chatForm = byId("chat-form", HTMLFormElement);
@@ -50,12 +52,15 @@ function showButtons() {
 
 /** @returns {Promise<void>} */
 async function listModels() {
+  let hasRecovered;
   try {
     /** @type {{data: Model[]}} */
     const { data } = await (await callWithKey("v1/models")).json();
     // Only a POST names its origin, and so finds out whether the server takes this page's requests.
     mayPost ||= (await callWithKey("page/markdown", "")).ok;
-    models = data.filter(({ kind }) => kind === "chat");
+    // A model's kind is unknown while its only worker restarts.
+    models = data.filter(({ id, kind }) => kind === "chat" || (kind === null && models.some((known) => known.id === id)));
+    hasRecovered = OUTAGES.includes(shownFailure?.code ?? "") && (await call("ready").then(Boolean, () => false));
   } catch (failure) {
     return report(failure instanceof Failure ? failure : new Failure({ code: UNREACHABLE }));
   }
@@ -63,7 +68,7 @@ async function listModels() {
   const options = models.map(({ id, loaded }) => new Option(`${id} (${loaded ? "loaded" : "not loaded"})`, id));
   update(menu, chosen ? options : [new Option("no chat model is ready", "")]);
   if (menu.value !== (chosen?.id ?? "")) menu.value = chosen?.id ?? "";
-  if (chatForm.hidden || shownFailure?.code === UNREACHABLE) report(null);
+  if (chatForm.hidden || hasRecovered || shownFailure?.code === UNREACHABLE) report(null);
   [keyForm.hidden, chatForm.hidden] = [true, false];
   showButtons();
 }
@@ -162,8 +167,8 @@ async function ask(question, signal) {
   } catch (failure) {
     if (!signal.aborted) report(failure instanceof Failure ? failure : new Failure({ code: UNREACHABLE }));
     const ending = signal.aborted ? "Stopped." : "The answer broke off.";
-    answer.say(answer.content ? ending : "Not answered, and left out of the conversation.", "warn");
-    if (!answer.content && !message.value && conversation === messages) {
+    answer.say(answer.content ? ending : `${ending} This turn is left out of the conversation.`, "warn");
+    if (!answer.content && !answer.thought.hasChildNodes() && !message.value && conversation === messages) {
       [bubble, answer.bubble].forEach((node) => node.remove());
       setMessage(question);
     }

@@ -15,6 +15,7 @@ export const CONTEXT_IS_FULL = "The model's context is full. Press Clear to star
 const SENTENCES = new Map([
   ["invalid_api_key", "The server does not know this key."],
   ["context_length_exceeded", CONTEXT_IS_FULL],
+  ["not_ready", "The model is not ready yet."],
   [UNREACHABLE, "The server cannot be reached."],
 ]);
 

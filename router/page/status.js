@@ -15,6 +15,7 @@ import { call } from "./server.js";
  * @property {string | null} last_failure
  * @property {number | null} last_failure_age_seconds
  * @property {number} failures
+ * @property {boolean} last_load_failed
  * @property {number | null} context
  * @property {number | null} resident_bytes
  * @property {number | null} local_memory_ratio
@@ -27,6 +28,8 @@ import { call } from "./server.js";
  */
 
 const REFRESH_MS = 1000;
+/** @type {Past} */
+const NO_PAST = { capacity: 150, step_seconds: 2, points: [] };
 
 /** @type {{status: Status, past: Past, time: number} | null} */
 let lastSeen = null;
@@ -45,11 +48,13 @@ function ranges(indexes) {
   return firsts.map((first, at) => (first === lasts[at] ? first : `${first}-${lasts[at]}`)).join(",");
 }
 
-/** @type {(request: Request | undefined) => (Node | string)[]} */
-function progress(request) {
+/** @type {(replica: Replica, request: Request | undefined) => (Node | string)[]} */
+function progress({ kernels }, request) {
   if (!request) return ["\u00a0"];
   const { prompt_tokens: max, prefilled_tokens: value, generated_tokens: generated } = request;
   if (generated > 0) return [`Answering: ${counted(generated, "token")} so far`];
+  // An external runtime does not say how far it has come.
+  if (kernels === "external") return [`Reading a prompt of ${counted(max, "token")}`];
   const bar = Object.assign(document.createElement("progress"), { max: Math.max(1, max), value });
   return [`Reading the prompt: ${value.toLocaleString()} of ${counted(max, "token")} `, bar];
 }
@@ -73,7 +78,7 @@ function replicaCard(replica, requests, age) {
     element("header", "", element("h3", "", `Replica ${replica.id}`), element("span", `badge ${replica.state}`, replica.state)),
     element("p", "quiet", replica.model),
     element("dl", "", ...facts),
-    element("p", "progress", ...progress(requests.find((request) => request.replica === replica.id))),
+    element("p", "progress", ...progress(replica, requests.find((request) => request.replica === replica.id))),
     ...(replica.placement_problems ?? []).map((problem) => element("p", "bad", `Misplaced: ${problem}`)),
   );
 }
@@ -102,8 +107,8 @@ function charts({ capacity, step_seconds: step, points }, age) {
   );
   return [
     of("Requests waiting", (point) => point.waiting, String),
-    of(`Requests refused, every ${step} s`, (point) => point.refused, String),
-    of("Local memory, worst replica", (point) => point.local_memory_ratio, percent),
+    of(`Refused, every ${step} s`, (point) => point.refused, String),
+    of("Worst local memory", (point) => point.local_memory_ratio, percent),
     ...speeds,
   ];
 }
@@ -115,9 +120,9 @@ function charts({ capacity, step_seconds: step, points }, age) {
 function verdict({ draining, replicas }, { step_seconds: step, points }) {
   if (draining) return ["stopping", "warn"];
   if (replicas.length === 0) return ["fetching the models", "warn"];
-  const wanted = replicas.filter(({ state }) => state !== "unloaded");
-  const serving = wanted.filter(({ state }) => state !== "loading" && state !== "down");
-  const usable = replicas.filter((replica) => replica.state === "unloaded" || serving.includes(replica));
+  const wanted = replicas.filter((replica) => replica.state !== "unloaded" || replica.last_load_failed);
+  const serving = wanted.filter(({ state }) => ["idle", "busy", "stopping"].includes(state));
+  const usable = replicas.filter((replica) => !wanted.includes(replica) || serving.includes(replica));
   const unserved = new Set(replicas.map(({ model }) => model).filter((model) => usable.every((one) => one.model !== model)));
   const misplaced = replicas.filter((replica) => replica.placement_problems?.length).length;
   const refused = points.slice(-60 / step).reduce((sum, point) => sum + point.refused, 0);
@@ -127,7 +132,7 @@ function verdict({ draining, replicas }, { step_seconds: step, points }) {
     ...(refused ? [`${counted(refused, "request")} refused in the last minute`] : []),
   ];
   const strength = wanted.length ? `${serving.length} of ${wanted.length} replicas serving` : "ready to load a model";
-  const hasFailed = replicas.some(({ model, last_failure: failure }) => unserved.has(model) && failure);
+  const hasFailed = replicas.some((one) => unserved.has(one.model) && (one.state === "down" || one.last_load_failed));
   const isWell = troubles.length === 0 && serving.length === wanted.length;
   return [[strength, ...troubles].join("; "), hasFailed ? "bad" : isWell ? "good" : "warn"];
 }
@@ -150,10 +155,11 @@ function show(isAnswering) {
 /** @returns {Promise<void>} */
 async function refresh() {
   const signal = AbortSignal.timeout(5 * REFRESH_MS);
-  const answers = ["status", "page/history"].map(async (path) => (await call(path, { signal })).json());
-  const seen = await Promise.all(answers).catch(() => null);
-  if (seen) lastSeen = { status: seen[0], past: seen[1], time: Date.now() };
-  show(seen !== null);
+  const answers = ["status", "page/history"].map((path) => call(path, { signal }).then((response) => response.json()));
+  const [status, past] = await Promise.all(answers.map((answer) => answer.catch(() => null)));
+  // A server that has all the connections it may have still gives its status, but nothing else.
+  if (status) lastSeen = { status, past: past ?? NO_PAST, time: Date.now() };
+  show(status !== null);
   setTimeout(refresh, REFRESH_MS);
 }
 

@@ -2,16 +2,19 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::header::WWW_AUTHENTICATE;
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
+use axum::routing::post;
 use axum::{Extension, Router};
 use numaserve_protocol::{ErrorDetail, REQUEST_ID_HEADER, unguessable_digits};
 
 use crate::api::{self, Api};
 use crate::error::ApiError;
+use crate::http::body;
 use crate::http::connections::Routes;
 use crate::http::cors::Cors;
 use crate::observe::{self, Observer, Viewer, page};
@@ -30,13 +33,17 @@ pub(crate) fn new(api: &Arc<Api>, observer: &Arc<Observer>) -> Routes {
             .with_state(Arc::clone(api))
     };
     let all = api::routes()
-        .merge(page::chat_routes())
+        .route("/page/markdown", post(markdown))
         .route_layer(middleware::from_fn_with_state(Arc::clone(api), authenticate))
         .merge(api::description())
         .merge(page::routes().with_state(Arc::clone(observer)))
         .fallback(no_route);
     // A server that is full is not dead, so probes are still answered.
     Routes { all: with_probes(all), when_full: with_probes(Router::new().fallback(too_many_connections)) }
+}
+
+async fn markdown(State(api): State<Arc<Api>>, text: Body) -> Result<String, ApiError> {
+    page::render_markdown(&body::receive(text, &api.port).await?.bytes)
 }
 
 async fn too_many_connections(

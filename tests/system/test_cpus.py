@@ -22,7 +22,7 @@ def emulated(cpu, *arguments):
     return ["qemu-x86_64", "-cpu", f"{cpu},check=off", BINARY, *arguments]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen35moe", "gpt-oss"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen35moe", "gpt-oss", "grids"])
 def test_a_worker_answers_on_a_cpu_without_avx512(architecture, tmp_path):
     # The daemon would start its worker by exec, which leaves the emulator.
     spec = {

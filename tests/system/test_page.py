@@ -72,6 +72,14 @@ def test_a_failure_has_its_time_and_count_and_no_replica_is_worse_than_one(page)
             expect_header(page, text, mood)
 
 
+def test_a_model_that_could_not_load_stays_red_though_it_may_be_tried_again(page):
+    config = f"[[model]]\nsource = '{TINY}'\nreplicas = 1\n[[model]]\nsource = '{TINY}'\nname = 'broken'\nreplicas = 1\nruntime = '/bin/false'"
+    with Daemon(config=config, wait=False) as server:
+        wait_until(lambda: server.states() == ["idle", "unloaded"] and server.replicas()[1]["failures"])
+        page.goto(server.url)
+        expect_header(page, "none for broken", "bad")
+
+
 def test_each_model_has_its_own_live_speed_and_a_prefill_shows_its_progress(page):
     config = f"[[model]]\nsource = '{SMALL}'\nname = 'chat'\nbatch_tokens = 64\ncontext = 8192\n[[model]]\nsource = '{EMBEDDER}'\nname = 'vectors'"
     with Daemon(config=config) as server:

@@ -117,6 +117,18 @@ def test_the_menu_has_the_chat_models_that_are_there_now(page):
         expect(page.get_by_label("Model")).to_have_value("kept")
 
 
+def test_an_outage_is_forgotten_once_the_server_is_ready(page, small):
+    refusal = {"status": 503, "json": {"error": {"code": "not_ready", "message": "see /status"}}}
+    page.route(CHAT, lambda route: route.fulfill(**refusal))
+    page.route("**/ready", lambda route: route.fulfill(**refusal))
+    page.goto(small.url)
+    with page.expect_response("**/ready"):
+        ask(page, "Hi")
+    expect(page.get_by_role("alert")).to_have_text("The model is not ready yet.")
+    page.unroute("**/ready")
+    expect(page.locator("#problem")).to_be_empty()
+
+
 def test_a_long_answer_stays_in_view_unless_one_scrolls_up_and_says_that_it_was_stopped(page, small):
     def hidden_below():
         return page.locator("#transcript").evaluate(

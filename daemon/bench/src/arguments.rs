@@ -66,6 +66,8 @@ pub struct RatesArguments {
 pub enum Kernels {
     /// The fastest of our kernels that this CPU can run
     Auto,
+    /// The same, but never AMX
+    NoAmx,
     /// Our AVX2 kernels, even where AVX-512 is there
     Avx2,
     /// Our NEON kernels, even where i8mm is there
@@ -78,6 +80,7 @@ impl From<Kernels> for KernelChoice {
     fn from(kernels: Kernels) -> Self {
         match kernels {
             Kernels::Auto => Self::Auto,
+            Kernels::NoAmx => Self::WithoutAmx,
             Kernels::Avx2 | Kernels::Neon => Self::Baseline,
             Kernels::Off => Self::Off,
         }

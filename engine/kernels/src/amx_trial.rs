@@ -12,8 +12,11 @@ use crate::scratch::Scratch;
 
 const ROWS: usize = 128;
 const COLUMNS: usize = 1024;
-const INPUTS: usize = 48;
+/// About what an expert sees of a batch. They leave AMX's tiles a quarter empty.
+const INPUTS: usize = 24;
 const ROUNDS: usize = 5;
+/// A smaller gain could be noise.
+const LEAST_GAIN: f64 = 1.1;
 
 /// AMX gave other bits than VNNI in this format.
 #[derive(Debug)]
@@ -39,7 +42,7 @@ impl Kernels {
             if tested != wanted {
                 return Err(AmxDisagrees(format));
             }
-            formats |= if with_amx < with_vnni { format.bit() } else { 0 };
+            formats |= if with_amx.mul_f64(LEAST_GAIN) < with_vnni { format.bit() } else { 0 };
         }
         Ok(Self { amx: (formats != 0).then_some((amx, formats)), ..self })
     }

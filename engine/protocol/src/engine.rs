@@ -68,6 +68,7 @@ pub enum KernelChoice {
     /// The fastest of ours that the CPU can run.
     #[default]
     Auto,
+    WithoutAmx,
     /// Those that every CPU of the architecture runs: AVX2, or NEON without i8mm.
     Baseline,
     /// llama.cpp's own code.

@@ -84,6 +84,7 @@ pub(crate) fn choose_kernels(choice: KernelChoice) -> Result<Option<Kernels>, St
         KernelChoice::Auto => {
             Some(AMX_TRIAL.as_ref().and_then(|outcome| outcome.as_ref().ok()).copied().unwrap_or(fastest))
         }
+        KernelChoice::WithoutAmx => Some(fastest),
         KernelChoice::Baseline => Some(baseline),
         KernelChoice::Off => None,
     })

@@ -75,6 +75,7 @@ pub(crate) struct Replica {
     pub prefill: Work,
     pub decode: Work,
     pub last_failure: Option<(&'static str, Instant)>,
+    pub last_load_failed: bool,
     pub worker: WorkerRecord,
 }
 

@@ -76,7 +76,7 @@ fn describe_request(model: &str, request: &Activity, viewer: Viewer) -> Option<V
 
 fn describe_replica(
     state: ReplicaState,
-    Replica { seat, failures, last_failure, worker, .. }: &Replica,
+    Replica { seat, failures, last_failure, last_load_failed, worker, .. }: &Replica,
 ) -> Value {
     let (loaded, proof) = (worker.loaded.as_ref(), worker.proof.as_ref());
     json!({
@@ -94,6 +94,7 @@ fn describe_replica(
         "failures": failures,
         "last_failure": last_failure.map(|(cause, _)| cause),
         "last_failure_age_seconds": last_failure.map(|(_, time)| time.elapsed().as_secs_f64()),
+        "last_load_failed": last_load_failed,
         "sees_images": loaded.map(|loaded| loaded.sees),
         "kernels": loaded.map(|loaded| &loaded.kernels),
         "streaming": loaded.map(|loaded| &loaded.streaming),

@@ -172,8 +172,8 @@ fn lockable_bytes() -> Option<u64> {
 
 fn fit(plan: &Result<Plan, PlanError>) -> Finding {
     match plan {
-        Ok(Plan { replicas, .. }) => {
-            let bytes = size(replicas.iter().map(|replica| replica.footprint.bytes()).sum());
+        Ok(plan @ Plan { replicas, machine, .. }) => {
+            let bytes = size(machine.nodes.iter().map(|node| plan.planned_bytes(node.id)).sum());
             Finding::ok("fit", format!("{} would take {bytes}", counted(replicas.len(), "replica")))
         }
         Err(error) => Finding::warning("fit", error.to_string(), "try other settings with `numaserve plan`"),

@@ -238,27 +238,14 @@ pub(crate) trait Isa: Copy {
         unreachable!("the instruction set multiplies no squares")
     }
 
-    /// Each lane's entry of `table`, by a load of its own. AVX-512 has an instruction for this, but the microcode
-    /// that guards Cascade Lake and Ice Lake against Downfall makes it slow.
+    /// Each lane's entry of `table`.
     ///
     /// # Safety
     /// Every index must lie within the table.
     #[inline(always)]
     unsafe fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int {
-        let (mut stored, mut entries) =
-            ((&raw const indices).cast::<u32>(), MaybeUninit::<Self::Int>::uninit());
-        // SAFETY: both vectors are `LANES` words, each of which is written, and the caller vouches for the indices.
-        unsafe {
-            // A comment, which makes the compiler load the indices from memory, and not pick them out of a register.
-            std::arch::asm!("/* {0} */", inout(reg) stored, options(readonly, nostack, preserves_flags));
-            unrolled!(eight in Self::LANES / 8 => {
-                unrolled!(lane in 8 => {
-                    let entry = *table.get_unchecked(stored.add(8 * eight + lane).read() as usize);
-                    entries.as_mut_ptr().cast::<u32>().add(8 * eight + lane).write(entry);
-                });
-            });
-            entries.assume_init()
-        }
+        // SAFETY: the caller vouches for the indices.
+        unsafe { gather_by_loads::<Self>(table, indices) }
     }
 
     /// Fills each lane with the given bytes of its own, or with zeros.
@@ -269,6 +256,28 @@ pub(crate) trait Isa: Copy {
         let in_first_lane = i32::from_le_bytes([index(a), index(b), index(c), index(d)]);
         let lane_starts = self.table([0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12]);
         self.look_up(word, self.add_int(self.splat(in_first_lane), lane_starts))
+    }
+}
+
+/// x86 has an instruction for this, but it is slow on Zen 1 and 2, and on the Xeons from Skylake to Ice Lake,
+/// whose microcode guards against Downfall.
+///
+/// # Safety
+/// Every index must lie within the table.
+#[inline(always)]
+unsafe fn gather_by_loads<I: Isa>(table: &[u32], indices: I::Int) -> I::Int {
+    let (mut stored, mut entries) = ((&raw const indices).cast::<u32>(), MaybeUninit::<I::Int>::uninit());
+    // SAFETY: both vectors are `LANES` words, each of which is written, and the caller vouches for the indices.
+    unsafe {
+        // A comment, which makes the compiler load the indices from memory, and not pick them out of a register.
+        std::arch::asm!("/* {0} */", inout(reg) stored, options(readonly, nostack, preserves_flags));
+        unrolled!(eight in I::LANES / 8 => {
+            unrolled!(lane in 8 => {
+                let entry = *table.get_unchecked(stored.add(8 * eight + lane).read() as usize);
+                entries.as_mut_ptr().cast::<u32>().add(8 * eight + lane).write(entry);
+            });
+        });
+        entries.assume_init()
     }
 }
 

@@ -81,6 +81,7 @@ impl Slot {
 
     /// The model is at fault, so its requests should not wait for another try.
     pub fn load_failed(&self) {
+        self.change(|replica| replica.last_load_failed = true);
         self.apply(Event::LoadFailed);
     }
 
@@ -116,10 +117,10 @@ pub struct WorkerHandle(Slot);
 
 impl WorkerHandle {
     pub fn ready(&self, socket: PathBuf, loaded: Loaded) {
-        self.0.change(|Replica { seat, worker, loads, .. }| {
+        self.0.change(|Replica { seat, worker, loads, last_load_failed, .. }| {
             let edition = (!seat.claim.is_reader).then_some(seat.edition);
             (worker.client, worker.loaded) = (Some(Worker::at(socket, edition)), Some(loaded.into()));
-            *loads += 1;
+            (*loads, *last_load_failed) = (*loads + 1, false);
         });
         self.0.pool.dispatcher.tell(Event::WorkerReady(self.0.replica));
     }

@@ -1,11 +1,26 @@
 //! A model's Markdown as HTML that can neither run nor fetch anything.
 
+use axum::http::StatusCode;
 use pulldown_cmark::{Alignment, CodeBlockKind, Event, LinkType, Options, Parser, Tag, TagEnd, html};
 
-/// The parser's time is linear, and this much takes it a few milliseconds.
-pub(super) const MOST_BYTES: usize = 256 << 10;
+use crate::error::ApiError;
 
-pub(super) fn render(markdown: &str) -> String {
+const MOST_BYTES: usize = 256 << 10;
+/// The parser fills up a table's short rows, so a few bytes can ask for very many cells.
+const MOST_CELLS: usize = 1 << 16;
+
+pub(crate) fn render_markdown(bytes: &[u8]) -> Result<String, ApiError> {
+    if bytes.len() > MOST_BYTES {
+        let message = format!("the text is over the limit of {} KiB", MOST_BYTES >> 10);
+        return Err(ApiError::client(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    Ok(render(&String::from_utf8_lossy(bytes)))
+}
+
+fn render(markdown: &str) -> String {
+    let pipes = markdown.split(['\n', '\r']).map(|line| line.matches('|').count());
+    let mut options = Options::ENABLE_STRIKETHROUGH;
+    options.set(Options::ENABLE_TABLES, pipes.clone().count() * pipes.max().unwrap_or(0) <= MOST_CELLS);
     let mut addresses = Vec::new();
     let defuse = |event| match event {
         Event::Html(text) | Event::InlineHtml(text) => Some(Event::Text(text)),
@@ -30,10 +45,7 @@ pub(super) fn render(markdown: &str) -> String {
         other => Some(other),
     };
     let mut output = String::new();
-    html::push_html(
-        &mut output,
-        Parser::new_ext(markdown, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH).filter_map(defuse),
-    );
+    html::push_html(&mut output, Parser::new_ext(markdown, options).filter_map(defuse));
     output
 }
 
@@ -52,5 +64,14 @@ mod tests {
         ] {
             assert_eq!(render(markdown), html);
         }
+    }
+
+    #[test]
+    fn neither_a_long_text_nor_a_table_of_short_rows_is_expanded() {
+        let table =
+            |size: usize| format!("{}\n{}\n{}", "|a".repeat(size), "|-".repeat(size), "b\n".repeat(size));
+        assert!(render(&table(3)).starts_with("<table>"));
+        assert!(render(&table(500)).len() < 10_000);
+        assert!(render_markdown(&[b'a'; MOST_BYTES + 1]).is_err());
     }
 }

@@ -6,12 +6,12 @@ mod markdown;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::DefaultBodyLimit;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, get};
 
 use crate::observe::Observer;
 pub(crate) use history::History;
+pub(crate) use markdown::render_markdown;
 
 /// Even if a model's text did get in as markup, it could run nothing and send nothing.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
@@ -33,12 +33,6 @@ pub(crate) fn routes() -> Router<Arc<Observer>> {
         .into_iter()
         .fold(Router::new(), |routes, (path, kind, text)| routes.route(path, file(kind, text)));
     files.route("/page/history", get(history::points))
-}
-
-/// Those that need a key, if there are keys.
-pub(crate) fn chat_routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    let render = |text: String| std::future::ready(markdown::render(&text));
-    Router::new().route("/page/markdown", post(render).layer(DefaultBodyLimit::max(markdown::MOST_BYTES)))
 }
 
 /// Any origin may load these, so that the page can at least say why it is refused the rest.

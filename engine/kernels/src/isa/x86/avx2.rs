@@ -4,10 +4,12 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use crate::isa::{Bytes, Isa, Kernel, halves, register_operations};
+use crate::isa::{Bytes, Isa, Kernel, gather_by_loads, halves, register_operations};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2 {
+    gathers_fast: bool,
+}
 
 impl Bytes {
     /// Whether a few of their products overflow 16 bits.
@@ -30,7 +32,8 @@ impl Isa for Avx2 {
         let present = is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("fma")
             && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
+        // VAES came with Zen 3, and the Intel CPUs that have it and need these kernels are newer than Downfall.
+        present.then_some(Self { gathers_fast: is_x86_feature_detected!("vaes") })
     }
 
     #[inline(always)]
@@ -68,11 +71,17 @@ impl Isa for Avx2 {
         unsafe { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())) }
     }
 
-    /// On Zen 3 this makes a product a third faster than eight loads do.
+    /// On Zen 3 the instruction makes a product a third faster than eight loads do.
     #[inline(always)]
     unsafe fn gather(self, table: &[u32], indices: __m256i) -> __m256i {
         // SAFETY: `self` proves AVX2, and the caller vouches for the indices.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices) }
+        unsafe {
+            if self.gathers_fast {
+                _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), indices)
+            } else {
+                gather_by_loads::<Self>(table, indices)
+            }
+        }
     }
 
     /// The sums wrap on the way, but four words of centred 6-bit weights, or eight of 5-bit ones, end within 16 bits.
