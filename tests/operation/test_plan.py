@@ -92,7 +92,7 @@ def test_the_doctor_checks_everything_and_gives_a_fix_for_each_warning():
     report = reported("doctor", SMALL)
     assert {finding["check"] for finding in report["findings"]} == {
         *("instruction_set", "sockets", "binding", "cpu_quota", "huge_pages", "numa_balancing"),
-        *("governor", "swap", "memlock", "fit", "bandwidth"),
+        *("governor", "swap", "memlock", "fit", "formats", "bandwidth"),
     }
     assert all(bool(finding["fix"]) == (finding["level"] == "warning") for finding in report["findings"])
     node = report["nodes"][0]
