@@ -152,6 +152,17 @@ function show(isAnswering) {
   update(byId("charts", HTMLElement), charts(lastSeen.past, age));
 }
 
+/**
+ * Cards come and go above the chat, and must not push a conversation off the screen.
+ * @type {(change: () => void) => void}
+ */
+function keepingChatInPlace(change) {
+  const top = () => byId("chat-form", HTMLElement).getBoundingClientRect().top;
+  const before = top();
+  change();
+  if (before < innerHeight && byId("transcript", HTMLElement).hasChildNodes()) scrollBy(0, top() - before);
+}
+
 /** @returns {Promise<void>} */
 async function refresh() {
   const signal = AbortSignal.timeout(5 * REFRESH_MS);
@@ -159,7 +170,7 @@ async function refresh() {
   const [status, past] = await Promise.all(answers.map((answer) => answer.catch(() => null)));
   // A server that has all the connections it may have still gives its status, but nothing else.
   if (status) lastSeen = { status, past: past ?? NO_PAST, time: Date.now() };
-  show(status !== null);
+  keepingChatInPlace(() => show(status !== null));
   setTimeout(refresh, REFRESH_MS);
 }
 

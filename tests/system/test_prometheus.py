@@ -63,7 +63,7 @@ def test_every_query_of_the_dashboard_has_data_under_load(tmp_path):
             running(command, lambda: values("up")),
             steady_load(lambda _: server.complete(key="boss", max_tokens=8, ignore_eos=True), 3),
         ):
-            wait_until(lambda: any(values("increase(numaserve_generated_tokens_total[1m])")))
+            wait_until(lambda: any(values("increase(numaserve_key_generated_tokens_total[1m])")))
             queries = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
             for variable in DASHBOARD["templating"]["list"][1:]:
                 metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
