@@ -19,6 +19,13 @@ pub struct Seat {
     pub bytes_by_node: Vec<u64>,
 }
 
+impl Seat {
+    /// The nodes are given by their ids.
+    pub fn bytes_on_nodes(&self, machine: &Machine) -> impl Iterator<Item = (usize, u64)> + Clone {
+        self.span.nodes.iter().map(|&node| machine.nodes[node].id).zip(self.bytes_by_node.iter().copied())
+    }
+}
+
 pub struct Seating<'a> {
     machine: &'a Machine,
     demands: &'a [Demand],
@@ -65,9 +72,10 @@ impl<'a> Seating<'a> {
         if open.is_empty() {
             return Err(PlanError::NoCoreLeft(self.demands[model].name.clone()));
         }
-        // Given more nodes than replicas, the replicas cover them.
+        // Given more nodes than replicas, the replicas divide them evenly.
+        let given = self.permitted_nodes(model).filter(|&node| self.pools.size(model, node) > 0).count();
         let fewest = match overrides.replicas {
-            Some(replicas) if overrides.is_pinned() => (open.len() / replicas).max(1),
+            Some(replicas) if overrides.is_pinned() => (given / replicas).clamp(1, open.len()),
             _ => 1,
         };
         let span = self.best_span(model, &open, fewest).or_else(|| {
@@ -117,10 +125,11 @@ impl<'a> Seating<'a> {
     fn best_span(&self, model: usize, candidates: &[usize], fewest: usize) -> Option<Span> {
         let (nodes, bytes) = (&self.machine.nodes, self.demands[model].least().bytes());
         let of_size = |size: usize| {
-            // A near node that is too full must not hide a farther one that is not.
+            // A near node that is too full, or taken, must not hide a farther one that is not.
             let has_room = |node: &usize| self.room.on_node[*node] >= bytes.div_ceil(size as u64);
             let roomy: Vec<_> = candidates.iter().copied().filter(has_room).collect();
-            [neighbourhoods(nodes, candidates, size), neighbourhoods(nodes, &roomy, size)].concat()
+            let vacant: Vec<_> = roomy.iter().copied().filter(|&node| self.is_vacant(model, node)).collect();
+            [candidates, &roomy, &vacant].map(|among| neighbourhoods(nodes, among, size)).concat()
         };
         let cost = |span: &Span| {
             let taken = span.nodes.iter().filter(|&&node| !self.is_vacant(model, node)).count();

@@ -66,7 +66,7 @@ pub fn plan(machine: &Machine, demands: &[Demand], takers: &[usize]) -> Result<V
     let mut left = machine.clone();
     for replica in &replicas {
         left.take_cores(&replica.cpus);
-        replica.nodes.iter().zip(&replica.bytes_by_node).for_each(|(&node, &bytes)| left.take(node, bytes));
+        replica.bytes_on_nodes().for_each(|(node, bytes)| left.take(node, bytes));
     }
     let mut takers = seat_within_quota(&mut left, demands, takers)?;
     let rooms_at_start = Vec::from_iter(takers.iter().map(|taker| taker.draft.room.clone()));
@@ -175,12 +175,8 @@ fn seat(machine: &Machine, demands: &[Demand], models: &[usize]) -> Result<Vec<T
             .rev()
             .max_by_key(room)
             .filter(|_| demands[model].keeping == Keeping::Always);
-        if let Some(seat) = home.map(|at| &draft.seats[at]) {
-            seat.span
-                .nodes
-                .iter()
-                .zip(&seat.bytes_by_node)
-                .for_each(|(&node, &bytes)| left.take(machine.nodes[node].id, bytes));
+        if let Some(at) = home {
+            draft.seats[at].bytes_on_nodes(machine).for_each(|(node, bytes)| left.take(node, bytes));
         }
         takers.push(Taker { model, draft, home });
     }
@@ -200,15 +196,7 @@ fn seat(machine: &Machine, demands: &[Demand], models: &[usize]) -> Result<Vec<T
 impl Taker {
     /// Of each memory.
     fn bytes(&self, machine: &Machine, seat: usize) -> Vec<u64> {
-        let seat = &self.draft.seats[seat];
-        by_memory(
-            machine,
-            seat.span
-                .nodes
-                .iter()
-                .map(|&node| machine.nodes[node].id)
-                .zip(seat.bytes_by_node.iter().copied()),
-        )
+        by_memory(machine, self.draft.seats[seat].bytes_on_nodes(machine))
     }
 }
 

@@ -291,6 +291,31 @@ fn more_replicas_than_nodes_divide_the_cores() {
 }
 
 #[test]
+fn fewer_replicas_than_listed_nodes_divide_the_nodes() {
+    for cores in [1, 8] {
+        let machine = machine(&format!("pack:4 [numa(memory=64GiB)] core:{cores} pu:1"));
+        let on_all = |count| {
+            with(model(1), |own| {
+                (own.nodes, own.replicas) = (Some(vec![0, 1, 2, 3]), NonZeroUsize::new(count))
+            })
+        };
+        assert_eq!(nodes(&machine, on_all(1)), [[0, 1, 2, 3]]);
+        assert_eq!(nodes(&machine, on_all(2)), [[0, 1], [2, 3]]);
+        assert_eq!(nodes(&machine, on_all(3)), [[0], [1], [2]]);
+    }
+}
+
+#[test]
+fn replicas_that_span_nodes_share_none_while_others_are_idle() {
+    let four_sockets = machine("pack:4 [numa(memory=64GiB)] core:8 pu:1");
+    let on = |demands: &[Demand]| {
+        Vec::from_iter(Plan::new(&four_sockets, demands).unwrap().replicas.into_iter().map(|own| own.nodes))
+    };
+    assert_eq!(on(&[with(model(70), |own| own.replicas = NonZeroUsize::new(2))]), [[0, 1], [2, 3]]);
+    assert_eq!(on(&[model(71), model(70)]), [[0, 1], [2, 3]]);
+}
+
+#[test]
 fn two_models_get_a_socket_each_and_a_small_one_spare_cores() {
     let machine = machine(XEON);
     assert_eq!(
