@@ -1,30 +1,17 @@
 #!/bin/bash
 # The job of test_four_nodes.py.
 set -eu
-tiny=$2 wider_than_a_node=${3-}
+tiny=$2
 # shellcheck source=tests/system/guest_helpers.sh
 source "$(dirname "$0")/guest_helpers.sh"
 
-if [ -z "$wider_than_a_node" ]; then
-  serve "$tiny"
-  await '"idle"' 4
-  await_lenders 3
-  ask 0 | label "four answer"
-  report four
+for run in 'singles 4' 'pairs 2' 'quarters 1'; do
+  read -r name replicas <<<"$run"
+  printf '[[model]]\nnodes = [0, 1, 2, 3]\nreplicas = %s\n' "$replicas" >/tmp/config.toml
+  serve "$tiny" --config /tmp/config.toml
+  await '"idle"' "$replicas"
+  ((replicas == 1)) || await_lenders $((replicas - 1))
+  ask 0 | label "$name answer"
+  report "$name"
   stop
-  exit
-fi
-
-serve "$wider_than_a_node"
-await '"idle"' 2
-await_lenders 1
-ask 0 | label "pairs answer"
-report pairs
-stop
-
-printf '[[model]]\nnodes = [0, 1, 2, 3]\nreplicas = 1\n' >/tmp/config.toml
-serve "$tiny" --config /tmp/config.toml
-await '"idle"' 1
-ask 0 | label "quarters answer"
-report quarters
-stop
+done
