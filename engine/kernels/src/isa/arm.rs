@@ -7,7 +7,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use std::convert::Infallible;
 use std::mem::transmute;
 
-use super::{AmxDots, Bytes, Isa, Kernel, register_operations, wide_starts};
+use super::{AmxDots, Bytes, Isa, Kernel, register_operations};
 
 pub(crate) type Fastest = Neon<true>;
 pub(crate) type Baseline = Neon<false>;
@@ -136,23 +136,8 @@ impl<const HAS_I8MM: bool> Isa for Neon<HAS_I8MM> {
     }
 
     #[inline(always)]
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4] {
-        wide_starts(sums)
-    }
-
-    #[inline(always)]
-    fn dot_steps(_: Bytes) -> usize {
-        8
-    }
-
-    #[inline(always)]
     fn prepare_signed(self, weights: Int) -> Int {
         weights
-    }
-
-    #[inline(always)]
-    fn dot_finish(self, _: Bytes, sum: Int) -> Int {
-        sum
     }
 
     #[inline(always)]
@@ -162,11 +147,7 @@ impl<const HAS_I8MM: bool> Isa for Neon<HAS_I8MM> {
 
     #[inline(always)]
     fn scale_of_byte(self, word: Int, byte: usize, signed: bool) -> Int {
-        if signed {
-            self.shift_right_signed(self.pick_bytes(word, [None, None, None, Some(byte)]), 24)
-        } else {
-            self.pick_bytes(word, [Some(byte), None, None, None])
-        }
+        self.widen_byte(word, byte, signed)
     }
 
     #[inline(always)]

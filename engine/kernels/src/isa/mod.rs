@@ -107,13 +107,6 @@ pub(crate) enum Bytes {
     Magnitudes,
 }
 
-/// The starts of an instruction set that sums into 32 bits.
-#[inline(always)]
-fn wide_starts([[a, b], [c, d]]: [[i16; 2]; 2]) -> [i32; 4] {
-    let (first, second) = (i32::from(a + b), i32::from(c + d));
-    [-32 * first, -32 * second, -16 * (first + second), -128 * (first + second)]
-}
-
 /// A word from its low and its high 16 bits.
 #[inline(always)]
 pub(crate) fn halves([low, high]: [i16; 2]) -> i32 {
@@ -199,10 +192,6 @@ pub(crate) trait Isa: Copy {
     /// The values times `factor`, as bytes; and for each half of them, the sums of its words' first two bytes and
     /// of their last two.
     fn round(self, values: &[f32; 32], factor: f32) -> ([i32; 8], [[i16; 2]; 2]);
-    /// An input block's `starts`, from each half's sums of the first and the last two bytes of its words.
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4];
-    /// How many words of such weights one accumulator takes: 8, or 4.
-    fn dot_steps(bytes: Bytes) -> usize;
     /// Turns a signed weight into what [`Self::dot_step`] takes for [`Bytes::Signed`].
     fn prepare_signed(self, weights: Self::Int) -> Self::Int;
     /// Of signed bytes: their magnitudes, and ones in those that are negative.
@@ -212,8 +201,6 @@ pub(crate) trait Isa: Copy {
     /// Emits nothing, but keeps the operations that made `vector` before those pinned later. Left to itself
     /// the compiler finishes one sum at a time, and spills every weight to do so.
     fn pin(self, vector: Self::Int) -> Self::Int;
-    /// The accumulator as one 32-bit sum for each row.
-    fn dot_finish(self, bytes: Bytes, sum: Self::Int) -> Self::Int;
     /// One byte of each lane, in the form that [`Self::add_scaled`] takes.
     fn scale_of_byte(self, word: Self::Int, byte: usize, signed: bool) -> Self::Int;
     /// Adds an accumulator, times its scale, to a block's sum, which starts as zero bits.
@@ -221,6 +208,27 @@ pub(crate) trait Isa: Copy {
     fn block_sum_as_float(self, block_sum: Self::Int) -> Self::Float;
     /// Adds to each lane both products of its 16-bit halves.
     fn add_pairs(self, sum: Self::Int, a: Self::Int, b: Self::Int) -> Self::Int;
+
+    // The next three suit an instruction set that sums into 32 bits.
+
+    /// An input block's `starts`, from each half's sums of the first and the last two bytes of its words.
+    #[inline(always)]
+    fn starts([[a, b], [c, d]]: [[i16; 2]; 2]) -> [i32; 4] {
+        let (first, second) = (i32::from(a + b), i32::from(c + d));
+        [-32 * first, -32 * second, -16 * (first + second), -128 * (first + second)]
+    }
+
+    /// How many words of such weights one accumulator takes: 8, or 4.
+    #[inline(always)]
+    fn dot_steps(_: Bytes) -> usize {
+        8
+    }
+
+    /// The accumulator as one 32-bit sum for each row.
+    #[inline(always)]
+    fn dot_finish(self, _: Bytes, sum: Self::Int) -> Self::Int {
+        sum
+    }
 
     /// As [`Self::dot_step`], for two words of weights and of two inputs at once. The sums start as zeros.
     fn square_step(
@@ -246,6 +254,16 @@ pub(crate) trait Isa: Copy {
     unsafe fn gather(self, table: &[u32], indices: Self::Int) -> Self::Int {
         // SAFETY: the caller vouches for the indices.
         unsafe { gather_by_loads::<Self>(table, indices) }
+    }
+
+    /// One byte of each lane, widened to the lane.
+    #[inline(always)]
+    fn widen_byte(self, word: Self::Int, byte: usize, signed: bool) -> Self::Int {
+        if signed {
+            self.shift_right_signed(self.pick_bytes(word, [None, None, None, Some(byte)]), 24)
+        } else {
+            self.pick_bytes(word, [Some(byte), None, None, None])
+        }
     }
 
     /// Fills each lane with the given bytes of its own, or with zeros.

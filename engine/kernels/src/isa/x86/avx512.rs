@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::Avx2;
-use crate::isa::{Bytes, Isa, Kernel, register_operations, wide_starts};
+use crate::isa::{Bytes, Isa, Kernel, register_operations};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512Vnni(Avx2);
@@ -71,25 +71,10 @@ impl Isa for Avx512Vnni {
         self.0.round(values, factor)
     }
 
-    #[inline(always)]
-    fn starts(sums: [[i16; 2]; 2]) -> [i32; 4] {
-        wide_starts(sums)
-    }
-
-    #[inline(always)]
-    fn dot_steps(_: Bytes) -> usize {
-        8
-    }
-
     /// Scales and block sums are floats here: a conversion and a multiply-add cost less than `vpmulld` and an add.
     #[inline(always)]
     fn scale_of_byte(self, word: __m512i, byte: usize, signed: bool) -> __m512i {
-        let scale = if signed {
-            self.shift_right_signed(self.pick_bytes(word, [None, None, None, Some(byte)]), 24)
-        } else {
-            self.pick_bytes(word, [Some(byte), None, None, None])
-        };
-        self.float_bits(self.to_float(scale))
+        self.float_bits(self.to_float(self.widen_byte(word, byte, signed)))
     }
 
     #[inline(always)]
@@ -104,11 +89,6 @@ impl Isa for Avx512Vnni {
     #[inline(always)]
     fn block_sum_as_float(self, block_sum: __m512i) -> __m512 {
         self.bits_as_float(block_sum)
-    }
-
-    #[inline(always)]
-    fn dot_finish(self, _: Bytes, sum: __m512i) -> __m512i {
-        sum
     }
 
     register_operations! {
