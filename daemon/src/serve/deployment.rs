@@ -141,11 +141,11 @@ impl Deployment {
         before: Option<(&Self, &[Option<usize>])>,
         machine: impl Fn() -> Machine,
     ) -> Result<Self, Error> {
-        let mut models = Vec::new();
+        let (mut models, at_start) = (Vec::new(), machine());
         for (at, (wanted, kept)) in config.models.iter().zip(kept).enumerate() {
             let outline = || Model::of(wanted, ModelFiles::outline(&wanted.source, &wanted.engine)?);
             let model =
-                unless_unusable(wanted, &machine(), kept.map_or_else(outline, Ok), |model| &model.demand)?;
+                unless_unusable(wanted, &at_start, kept.map_or_else(outline, Ok), |model| &model.demand)?;
             models.extend(
                 model.map(|model| Model { predecessor: before.and_then(|(_, all)| all[at]), ..model }),
             );
@@ -198,11 +198,10 @@ impl Deployment {
 /// Running models keep their sizes, so that they need no restart, unless more models could then be in memory.
 fn plan_for(machine: &Machine, models: &[Model], before: Option<&Deployment>) -> Result<Plan, Error> {
     let afresh = Plan::new(machine, &Vec::from_iter(models.iter().map(|model| model.demand.clone())));
+    let Some(before) = before else { return Ok(afresh?) };
     let as_running = |model: &Model| {
-        let old = before.and_then(|before| {
-            Some((before, before.models.iter().position(|old| old.edition == model.edition)?))
-        });
-        old.and_then(|(before, old)| before.plan.replicas_of(old).next())
+        let old = before.models.iter().position(|old| old.edition == model.edition);
+        old.and_then(|old| before.plan.replicas_of(old).next())
             .map_or_else(|| model.demand.clone(), |replica| model.demand_as(replica))
     };
     Ok(match (Plan::new(machine, &Vec::from_iter(models.iter().map(as_running))), afresh) {

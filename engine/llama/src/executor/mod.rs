@@ -120,8 +120,9 @@ impl Executor {
         Recording { steps, mut trial, .. }: Recording,
     ) -> Streaming {
         steps.iter().for_each(|step| trial.record(step.streamed.0, step.streamed.1, step.elapsed));
-        self.threads.streaming.set(trial.winner());
-        self.threads.streaming.get()
+        let winner = trial.winner();
+        self.set_streaming(winner);
+        winner
     }
 
     /// # Safety

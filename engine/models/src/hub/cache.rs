@@ -51,7 +51,7 @@ impl RepositoryCache {
 
     pub fn note_download(&self, file: &RemoteFile) -> Result<()> {
         fs::create_dir_all(&self.receipts)
-            .and_then(|()| fs::write(self.receipts.join(&file.blob), ""))
+            .and_then(|()| fs::write(self.receipt(file), ""))
             .writing(&self.receipts)
     }
 
@@ -93,7 +93,7 @@ impl RepositoryCache {
         let blobs = self.root.join("blobs");
         fs::create_dir_all(&blobs).writing(&blobs)?;
         fs::create_dir_all(&self.locks).writing(&self.locks)?;
-        Ok((blobs.join(&file.blob), self.locks.join(format!("{}.lock", file.blob))))
+        Ok((self.blob(file), self.locks.join(format!("{}.lock", file.blob))))
     }
 
     /// Puts a finished blob into a snapshot, by a relative link so that the cache can be moved.

@@ -38,7 +38,12 @@ pub(super) fn footprints(
     engine: &EngineSpec,
     context: Option<usize>,
 ) -> Result<Vec<Footprint>, MeasureError> {
-    let kernels = if engine.runtime.is_some() { KernelChoice::Off } else { engine.kernels };
+    let kernels = match engine.kernels {
+        _ if engine.runtime.is_some() => KernelChoice::Off,
+        // AMX changes no size, so it need not be tried.
+        KernelChoice::Auto => KernelChoice::WithoutAmx,
+        other => other,
+    };
     let engine = &EngineSpec { kernels, ..engine.clone() };
     let models = &Models::open(path, engine, Extent::Outline, &Split::default(), &mut |_| {})?;
     let (model, least_batch) = (&models.main, engine.least_batch());
