@@ -19,17 +19,21 @@ const SVG = "http://www.w3.org/2000/svg";
  */
 export function chart(title, values, { capacity, step, age }, show) {
   const top = Math.max(1, ...values.map((value) => value ?? 0));
-  const strokes = values.map((value, at) => {
-    if (value === null) return "";
+  const [svg, line, dots] = ["svg", "path", "path"].map((tag) => document.createElementNS(SVG, tag));
+  let [strokes, lonePoints] = ["", ""];
+  values.forEach((value, at) => {
+    if (value === null) return;
     const point = `${capacity - values.length + at},${1 - value / top}`;
-    // A line to where it starts, so that a lone point is drawn.
-    return (values[at - 1] ?? null) === null ? `M${point}L${point}` : `L${point}`;
+    const [starts, ends] = [at - 1, at + 1].map((beside) => (values[beside] ?? null) === null);
+    strokes += `${starts ? "M" : "L"}${point}`;
+    if (starts && ends) lonePoints += `M${point}L${point}`;
   });
-  const [svg, line] = [document.createElementNS(SVG, "svg"), document.createElementNS(SVG, "path")];
   svg.setAttribute("viewBox", `0 0 ${capacity - 1} 1`);
   svg.setAttribute("preserveAspectRatio", "none");
-  line.setAttribute("d", strokes.join(""));
-  svg.append(line);
+  line.setAttribute("d", strokes);
+  dots.setAttribute("d", lonePoints);
+  dots.setAttribute("class", "dots");
+  svg.append(line, dots);
 
   const at = values.findLastIndex((value) => value !== null);
   const [last, lastAge] = [values[at] ?? null, age + step * (values.length - 1 - at)];
@@ -37,7 +41,8 @@ export function chart(title, values, { capacity, step, age }, show) {
   return element(
     "div",
     "card",
-    element("h2", "", title),
+    // A model's name may break after its slash.
+    element("h2", "", ...title.split(/(?<=\/)/).flatMap((part) => [part, element("wbr", "")])),
     element("p", "figure", last === null ? "none yet" : show(last), when),
     element("div", "axis", last === null ? "\u00a0" : `scale: 0 to ${show(top)}`),
     svg,

@@ -47,10 +47,17 @@ export function update(parent, wanted) {
   });
 }
 
-/** @type {(node: Text, text: string) => void} */
+/**
+ * Replaces only the part that differs, since a selection within that is lost.
+ * @type {(node: Text, text: string) => void}
+ */
 function updateText(node, text) {
-  if (!text.startsWith(node.data)) node.data = text;
-  else if (text !== node.data) node.appendData(text.slice(node.length));
+  const [old, most] = [node.data, Math.min(node.length, text.length)];
+  if (old === text) return;
+  let [head, tail] = [0, 0];
+  while (head < most && old[head] === text[head]) head++;
+  while (head + tail < most && old.at(-1 - tail) === text.at(-1 - tail)) tail++;
+  node.replaceData(head, old.length - head - tail, text.slice(head, text.length - tail));
 }
 
 /** @type {(seconds: number) => string} */

@@ -1,5 +1,7 @@
 // Calls to the daemon, with every failure turned into a sentence for people.
 
+import { byId } from "./dom.js";
+
 /**
  * @typedef {object} Chunk
  * @property {{delta: {content?: string, reasoning_content?: string}, finish_reason: string | null}[]} [choices]
@@ -19,11 +21,32 @@ const SENTENCES = new Map([
   [UNREACHABLE, "The server cannot be reached."],
 ]);
 
+/** The codes of the failures that pass by themselves. */
+const OUTAGES = /^(not_ready|draining|replica_failed|(key_)?queue_\w+|too_many_\w+)$/;
+/** Long enough to read a sentence. */
+const LEAST_SHOWN_SECONDS = 3;
+
+/** The key stays in its field, and is never stored. */
+export const key = byId("key", HTMLInputElement);
+
 export class Failure extends Error {
-  /** @param {{message?: string, code: string | null}} detail */
-  constructor({ message = "", code }) {
+  /**
+   * @param {{message?: string, code: string | null}} detail
+   * @param {number} retrySeconds
+   */
+  constructor({ message = "", code }, retrySeconds = 0) {
     super(SENTENCES.get(code ?? "") ?? `${message.charAt(0).toUpperCase()}${message.slice(1)}.`);
     this.code = code;
+    this.lastsUntil = Date.now() + 1000 * Math.max(retrySeconds, LEAST_SHOWN_SECONDS);
+  }
+
+  /**
+   * To be asked once the server has answered again.
+   * @returns {Promise<boolean>}
+   */
+  async isOver() {
+    if (Date.now() < this.lastsUntil) return false;
+    return this.code === UNREACHABLE || (OUTAGES.test(this.code ?? "") && call("ready").then(Boolean, () => false));
   }
 }
 
@@ -38,7 +61,13 @@ export async function call(path, options) {
   if (response.ok) return response;
   // Any other body is a proxy's, which could not reach the daemon.
   const { error } = await response.json().catch(unreachable);
-  throw error?.message ? new Failure(error) : unreachable();
+  throw error?.message ? new Failure(error, Number(response.headers.get("retry-after")) || 0) : unreachable();
+}
+
+/** @type {(path: string, body?: string, signal?: AbortSignal) => Promise<Response>} */
+export function callWithKey(path, body, signal) {
+  const headers = { authorization: `Bearer ${key.value.trim()}` };
+  return call(path, { method: body === undefined ? "GET" : "POST", headers, body, signal });
 }
 
 /** @type {(response: Response) => AsyncGenerator<Chunk>} */

@@ -28,11 +28,11 @@ import { call } from "./server.js";
  */
 
 const REFRESH_MS = 1000;
-/** @type {Past} */
-const NO_PAST = { capacity: 150, step_seconds: 2, points: [] };
 
-/** @type {{status: Status, past: Past, time: number} | null} */
-let lastSeen = null;
+/** @type {{status: Status, time: number} | null} */
+let lastStatus = null;
+/** @type {{past: Past, time: number}} */
+let lastPast = { past: { capacity: 150, step_seconds: 2, points: [] }, time: Date.now() };
 
 /** @type {(count: number, noun: string) => string} */
 const counted = (count, noun) => `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;
@@ -115,9 +115,9 @@ function charts({ capacity, step_seconds: step, points }, age) {
 
 /**
  * The header's text and colour.
- * @type {(status: Status, past: Past) => [string, string]}
+ * @type {(status: Status, past: Past | null) => [string, string]}
  */
-function verdict({ draining, replicas }, { step_seconds: step, points }) {
+function verdict({ draining, replicas }, past) {
   if (draining) return ["stopping", "warn"];
   if (replicas.length === 0) return ["fetching the models", "warn"];
   const wanted = replicas.filter((replica) => replica.state !== "unloaded" || replica.last_load_failed);
@@ -125,11 +125,13 @@ function verdict({ draining, replicas }, { step_seconds: step, points }) {
   const usable = replicas.filter((replica) => !wanted.includes(replica) || serving.includes(replica));
   const unserved = new Set(replicas.map(({ model }) => model).filter((model) => usable.every((one) => one.model !== model)));
   const misplaced = replicas.filter((replica) => replica.placement_problems?.length).length;
-  const refused = points.slice(-60 / step).reduce((sum, point) => sum + point.refused, 0);
+  const refused = past?.points.slice(-60 / past.step_seconds).reduce((sum, point) => sum + point.refused, 0);
   const troubles = [
     ...[...unserved].map((model) => `none for ${model}`),
     ...(misplaced ? [`${misplaced} misplaced`] : []),
     ...(refused ? [`${counted(refused, "request")} refused in the last minute`] : []),
+    // A server that has all the connections it may have still gives its status, but nothing else.
+    ...(past ? [] : ["it answers only for its status"]),
   ];
   const strength = wanted.length ? `${serving.length} of ${wanted.length} replicas serving` : "ready to load a model";
   const hasFailed = replicas.some((one) => unserved.has(one.model) && (one.state === "down" || one.last_load_failed));
@@ -137,19 +139,26 @@ function verdict({ draining, replicas }, { step_seconds: step, points }) {
   return [[strength, ...troubles].join("; "), hasFailed ? "bad" : isWell ? "good" : "warn"];
 }
 
-/** @type {(isAnswering: boolean) => void} */
-function show(isAnswering) {
-  const [text, mood] = isAnswering && lastSeen ? verdict(lastSeen.status, lastSeen.past) : ["the server does not answer", "bad"];
+/**
+ * Takes `null` for what the server did not give this time.
+ * @type {(status: Status | null, past: Past | null) => void}
+ */
+function show(status, past) {
+  const time = Date.now();
+  if (status) lastStatus = { status, time };
+  if (past) lastPast = { past, time };
+  const [text, mood] = status ? verdict(status, past) : ["the server does not answer", "bad"];
   const summary = byId("summary", HTMLElement);
   update(summary, [new Text(text)]);
   summary.className = `badge ${mood}`;
-  document.body.classList.toggle("stale", !isAnswering);
-  if (!lastSeen) return;
-  const age = isAnswering ? 0 : (Date.now() - lastSeen.time) / 1000;
-  update(byId("age", HTMLElement), isAnswering ? [] : [new Text(`This is how it was ${ago(age)}.`)]);
-  update(byId("version", HTMLElement), [new Text(lastSeen.status.version)]);
-  update(byId("sockets", HTMLElement), socketCards(lastSeen.status, age));
-  update(byId("charts", HTMLElement), charts(lastSeen.past, age));
+  byId("sockets", HTMLElement).classList.toggle("stale", !status);
+  byId("charts", HTMLElement).classList.toggle("stale", !past);
+  if (!lastStatus) return;
+  const age = (time - lastStatus.time) / 1000;
+  update(byId("age", HTMLElement), status ? [] : [new Text(`This is how it was ${ago(age)}.`)]);
+  update(byId("version", HTMLElement), [new Text(lastStatus.status.version)]);
+  update(byId("sockets", HTMLElement), socketCards(lastStatus.status, age));
+  update(byId("charts", HTMLElement), charts(lastPast.past, (time - lastPast.time) / 1000));
 }
 
 /**
@@ -168,9 +177,7 @@ async function refresh() {
   const signal = AbortSignal.timeout(5 * REFRESH_MS);
   const answers = ["status", "page/history"].map((path) => call(path, { signal }).then((response) => response.json()));
   const [status, past] = await Promise.all(answers.map((answer) => answer.catch(() => null)));
-  // A server that has all the connections it may have still gives its status, but nothing else.
-  if (status) lastSeen = { status, past: past ?? NO_PAST, time: Date.now() };
-  keepingChatInPlace(() => show(status !== null));
+  keepingChatInPlace(() => show(status, past));
   setTimeout(refresh, REFRESH_MS);
 }
 

@@ -56,11 +56,27 @@ def test_the_header_tells_of_refusals_and_of_a_misplaced_replica(page):
         expect_header(page, "3 requests refused in the last minute", "warn")
 
 
+def test_charts_that_the_server_will_not_renew_are_dimmed_and_dated(page):
+    with Daemon(TINY, "--replicas", "1") as server:
+        page.goto(server.url)
+        expect(chart(page, "Requests waiting").locator(".figure")).to_have_text("0")
+        page.route("**/page/history", lambda route: route.fulfill(status=429))
+        expect_header(page, "it answers only for its status", "warn")
+        expect(chart(page, "Requests waiting").locator(".figure")).to_have_text(re.compile(r"^0\d+ s ago"))
+        expect(page.locator("#charts")).to_have_css("filter", "grayscale(1)")
+        expect(page.locator("#sockets")).to_have_css("filter", "none")
+
+
 def test_a_failure_has_its_time_and_count_and_no_replica_is_worse_than_one(page):
     with Daemon(TINY, "--replicas", "2") as server:
         os.kill(server.replicas()[0]["pid"], signal.SIGKILL)
         page.goto(server.url)
         expect(page.locator(".replica").first).to_contain_text(re.compile(r"killed, \d+ s ago \(1 in all\)"))
+        expect(page.locator(".replica .badge")).to_have_text(["idle", "idle"])
+        failure = page.locator(".replica dd").filter(has_text="killed")
+        failure.dblclick(position={"x": 5, "y": 5})
+        expect(failure).not_to_have_text(failure.inner_text())
+        assert page.evaluate("getSelection().toString()") == "killed"
         status = server.status()
         # A worker restarts too soon for the page to be sure of seeing it down.
         page.route("**/status", lambda route: route.fulfill(json=status))
@@ -98,7 +114,7 @@ def test_each_model_has_its_own_live_speed_and_a_prefill_shows_its_progress(page
             expect(chart(page, "Decode: chat").locator(".figure")).to_have_text(re.compile(r"tokens/s$"))
             expect(page.locator(".progress").first).to_contain_text("Answering")
         server.complete(prompt=[102] * 100, max_tokens=1)
-        expect(chart(page, "Prefill: chat").locator("path")).to_have_attribute("d", re.compile("M.*M"))
+        expect(chart(page, "Prefill: chat").locator("path").first).to_have_attribute("d", re.compile("M.*M"))
 
 
 def test_opened_by_a_host_name_with_no_keys_it_explains_itself(page):

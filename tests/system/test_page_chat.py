@@ -1,7 +1,10 @@
 """The built-in page's chat, in a real browser."""
 
 import json
+import os
 import re
+import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -42,6 +45,26 @@ def adding(page, **fields):
     return sent
 
 
+def scripting_answers(page):
+    """The chat's answers then come from the function that this gives, which sends some pieces of text."""
+    page.add_init_script("""
+        const [realFetch, encoder] = [fetch, new TextEncoder()];
+        window.fetch = async (path, options) => path !== "v1/chat/completions" ? realFetch(path, options)
+          : new Response(new ReadableStream({ start: (stream) => { window.stream = stream; } }));
+        window.sendPieces = async (pieces) => {
+          for (const content of pieces) {
+            stream.enqueue(encoder.encode(`data: ${JSON.stringify({ choices: [{ delta: { content } }] })}\\n\\n`));
+            await new Promise((resolve) => setTimeout(resolve, 5));
+          }
+        };
+    """)
+    return lambda *pieces: page.evaluate("pieces => sendPieces(pieces)", list(pieces))
+
+
+def hidden_below(page):
+    return page.locator("#transcript").evaluate("box => box.scrollHeight - box.scrollTop - box.clientHeight")
+
+
 def test_it_asks_for_a_key_in_plain_words_and_then_chats(page):
     with Daemon(SMALL, "--replicas", "1", config="[[key]]\nname = 'a'\nsecret = 'hush'") as server:
         adding(page, temperature=0)
@@ -55,6 +78,17 @@ def test_it_asks_for_a_key_in_plain_words_and_then_chats(page):
         ask(page, "What is the capital of France?")
         expect(page.locator(".assistant")).to_contain_text("s for the prompt")
         expect(page.locator(".assistant .text")).to_contain_text("Paris")
+
+
+def test_it_stops_asking_for_a_key_once_the_server_needs_none(page):
+    with Daemon(TINY, "--replicas", "1") as server:
+        refusal = {"error": {"code": "invalid_api_key", "message": "no key"}}
+        page.route("**/v1/models", lambda route: route.fulfill(status=401, json=refusal))
+        page.goto(server.url)
+        expect(page.get_by_label("API key")).to_be_visible()
+        page.unroute("**/v1/models")
+        page.evaluate("dispatchEvent(new Event('focus'))")
+        expect(button(page, "Send")).to_be_enabled()
 
 
 def test_markdown_is_rendered_with_code_that_scrolls_and_copies_and_nothing_is_fetched(page, small):
@@ -129,12 +163,53 @@ def test_an_outage_is_forgotten_once_the_server_is_ready(page, small):
     expect(page.locator("#problem")).to_be_empty()
 
 
-def test_a_long_answer_stays_in_view_unless_one_scrolls_up_and_says_that_it_was_stopped(page, small):
-    def hidden_below():
-        return page.locator("#transcript").evaluate(
-            "box => box.scrollHeight - box.scrollTop - box.clientHeight"
-        )
+def test_a_full_queue_leaves_the_buttons_in_view_and_is_forgotten(page):
+    with Daemon(SMALL, "--replicas", "1", config="queue = 0\n[[model]]\nspeculation = 'off'") as server:
+        adding(page, max_tokens=2)
+        page.goto(server.url)
+        ask(page, "Say hello")
+        expect(page.locator(".note")).to_contain_text(re.compile("for the prompt|Cut off"))
+        with server.unread_request(max_tokens=400):
+            wait_until(lambda: server.states() == ["busy"])
+            os.kill(server.replicas()[0]["pid"], signal.SIGSTOP)
+            ask(page, "One\ntwo\nthree")
+            expect(page.get_by_role("alert")).to_contain_text("the queue is full")
+            expect(button(page, "Send")).to_be_in_viewport(ratio=0.9)
+            os.kill(server.replicas()[0]["pid"], signal.SIGCONT)
+        expect(page.locator("#problem")).to_be_empty()
 
+
+def test_a_long_answer_is_rendered_in_steps_and_stays_rendered_if_the_server_goes(page, small):
+    send, renderings = scripting_answers(page), []
+    page.goto(small.url)
+    ask(page, "Hi")
+    page.on("request", lambda request: request.post_data and renderings.append(time.monotonic()))
+    send("**bold** " + "word " * 4000, *["more "] * 200, "end")
+    expect(page.locator(".text")).to_contain_text("more end")
+    # An answer of 20 kB waits 250 ms between renderings.
+    assert 2 <= len(renderings) <= 2 + (renderings[-1] - renderings[0]) / 0.2
+    page.route("**/page/markdown", lambda route: route.abort())
+    page.route("**/v1/models", lambda route: route.abort())
+    send(" **late**")
+    expect(page.locator(".assistant")).to_contain_text("**late**")
+    expect(page.locator(".text strong")).to_have_text("bold")
+    for _ in range(2):
+        page.wait_for_event("requestfailed", lambda request: request.url.endswith("/v1/models"))
+    expect(page.locator("#problem")).to_be_empty()
+
+
+def test_a_small_scroll_up_holds_and_the_end_is_followed_again(page, small):
+    send, transcript = scripting_answers(page), page.locator("#transcript")
+    page.goto(small.url)
+    ask(page, "Hi")
+    for word, scroll, is_followed in [("first", 0, True), ("second", -5, False), ("third", 9999, True)]:
+        transcript.evaluate(f"box => box.scrollBy(0, {scroll})")
+        send("line\n\n" * 30 + word)
+        expect(page.locator(".text")).to_contain_text(word)
+        assert (hidden_below(page) < 2) == is_followed, word
+
+
+def test_a_long_answer_stays_in_view_unless_one_scrolls_up_and_says_that_it_was_stopped(page, small):
     adding(page, ignore_eos=True)
     page.goto(small.url)
     page.get_by_label("Message").fill("Tell a story." + "\nGo on." * 20)
@@ -142,7 +217,7 @@ def test_a_long_answer_stays_in_view_unless_one_scrolls_up_and_says_that_it_was_
     button(page, "Send").dblclick()
     wait_until(lambda: len(page.locator(".text").inner_text()) > 400, 30)
     expect(button(page, "Stop")).to_be_in_viewport(ratio=0.9)
-    assert hidden_below() < 2
+    assert hidden_below(page) < 2
     page.locator("#transcript").evaluate("box => box.scrollTop = 0")
     length = len(page.locator(".text").inner_text())
     wait_until(lambda: len(page.locator(".text").inner_text()) > length + 100, 30)

@@ -18,7 +18,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-const FILES: [(&str, &str, &str); 7] = [
+const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("../../../page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../../../page/style.css")),
     ("/page/chart.js", SCRIPT, include_str!("../../../page/chart.js")),
@@ -26,6 +26,7 @@ const FILES: [(&str, &str, &str); 7] = [
     ("/page/dom.js", SCRIPT, include_str!("../../../page/dom.js")),
     ("/page/server.js", SCRIPT, include_str!("../../../page/server.js")),
     ("/page/status.js", SCRIPT, include_str!("../../../page/status.js")),
+    ("/page/transcript.js", SCRIPT, include_str!("../../../page/transcript.js")),
 ];
 
 pub(crate) fn routes() -> Router<Arc<Observer>> {
