@@ -55,7 +55,8 @@ def test_the_answer_is_the_same_to_the_bit(model, cache):
     with serving(model, f"kv_cache = '{cache}'") as server:
         for key in "abc":
             assert answer(server, key=key) == expected
-        assert lender_seconds(server) > 0.003
+        # A lender that wakes once and computes nothing spins for 3 ms.
+        assert lender_seconds(server) > (0.05 if model.parent == STAND_INS else 0.003)
 
 
 def test_a_lender_may_stop_leave_or_die_at_any_moment():

@@ -57,7 +57,7 @@ def test_required_and_named_requests_all_give_valid_calls(request, daemon, reque
         wanted = rng.choice([None, "find_all"])
         fields = {"tool_choice": named(wanted) if wanted else "required", "temperature": 0.8, "seed": seed}
         # Left free, this model repeats its call to the limit more often than not.
-        fields["parallel_tool_calls"] = seed % 10 == 0
+        fields["parallel_tool_calls"] = seed % 10 == 9
         [choice] = server.chat(user("Find all of them."), tools=tools, max_tokens=limit, **fields)["choices"]
         endings.append(choice["finish_reason"])
         calls = [call["function"] for call in choice["message"].get("tool_calls", [])]

@@ -122,11 +122,11 @@ def loading_worker(server, but=None):
 
 
 def test_a_load_gets_time_while_it_advances_and_a_stalled_one_is_tried_again():
-    with Daemon(SLOW_TO_LOAD, "--replicas", "1", config="stall_seconds = 1", wait=False) as server:
+    with Daemon(SLOW_TO_LOAD, "--replicas", "1", config="stall_seconds = 2", wait=False) as server:
         stalled = loading_worker(server)
         slow = loading_worker(server, but=stalled)
         assert not is_running(stalled) and server.replicas()[0]["last_failure"] == "stalled"
-        for _ in range(12):
+        for _ in range(20):
             time.sleep(0.2)
             assert server.http.get("/ready").status_code == 503
             os.kill(slow, signal.SIGCONT)
@@ -182,8 +182,12 @@ def test_running_out_of_descriptors_condemns_no_worker():
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_running_and_waiting_requests_finish(stop):
-    with Daemon(SMALL, "--replicas", "1", start_new_session=True) as server, ThreadPoolExecutor(1) as pool:
-        pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=100)
+    slowly = "[[model]]\nspeculation = 'off'"
+    with (
+        Daemon(SMALL, "--replicas", "1", config=slowly, start_new_session=True) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pid, stream = server.replicas()[0]["pid"], server.endless_stream(max_tokens=200)
         waiting = pool.submit(server.complete, max_tokens=3)
         wait_until(lambda: server.status()["waiting"] == 1)
         os.killpg(server.process.pid, stop)  # to the group, as a terminal sends it
@@ -191,7 +195,7 @@ def test_a_signal_lets_running_and_waiting_requests_finish(stop):
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert waiting.result().json()["usage"]["completion_tokens"] == 3
         assert server.process.wait(30) == 0 and not is_running(pid)
-        assert [path.name for path in Path(server.folder.name).iterdir()] == ["log"]
+        assert {path.name for path in Path(server.folder.name).iterdir()} == {"log", server.config.name}
         with pytest.raises(httpx.TransportError):
             server.http.get("/ready")
 

@@ -118,7 +118,11 @@ def test_a_client_that_hangs_up_on_haproxy_cancels_its_request(tmp_path):
 
 
 def test_a_stream_arrives_piece_by_piece_through_nginx(tmp_path):
-    with Daemon(SMALL, "--replicas", "1") as server, nginx(server.address, tmp_path) as address:
+    token_by_token = "[[model]]\nspeculation = 'off'"
+    with (
+        Daemon(SMALL, "--replicas", "1", config=token_by_token) as server,
+        nginx(server.address, tmp_path) as address,
+    ):
         body = {"prompt": "1 2 3", "stream": True, "ignore_eos": True, "user": "a" * 2_000_000}
         page = {"origin": f"http://{address}"}
         with httpx.stream(
@@ -144,7 +148,7 @@ def test_streams_outlast_a_proxys_idle_timeout_while_they_wait_and_prefill_and_a
         ThreadPoolExecutor(4) as pool,
     ):
         pid = server.replicas()[0]["pid"]
-        in_prefill = through_proxy(prompt=list(range(100, 1600)), stream=True)
+        in_prefill = through_proxy(prompt=list(range(100, 3100)), stream=True)
         wait_until(lambda: server.states() == ["busy"])
         streamed, silent, direct = through_proxy(stream=True), through_proxy(), pool.submit(server.complete)
         wait_until(lambda: server.status()["waiting"] == 3)

@@ -66,7 +66,8 @@ def test_five_thousand_waiting_streams_take_under_150_mb_and_health_still_answer
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     arguments = [SMALL, "--replicas", "1", "--queue", "5000"]
-    with Daemon(*arguments, config="[[model]]\nthreads = 1") as server, contextlib.ExitStack() as streams:
+    slowly = "[[model]]\nthreads = 1\nspeculation = 'off'"
+    with Daemon(*arguments, config=slowly) as server, contextlib.ExitStack() as streams:
         streams.enter_context(server.endless_stream())
         for number in range(5000):
             prompt = f"{number} " + "Tell me about the weather. " * 20
