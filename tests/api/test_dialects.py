@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 
 import agents
@@ -196,6 +197,24 @@ def test_reasoning_comes_apart_keeps_to_its_budget_and_can_be_handed_back(server
     assert response.usage.output_tokens_details.reasoning_tokens == 6
 
 
+def test_a_custom_tools_input_keeps_to_its_grammar(granite):
+    rules = 'start: "BEGIN" LF line~1..3 "END"\nline: "+" /[a-z "]{1,20}/ LF\n%import common.LF'
+    reply = granite.client.responses.create(
+        input="Add the line hello.",
+        tools=[
+            {
+                "type": "custom",
+                "name": "edit",
+                "format": {"type": "grammar", "syntax": "lark", "definition": rules},
+            }
+        ],
+        tool_choice={"type": "custom", "name": "edit"},
+        **GREEDY,
+    )
+    [call] = reply.output
+    assert re.fullmatch(r'BEGIN\n(\+[a-z "]{1,20}\n){1,3}END', call.input), call
+
+
 def test_the_openai_sdk_reads_and_deletes_a_stored_response(server):
     responses = server.client.responses
     kept = responses.create(input="Hi", max_output_tokens=1, **GREEDY)
@@ -212,6 +231,10 @@ def test_what_the_engine_refuses_is_named_as_the_client_sent_it(server):
         ({"input": "word " * 600, "stream": False}, "input"),
         ({"text": {"format": {"type": "json_schema", "name": "a", "schema": schema}}}, "text.format"),
         ({"tools": [{"type": "function", "parameters": schema, **strict}]}, "tools[0].parameters"),
+        (
+            {"tools": [{"type": "custom", "name": "f", "format": {"syntax": "regex", "definition": "("}}]},
+            "tools[0].format",
+        ),
     ]:
         with pytest.raises(openai.BadRequestError) as refusal:
             server.client.responses.create(**{"input": "Hi", "stream": True, **fields})

@@ -1,5 +1,7 @@
 //! What a chat has that a raw prompt lacks, in OpenAI's shapes.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -74,6 +76,13 @@ pub struct Function {
     pub strict: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TextGrammar {
+    Lark(String),
+    Regex(String),
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ToolChoice {
@@ -87,6 +96,8 @@ pub enum ToolChoice {
 #[serde(default)]
 pub struct ChatOptions {
     pub tools: Vec<Tool>,
+    /// By the name of a tool whose one argument is a text: what that must match.
+    pub text_grammars: BTreeMap<String, TextGrammar>,
     pub tool_choice: ToolChoice,
     /// The names of those that may be called, if not all may.
     pub allowed_tools: Option<Vec<String>>,

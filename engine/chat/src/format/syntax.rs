@@ -203,11 +203,14 @@ fn compile(
         let function = &tool.function;
         if options.allowed_tools.as_ref().is_none_or(|allowed| allowed.contains(&function.name)) {
             let order = if native == Some(Layout::Sorted) { Order::Any } else { Order::Declared };
-            let schema =
-                compiler.arguments(&function.parameters, function.strict, order).map_err(|complaint| {
-                    let message = format!("the schema of the tool `{}` {complaint}", function.name);
-                    refused(&format!("tools[{index}].function.parameters"), message)
-                })?;
+            let (kind, schema) = match options.text_grammars.get(&function.name) {
+                Some(grammar) => ("grammar", compiler.text_arguments(&function.parameters, grammar)),
+                None => ("schema", compiler.arguments(&function.parameters, function.strict, order)),
+            };
+            let schema = schema.map_err(|complaint| {
+                let message = format!("the {kind} of the tool `{}` {complaint}", function.name);
+                refused(&format!("tools[{index}].function.parameters"), message)
+            })?;
             tools.push((function.name.clone(), schema));
         }
     }

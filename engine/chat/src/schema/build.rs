@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::conditions::{Condition, Conditions, Conjunction, Demand, Options, SCALAR_KEYWORDS};
 use super::narrow::UNIQUE_SCALARS;
-use super::scalar::ScalarMatcher;
+use super::scalar::{Scalar, ScalarMatcher};
 use super::shape::{ArrayShape, Count, Member, ObjectShape, ScalarId, Shape, ShapeId, Shapes, ValueId};
 use super::walk::{Object, into_object, list, type_names};
 use super::{Order, Schema};
@@ -65,7 +65,7 @@ struct Builder<'a> {
     order: Order,
     compile: CompileScalar<'a>,
     shapes: Shapes,
-    scalars: Vec<Matcher>,
+    scalars: Vec<Scalar>,
     known_values: HashMap<Options, ValueId>,
     known_shapes: HashMap<Conjunction, Vec<ShapeId>>,
     /// By the schema's text.
@@ -114,7 +114,7 @@ impl<'a> Builder<'a> {
         }
         let matcher = (self.compile)(into_object(schema))?;
         let id = matcher.is_some().then_some(self.scalars.len());
-        self.scalars.extend(matcher);
+        self.scalars.extend(matcher.map(Scalar::Json));
         self.known_scalars.insert(text, id);
         Ok(id)
     }
@@ -145,7 +145,7 @@ impl<'a> Builder<'a> {
             if !members.contains_key(&spelling) {
                 self.conditions.spend(patterns.len())?;
                 let matching = patterns.iter().filter(|(_, matcher)| {
-                    ScalarMatcher::new(self.scalars[*matcher].clone()).takes_whole(&spelling)
+                    ScalarMatcher::new(&self.scalars[*matcher]).takes_whole(&spelling)
                 });
                 let matching = Vec::from_iter(matching.map(|(pattern, _)| *pattern));
                 let value = self

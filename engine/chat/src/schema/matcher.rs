@@ -7,7 +7,7 @@ use std::ops::Bound::{Included, Unbounded};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::scalar::{ScalarMatcher, ScalarPrefix, TextId};
+use super::scalar::{Scalar, ScalarMatcher, ScalarPrefix, TextId};
 use super::sets::{leads_to_new_value, spelling};
 use super::shape::{IMPOSSIBLE, Member, ObjectShape, ScalarId, Shape, ShapeId, Shapes, ValueId};
 
@@ -81,12 +81,8 @@ pub(crate) struct JsonMatcher {
 }
 
 impl JsonMatcher {
-    pub(super) fn new(shapes: Arc<Shapes>, scalars: &[llguidance::Matcher]) -> Self {
-        // A plain clone shares its lexer, whose states would then pile up in a schema that is kept.
-        Self {
-            shapes,
-            scalars: scalars.iter().map(llguidance::Matcher::deep_clone).map(ScalarMatcher::new).collect(),
-        }
+    pub(super) fn new(shapes: Arc<Shapes>, scalars: &[Scalar]) -> Self {
+        Self { shapes, scalars: scalars.iter().map(ScalarMatcher::with_own_lexer).collect() }
     }
 
     pub(crate) fn extend(&mut self, prefix: &Prefix, bytes: &[u8]) -> Option<Prefix> {

@@ -3,11 +3,13 @@
 mod build;
 mod conditions;
 mod endless;
+mod grammar;
 mod limits;
 mod matcher;
 mod narrow;
 mod parameters;
 mod plain;
+mod quoting;
 mod scalar;
 mod sets;
 mod shape;
@@ -26,6 +28,7 @@ use serde_json::{Value, json};
 pub(crate) use matcher::{JsonMatcher, Prefix};
 pub(crate) use parameters::{Parameter, Parameters, Types};
 pub(crate) use plain::{fill_in_items, flatten};
+use scalar::Scalar;
 use shape::Shapes;
 pub(crate) use walk::{Object, into_object};
 use walk::{each_schema, holds_schemas, referent, types_of};
@@ -55,7 +58,7 @@ pub(crate) enum Order {
 
 pub(crate) struct Schema {
     shapes: Arc<Shapes>,
-    scalars: Vec<Matcher>,
+    scalars: Vec<Scalar>,
     /// An estimate of the memory that it takes.
     pub bytes: usize,
 }
@@ -195,17 +198,21 @@ impl Compiler {
 
     /// The outer error is for running out of time.
     fn compile(&self, schema: &Object, is_lenient: bool) -> Result<Result<Matcher, String>, String> {
-        if Instant::now() > self.deadline {
-            return Err(format!(
-                "brings the time to compile the request's schemas over the limit of {MOST_COMPILE_TIME:?}"
-            ));
-        }
         let mut schema = schema.clone();
         schema.insert(
             "x-guidance".into(),
             json!({"lenient": is_lenient, "whitespace_flexible": false, "json_allow_general_unicode_escapes": true}),
         );
-        let matcher = Matcher::new(FACTORY.create_parser(TopLevelGrammar::from_json_schema(schema.into())));
+        self.compile_grammar(TopLevelGrammar::from_json_schema(schema.into()))
+    }
+
+    fn compile_grammar(&self, grammar: TopLevelGrammar) -> Result<Result<Matcher, String>, String> {
+        if Instant::now() > self.deadline {
+            return Err(format!(
+                "brings the time to compile the request's schemas over the limit of {MOST_COMPILE_TIME:?}"
+            ));
+        }
+        let matcher = Matcher::new(FACTORY.create_parser(grammar));
         let Some(error) = matcher.get_error() else { return Ok(Ok(matcher)) };
         let reason = error.lines().find_map(|line| line.strip_prefix("error: ")).or(error.lines().next());
         // What follows a first sentence is advice on llguidance's own options.

@@ -36,8 +36,8 @@ pub(crate) struct Parameters {
 
 impl Parameters {
     pub(crate) fn of(Schema { shapes, scalars, .. }: &Schema) -> Self {
-        let types_of_scalar = |matcher: &llguidance::Matcher| {
-            let (mut matcher, empty) = (ScalarMatcher::new(matcher.clone()), ScalarPrefix::default());
+        let types_of_scalar = |scalar| {
+            let (mut matcher, empty) = (ScalarMatcher::new(scalar), ScalarPrefix::default());
             let can_begin =
                 |(_, bytes): &(_, &[u8])| bytes.iter().any(|&byte| matcher.extend(&empty, byte).is_some());
             Vec::from_iter(FIRST_BYTES.into_iter().filter(can_begin).map(|(name, _)| name))

@@ -4,6 +4,8 @@ use std::rc::Rc;
 
 use llguidance::Matcher;
 
+use super::quoting::{Demand, Quoting};
+
 /// A cursor that would have to roll back further than this is cloned, so that the longer text keeps its own.
 const MOST_BYTES_BACK: usize = 64;
 const MOST_CURSORS: usize = 4;
@@ -29,6 +31,8 @@ pub(super) struct ScalarPrefix {
     before: Option<Rc<ScalarPrefix>>,
     last: u8,
     text: TextId,
+    /// Of a [`Scalar::Text`], whose other fields leave out the quotes and undo the escapes.
+    quoting: Quoting,
 }
 
 impl ScalarPrefix {
@@ -56,21 +60,65 @@ struct Cursor {
     texts: Vec<TextId>,
 }
 
+/// A matcher whose tokens are bytes, and what it reads.
+pub(super) enum Scalar {
+    Json(Matcher),
+    /// The text of a JSON string.
+    Text(Matcher),
+}
+
 /// Answers for several texts that share most of their bytes.
-pub(super) struct ScalarMatcher(Vec<Cursor>);
+pub(super) struct ScalarMatcher {
+    cursors: Vec<Cursor>,
+    reads_text: bool,
+}
 
 impl ScalarMatcher {
-    /// The matcher's tokens are bytes.
-    pub(super) fn new(matcher: Matcher) -> Self {
-        Self(vec![Cursor { matcher, texts: vec![TextId::default()] }])
+    pub(super) fn new(scalar: &Scalar) -> Self {
+        Self::with_copy(scalar, Matcher::clone)
     }
 
-    pub(super) fn extend(&mut self, prefix: &ScalarPrefix, last: u8) -> Option<ScalarPrefix> {
-        let fits = self.matcher_at(prefix)?.validate_tokens(&[last.into()]).ok()? == 1;
-        fits.then(|| ScalarPrefix { before: Some(prefix.clone().into()), last, text: prefix.text.and(last) })
+    /// A plain clone shares its lexer, whose states would then pile up in a schema that is kept.
+    pub(super) fn with_own_lexer(scalar: &Scalar) -> Self {
+        Self::with_copy(scalar, Matcher::deep_clone)
+    }
+
+    fn with_copy(scalar: &Scalar, copy: fn(&Matcher) -> Matcher) -> Self {
+        let (Scalar::Json(matcher) | Scalar::Text(matcher)) = scalar;
+        Self {
+            cursors: vec![Cursor { matcher: copy(matcher), texts: vec![TextId::default()] }],
+            reads_text: matches!(scalar, Scalar::Text(_)),
+        }
+    }
+
+    pub(super) fn extend(&mut self, prefix: &ScalarPrefix, byte: u8) -> Option<ScalarPrefix> {
+        if !self.reads_text {
+            return self.consume(prefix, byte);
+        }
+        let (quoting, demand) = prefix.quoting.after(byte)?;
+        let mut longer = match demand {
+            Demand::Byte(byte) => self.consume(prefix, byte)?,
+            Demand::OneOf(bytes) if !bytes.iter().any(|&byte| self.consume(prefix, byte).is_some()) => {
+                return None;
+            }
+            Demand::End if !self.is_accepting(prefix) => return None,
+            _ => prefix.clone(),
+        };
+        longer.quoting = quoting;
+        Some(longer)
     }
 
     pub(super) fn is_whole(&mut self, prefix: &ScalarPrefix) -> bool {
+        if self.reads_text { prefix.quoting == Quoting::Closed } else { self.is_accepting(prefix) }
+    }
+
+    fn consume(&mut self, prefix: &ScalarPrefix, last: u8) -> Option<ScalarPrefix> {
+        let fits = self.matcher_at(prefix)?.validate_tokens(&[last.into()]).ok()? == 1;
+        let (text, quoting) = (prefix.text.and(last), prefix.quoting);
+        fits.then(|| ScalarPrefix { before: Some(prefix.clone().into()), last, text, quoting })
+    }
+
+    fn is_accepting(&mut self, prefix: &ScalarPrefix) -> bool {
         self.matcher_at(prefix).is_some_and(|matcher| matcher.is_accepting().unwrap_or(false))
     }
 
@@ -83,20 +131,20 @@ impl ScalarMatcher {
     fn matcher_at(&mut self, mut shared: &ScalarPrefix) -> Option<&mut Matcher> {
         let mut missing = Vec::new();
         let mut nearest = loop {
-            let on_the_way = (0..self.0.len())
-                .filter(|&at| self.0[at].texts.get(shared.text.length) == Some(&shared.text));
-            if let Some(nearest) = on_the_way.min_by_key(|&at| self.0[at].texts.len()) {
+            let on_the_way = (0..self.cursors.len())
+                .filter(|&at| self.cursors[at].texts.get(shared.text.length) == Some(&shared.text));
+            if let Some(nearest) = on_the_way.min_by_key(|&at| self.cursors[at].texts.len()) {
                 break nearest;
             }
             missing.push(shared);
             shared = shared.before.as_ref()?;
         };
-        let back = self.0[nearest].texts.len() - 1 - shared.text.length;
-        if back > MOST_BYTES_BACK && self.0.len() < MOST_CURSORS {
-            self.0.push(self.0[nearest].clone());
-            nearest = self.0.len() - 1;
+        let back = self.cursors[nearest].texts.len() - 1 - shared.text.length;
+        if back > MOST_BYTES_BACK && self.cursors.len() < MOST_CURSORS {
+            self.cursors.push(self.cursors[nearest].clone());
+            nearest = self.cursors.len() - 1;
         }
-        let Cursor { matcher, texts } = &mut self.0[nearest];
+        let Cursor { matcher, texts } = &mut self.cursors[nearest];
         matcher.rollback(back).ok()?;
         texts.truncate(shared.text.length + 1);
         for prefix in missing.into_iter().rev() {

@@ -69,6 +69,8 @@ fn refuse_unsupported(
             "tools",
             "would drop tools, since this model's template has no calls that it can read; set a `chat_template_file`",
         )
+    } else if !chat.text_grammars.is_empty() {
+        ("tools", "cannot hold a custom tool to a grammar; leave out its `format`")
     } else if !chat.tools.is_empty() && chat.json_schema.is_some() {
         ("response_format", "cannot hold an answer to a schema while there are tools; give one or the other")
     } else if !messages.is_empty() && format.has_own_budget(chat)? {

@@ -1,7 +1,7 @@
 //! A chat's tools, and which of them may be called.
 
-use numaserve_protocol::{Function, Tool, ToolChoice};
-use serde_json::Map;
+use numaserve_protocol::{Function, TextGrammar, Tool, ToolChoice};
+use serde_json::{Map, json};
 
 use super::ChatBuilder;
 use crate::api::fields::{Fields, check_length};
@@ -13,6 +13,7 @@ const MOST_NAME_BYTES: usize = 128;
 /// A tool, with the path in the client's request that declares it.
 pub(in crate::api) struct DeclaredTool {
     pub function: Function,
+    grammar: Option<TextGrammar>,
     origin: String,
     schema_field: &'static str,
 }
@@ -32,7 +33,24 @@ impl DeclaredTool {
             parameters: parameters.unwrap_or_else(no_arguments),
             strict: fields.flag("strict")?,
         };
-        Ok(Self { function, origin: fields.here(), schema_field })
+        Ok(Self { function, grammar: None, origin: fields.here(), schema_field })
+    }
+
+    /// Makes it a function of one text, called `input`. The model is shown the grammar, and is held to it.
+    pub(in crate::api) fn take_text(&mut self, grammar: Option<TextGrammar>) {
+        self.function.parameters = Map::from_iter([
+            ("type".into(), "object".into()),
+            ("properties".into(), json!({"input": {"type": "string"}})),
+            ("required".into(), json!(["input"])),
+            ("additionalProperties".into(), false.into()),
+        ]);
+        self.function.description.extend(grammar.as_ref().map(|grammar| match grammar {
+            TextGrammar::Lark(rules) => format!("\n\n`input` must match this Lark grammar:\n{rules}"),
+            TextGrammar::Regex(pattern) => {
+                format!("\n\n`input` must match this regular expression:\n{pattern}")
+            }
+        }));
+        (self.function.strict, self.grammar, self.schema_field) = (grammar.is_some(), grammar, "format");
     }
 
     /// Reads `{"type": "function", "function": {...}}`.
@@ -106,7 +124,7 @@ impl ChatBuilder {
         check_length("tools", declared.len(), 0..=MOST_TOOLS)?;
         let tools = &mut self.options.tools;
         let has = |tools: &[Tool], name: &str| tools.iter().any(|tool| tool.function.name == name);
-        for DeclaredTool { function, origin, schema_field } in declared {
+        for DeclaredTool { function, grammar, origin, schema_field } in declared {
             let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte);
             let refused = |complaint: &str| Err(ApiError::in_field(&format!("{origin}.name"), complaint));
             if !(1..=MOST_NAME_BYTES).contains(&function.name.len()) || !function.name.bytes().all(is_plain) {
@@ -116,6 +134,7 @@ impl ChatBuilder {
             }
             let workers_path = format!("tools[{}].function.parameters", tools.len());
             self.names.note(workers_path, &format!("{origin}.{schema_field}"));
+            self.options.text_grammars.extend(grammar.map(|grammar| (function.name.clone(), grammar)));
             tools.push(Tool { function });
         }
         if let Some(name) = choice.allowed.iter().flatten().find(|name| !has(tools, name)) {

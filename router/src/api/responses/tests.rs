@@ -193,6 +193,7 @@ fn a_custom_tool_is_a_function_of_one_text_to_the_model_and_free_text_to_the_cli
     let chat = parsed.request.chat().unwrap();
     assert_eq!(chat.messages[0].tool_calls[0].function.arguments, r#"{"input":"one\n"}"#);
     assert!(chat.options.tools[0].function.description.ends_with("start: PATCH"));
+    assert_eq!(json!(chat.options.text_grammars), json!({"patch": {"lark": "start: PATCH"}}));
 
     let start = Piece::CallStart { call: 0, id: "b".into(), name: "patch".into() };
     let tokens = [vec![start, Piece::Arguments { call: 0, text: r#"{"input": "two\n"}"#.into() }]];

@@ -3,8 +3,9 @@
 
 use std::collections::HashMap;
 
+use numaserve_protocol::TextGrammar;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, json};
+use serde_json::json;
 
 use crate::api::chat::{ChatBuilder, Choice, DeclaredTool, MOST_TOOLS};
 use crate::api::fields::Fields;
@@ -12,6 +13,7 @@ use crate::error::ApiError;
 
 /// It is repeated in the name of each of its functions.
 const MOST_NAMESPACE_BYTES: usize = 128;
+const MOST_GRAMMAR_BYTES: usize = 16 << 10;
 
 /// A tool as the client knows it.
 pub(super) struct ClientTool {
@@ -89,25 +91,22 @@ fn tool(
     fields.ignore_if("allowed_callers", r#"["direct"]"#);
     let (mut tool, is_custom) = (DeclaredTool::read(fields, "parameters")?, kind == "custom");
     if is_custom {
-        tool.function.parameters = Map::from_iter([
-            ("type".into(), "object".into()),
-            ("properties".into(), json!({"input": {"type": "string"}})),
-            ("required".into(), json!(["input"])),
-            ("additionalProperties".into(), false.into()),
-        ]);
-        tool.function.description.extend(fields.object("format", described_format)?.flatten());
+        tool.take_text(fields.object("format", grammar)?.flatten());
     }
     let name = tool.function.name.clone();
     Ok(Some((tool, ClientTool { namespace, name, is_custom })))
 }
 
-/// The model is shown a grammar, but is not held to it, and the client is told so.
-fn described_format(format: &mut Fields) -> Result<Option<String>, ApiError> {
+/// `None` for free text.
+fn grammar(format: &mut Fields) -> Result<Option<TextGrammar>, ApiError> {
     format.ignore(&["type"]);
-    let syntax = format.take::<String>("syntax", "a string")?.unwrap_or_default();
+    format.limit_bytes("definition", MOST_GRAMMAR_BYTES)?;
     let Some(definition) = format.take::<String>("definition", "a string")? else { return Ok(None) };
-    format.note_ignored("definition");
-    Ok(Some(format!("\n\n`input` must match this {syntax} grammar:\n{definition}")))
+    match format.require::<String>("syntax", "`lark` or `regex`")?.to_ascii_lowercase().as_str() {
+        "lark" => Ok(Some(TextGrammar::Lark(definition))),
+        "regex" => Ok(Some(TextGrammar::Regex(definition))),
+        _ => Err(format.invalid("syntax", "must be `lark` or `regex`")),
+    }
 }
 
 fn chosen_name(fields: &mut Fields) -> Result<String, ApiError> {

@@ -5,7 +5,7 @@ use numaserve_protocol::FunctionCall;
 use super::*;
 
 /// Without those that llama.cpp cannot read, or that are for speech and take no plain question.
-fn chat_templates() -> Vec<(String, ChatFormat)> {
+pub(super) fn chat_templates() -> Vec<(String, ChatFormat)> {
     let files = std::fs::read_dir(unpacked("templates"))
         .unwrap()
         .map(|file| file.unwrap().file_name().into_string().unwrap());

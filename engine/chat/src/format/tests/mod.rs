@@ -2,6 +2,7 @@ mod every_template;
 mod limits;
 mod scripted;
 mod syntax_cache;
+mod text_grammars;
 
 use numaserve_protocol::{Piece, Role};
 use serde_json::{Value, json};
