@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import resource
+import signal
 import socket
 import struct
 from pathlib import Path
@@ -156,6 +157,21 @@ def test_under_strict_placement_a_moved_worker_finishes_its_request_and_is_repla
         wait_until(lambda: server.replicas()[0]["last_failure"] == "misplaced")
         server.wait_until_idle()
         assert server.replicas()[0]["pid"] != pid and server.replicas()[0]["cpus_bound"]
+
+
+def test_a_worker_that_starts_after_a_reload_is_bound_to_its_own_cpus():
+    config = "queue = 5"
+    with Daemon(TINY, "--replicas", "2", config=config) as server:
+        assert server.reload(config).returncode == 0
+        for replica in server.replicas():
+            os.kill(replica["pid"], signal.SIGKILL)
+        wait_until(lambda: server.metric("replica_restarts_total") == 2 and server.states() == ["idle"] * 2)
+        for replica in server.replicas():
+            tasks = Path(f"/proc/{replica['pid']}/task").iterdir()
+            assert set().union(*(os.sched_getaffinity(int(task.name)) for task in tasks)) == set(
+                replica["cpus"]
+            )
+            assert replica["placement_problems"] == []
 
 
 def test_each_phase_has_its_threads_and_the_router_keeps_off_decode():

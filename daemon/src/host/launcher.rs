@@ -26,7 +26,8 @@ const SYSTEMD_VARIABLES: [&str; 7] = [
     "CREDENTIALS_DIRECTORY",
 ];
 
-type Job = Box<dyn FnOnce() + Send>;
+/// It is told whether its thread could be bound.
+type Job = Box<dyn FnOnce(Result<(), BindError>) + Send>;
 
 /// A thread that starts one replica's processes. They inherit its CPUs and its memory policy, and the kernel
 /// kills them when the thread ends, so it cannot be a thread of a pool.
@@ -39,19 +40,20 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(binder: &Binder, cpus: &[usize], nodes: &[usize]) -> Self {
         let (binder, cpus, nodes) = (binder.clone(), cpus.to_vec(), nodes.to_vec());
-        Self::start(move || binder.bind_this_thread(&cpus, &nodes))
+        // Anew for each process, because a reload moves all of the daemon's threads to the router's CPUs.
+        Self::start(move |job| binder.while_bound(&cpus, &nodes, job))
     }
 
     /// Its processes may run wherever the calling thread may.
     pub fn without_binding() -> Self {
-        Self::start(|| Ok(()))
+        Self::start(|job| job(Ok(())))
     }
 
-    fn start(bind: impl FnOnce() -> Result<(), BindError> + Send + 'static) -> Self {
+    fn start(run: impl Fn(Job) + Send + 'static) -> Self {
         let ((jobs, next_job), (report, bound)) = (mpsc::channel::<Job>(), mpsc::channel());
         std::thread::spawn(move || {
-            drop(report.send(bind()));
-            next_job.into_iter().for_each(|job| job());
+            run(Box::new(move |outcome| drop(report.send(outcome))));
+            next_job.into_iter().for_each(run);
         });
         Self { jobs, unbound: bound.recv().expect("the thread reports first").err() }
     }
@@ -69,7 +71,7 @@ impl Launcher {
     fn submit<T: Send + 'static>(&self, spawn: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
         let (reply, spawned) = oneshot::channel();
         // A job that is not taken drops `reply`, which tells the caller.
-        drop(self.jobs.send(Box::new(move || drop(reply.send(spawn())))));
+        drop(self.jobs.send(Box::new(move |_| drop(reply.send(spawn())))));
         spawned
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hwlocality::Topology;
 use hwlocality::cpu::binding::CpuBindingFlags;
@@ -134,39 +134,52 @@ fn distances_from(topology: &Topology, node: &TopologyObject) -> BTreeMap<usize,
 
 /// Binds threads on the machine that we run on.
 #[derive(Clone)]
-pub struct Binder(Arc<Topology>);
+pub struct Binder(Arc<Mutex<Topology>>);
 
 impl Binder {
     pub fn new() -> Result<Self, TopologyError> {
         let topology = Topology::new().map_err(unreadable)?;
-        if topology.is_this_system() { Ok(Self(topology.into())) } else { Err(TopologyError::Simulated) }
+        if topology.is_this_system() {
+            Ok(Self(Mutex::new(topology).into()))
+        } else {
+            Err(TopologyError::Simulated)
+        }
     }
 
-    /// A process that the thread starts is then bound from its first instruction.
-    /// With no `nodes`, its memory is left alone.
-    pub fn bind_this_thread(&self, cpus: &[usize], nodes: &[usize]) -> Result<(), BindError> {
-        self.bind_cpus(cpus, CpuBindingFlags::THREAD)?;
-        if nodes.is_empty() {
-            return Ok(());
-        }
-        let mut set = NodeSet::new();
-        nodes.iter().for_each(|&node| set.set(node));
-        let policy =
-            if nodes.len() > 1 { MemoryBindingPolicy::Interleave } else { MemoryBindingPolicy::Bind };
-        // Without STRICT a binding is only a preference, and spills to other nodes.
-        let flags = MemoryBindingFlags::THREAD | MemoryBindingFlags::STRICT;
-        self.0.bind_memory(&set, policy, flags).map_err(|error| BindError::Memory(error.to_string()))
+    /// Binds this thread, and runs `work` before anything can bind it otherwise. A process that `work` starts is bound
+    /// from its first instruction. With no `nodes`, memory is left alone.
+    pub fn while_bound(&self, cpus: &[usize], nodes: &[usize], work: impl FnOnce(Result<(), BindError>)) {
+        let topology = self.lock();
+        work(
+            bind_cpus(&topology, cpus, CpuBindingFlags::THREAD).and_then(|()| bind_memory(&topology, nodes)),
+        );
     }
 
     pub fn bind_all_threads(&self, cpus: &[usize]) -> Result<(), BindError> {
-        self.bind_cpus(cpus, CpuBindingFlags::PROCESS)
+        bind_cpus(&self.lock(), cpus, CpuBindingFlags::PROCESS)
     }
 
-    fn bind_cpus(&self, cpus: &[usize], flags: CpuBindingFlags) -> Result<(), BindError> {
-        let mut set = CpuSet::new();
-        cpus.iter().for_each(|&cpu| set.set(cpu));
-        self.0.bind_cpu(&set, flags).map_err(|error| BindError::Cpus(error.to_string()))
+    fn lock(&self) -> MutexGuard<'_, Topology> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn bind_cpus(topology: &Topology, cpus: &[usize], flags: CpuBindingFlags) -> Result<(), BindError> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    topology.bind_cpu(&set, flags).map_err(|error| BindError::Cpus(error.to_string()))
+}
+
+fn bind_memory(topology: &Topology, nodes: &[usize]) -> Result<(), BindError> {
+    if nodes.is_empty() {
+        return Ok(());
+    }
+    let mut set = NodeSet::new();
+    nodes.iter().for_each(|&node| set.set(node));
+    let policy = if nodes.len() > 1 { MemoryBindingPolicy::Interleave } else { MemoryBindingPolicy::Bind };
+    // Without STRICT a binding is only a preference, and spills to other nodes.
+    let flags = MemoryBindingFlags::THREAD | MemoryBindingFlags::STRICT;
+    topology.bind_memory(&set, policy, flags).map_err(|error| BindError::Memory(error.to_string()))
 }
 
 #[cfg(test)]
