@@ -1,8 +1,10 @@
 """Images in chat, on a tiny random model and projector. check_vision.py has a trained pair."""
 
 import base64
+import os
 import shutil
 import socket
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -76,6 +78,24 @@ def test_a_conversation_with_images_goes_on_from_the_cache_to_the_same_answers(m
     reused = [cached(answer) for _, answer in turns]
     assert all(lengths[turn - 1] - 32 < reused[turn] for turn in range(1, 5)), (lengths, reused)
     assert reused[5] < lengths[1] - 16, "other pixels are another image"
+
+
+def test_a_stored_conversation_of_version_1_is_found_and_restored(tmp_path):
+    """Its files are named by the model, the projector, the adapter, the settings and the pixels."""
+    sources = [TINY, PROJECTOR, TINY_MODELS / "heads/llama-adapter.gguf"]
+    model, projector, adapter = copies = [shutil.copy(source, tmp_path) for source in sources]
+    for copy in copies:
+        os.utime(copy, (0, 0))
+    table = f"{MODEL}projector = '{projector}'\nlora = '{adapter}'\nkernels = 'off'\nkv_cache = 'q8_0'"
+
+    def ask(cache):
+        with Daemon(model, config=f"prompt_cache_folder = '{cache}'\n{table}") as daemon:
+            return odds(daemon, showing(RED))
+
+    expected, fresh = ask(tmp_path / "empty")
+    own, restored = ask(shutil.copytree(Path(__file__).with_name("fixtures"), tmp_path / "stored"))
+    assert cached(fresh) == 0 and restored["usage"]["prompt_tokens"] - cached(restored) < 32
+    assert own == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.parametrize("kind", ["jpeg", "gif", "webp"])

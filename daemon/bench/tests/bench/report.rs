@@ -1,9 +1,11 @@
-//! The JSON formats stay readable, and their text says the same. The fixtures' numbers are made up.
+//! The JSON formats stay readable, and their text says the same. The fixtures' numbers mean nothing.
 
 use numaserve_bench::{Report, Results};
 use serde_json::Value;
 
 const VERSION_1: &str = include_str!("../fixtures/report-v1.json");
+/// With `choices` and `critical_path_by_threads`, which a report may lack.
+const PROFILED: &str = include_str!("../fixtures/report-v1-profiled.json");
 
 /// Whether `new` has all that `old` has. It may have more fields.
 fn keeps(old: &Value, new: &Value) -> bool {
@@ -20,11 +22,13 @@ fn keeps(old: &Value, new: &Value) -> bool {
 
 #[test]
 fn a_version_1_report_is_written_back_whole() {
-    let written = serde_json::from_str::<Report>(VERSION_1).unwrap().to_json();
-    assert!(
-        keeps(&serde_json::from_str(VERSION_1).unwrap(), &serde_json::from_str(&written).unwrap()),
-        "{written}"
-    );
+    for stored in [VERSION_1, PROFILED] {
+        let written = serde_json::from_str::<Report>(stored).unwrap().to_json();
+        assert!(
+            keeps(&serde_json::from_str(stored).unwrap(), &serde_json::from_str(&written).unwrap()),
+            "{written}"
+        );
+    }
 }
 
 #[test]
