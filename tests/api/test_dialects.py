@@ -247,6 +247,15 @@ def test_what_the_engine_refuses_is_named_as_the_client_sent_it(server):
         streamed_message(server, messages=user("word " * 600), max_tokens=1, **GREEDY)
 
 
+def test_an_answer_that_its_key_cuts_short_does_not_blame_the_context():
+    config = "[[key]]\nname = 'brief'\nsecret = 'brief'\nmax_tokens = 5"
+    with Daemon(SMALL, "--replicas", "1", config=config) as server:
+        reply = claude(server, "brief").messages.create(
+            model=SMALL, messages=user("Tell a story."), max_tokens=100, extra_body={"ignore_eos": True}
+        )
+    assert (reply.stop_reason, reply.usage.output_tokens) == ("max_tokens", 5)
+
+
 def test_the_anthropic_sdk_knows_an_error_and_its_request(server):
     with pytest.raises(anthropic.AuthenticationError) as raised:
         claude(server, "sk-wrong").messages.create(messages=user("Hi"), max_tokens=1, **GREEDY)

@@ -11,6 +11,7 @@ import pytest
 from daemon import (
     BAD_INPUT,
     SMALL,
+    TINY,
     assert_refused,
     pulled,
     reported,
@@ -31,6 +32,12 @@ def test_a_plan_is_drawn_for_a_person():
     assert all(
         reason in drawing for reason in ["fits one node", "bound by memory", "trained for", "simulated"]
     )
+
+
+def test_a_key_that_names_no_model_is_found_before_a_start(tmp_path):
+    config = tmp_path / "numaserve.toml"
+    config.write_text(f"[[model]]\nsource = '{TINY}'\n[[key]]\nname = 'a'\nsecret = 'b'\nmodels = ['lama']")
+    assert_refused(run("plan", "--config", config), BAD_INPUT, "`lama` among its `models`")
 
 
 def test_a_topology_that_is_not_one_is_refused(tmp_path):

@@ -184,6 +184,23 @@ def test_requests_wait_for_a_lone_replica_whose_file_was_replaced(tmp_path):
         assert set(statuses) == {200} and server.metric("retried_requests_total") == 0
 
 
+def test_a_waiting_request_never_passes_to_a_model_that_its_key_may_not_use():
+    def config(source, name):
+        return model(source, f"name = '{name}'", replicas=1) + OLD + f"models = ['{name}']\n"
+
+    with Daemon(config=config(SMALL, "chat")) as server, ThreadPoolExecutor(2) as pool:
+        with server.unread_request(key="old"):
+            wait_until(lambda: server.states() == ["busy"])
+            waiting = pool.submit(server.complete, key="old", model="chat", max_tokens=1)
+            wait_until(lambda: server.status()["waiting"] == 1)
+            reload = pool.submit(server.reload, config(TINY, "private"))
+            wait_until(
+                lambda: server.http.get("/v1/models/chat", headers={"x-api-key": "old"}).status_code == 404
+            )
+        assert waiting.result().json()["model"] == "chat"
+        assert reload.result().stdout.strip().endswith("added: private; removed: chat")
+
+
 def test_a_change_to_one_model_leaves_the_other_alone():
     first = model(TINY, "name = 'first'", replicas=1)
     with Daemon(config=first + model(TINY, replicas=1)) as server:

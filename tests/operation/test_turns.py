@@ -240,12 +240,14 @@ def test_a_folder_is_served_by_its_files_names_and_what_is_no_model_is_left_out(
     with Daemon(config=config, environment={"HOME": str(tmp_path)}) as server:
         assert [model.id for model in server.client.models.list()] == [
             "first",
-            "Alpha",
+            "Alpha.GGUF",
             "more/alpha.gguf",
             "beta",
         ]
         assert server.complete(model="beta", max_tokens=1).status_code == 200
         assert "`half` is not served" in server.log() and "`adapter` is not served" in server.log()
+        planned = run("plan", "--config", server.config, env={**os.environ, "HOME": str(tmp_path)})
+        assert planned.returncode == 0 and "`half` is not served" in planned.stderr
         (folder / "beta.gguf").rename(folder / "gamma.gguf")
         assert server.reload(config).stdout.strip().endswith("added: gamma; removed: beta")
 

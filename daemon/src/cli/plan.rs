@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use crate::config::{Config, ModelFlags, Sources};
+use crate::config::{Config, LogFormat, ModelFlags, Sources};
 use crate::error::Error;
 use crate::host::Machine;
 use crate::plan::Plan;
@@ -25,6 +25,8 @@ pub struct PlanArguments {
 }
 
 pub fn plan(PlanArguments { sources, flags, topology, json }: PlanArguments) -> Result<String, Error> {
+    // For the files of a `models_folder` that are left out.
+    super::logging::start(LogFormat::Text)?;
     let config = Config::without_secrets(sources, flags)?;
     let machine = topology.as_deref().map_or_else(Machine::detect, Machine::from_xml_file)?;
     let plan = Plan::new(&machine, &demands(&config, &machine)?)?;

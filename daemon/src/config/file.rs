@@ -45,7 +45,7 @@ pub struct ConfigFile {
     pub prompt_cache_disk_mib: Option<NonZeroU32>,
     pub share_prompt_cache: bool,
     pub model: Vec<Spanned<ModelTable>>,
-    key: Vec<Spanned<KeyTable>>,
+    pub key: Vec<Spanned<KeyTable>>,
     /// The `key` tables, checked and with their secrets read.
     #[serde(skip)]
     pub keys: Vec<Key>,
@@ -171,9 +171,9 @@ impl ConfigFile {
             return Err(invalid(any.span().start, problem.into()));
         }
         let Secrets::Read(credentials) = secrets else { return Ok(file) };
-        for table in std::mem::take(&mut file.key) {
+        for table in &file.key {
             let start = table.span().start;
-            let key = keys::resolve(table.into_inner(), &file.keys, credentials);
+            let key = keys::resolve(table.get_ref().clone(), &file.keys, credentials);
             file.keys.push(key.map_err(|problem| invalid(start, problem))?);
         }
         Ok(file)

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 
 use numaserve_router::{Key, Rights};
 use serde::Deserialize;
+use toml::Spanned;
 
 use super::{ConfigError, ConfigText, Credentials, ModelConfig};
 
 const WEIGHTS: RangeInclusive<f64> = 0.001..=1000.0;
 const MOST_SECRET_BYTES: usize = 4096;
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeyTable {
     name: String,
@@ -68,9 +69,9 @@ pub fn resolve(table: KeyTable, earlier: &[Key], credentials: &Credentials) -> R
     }
 }
 
-pub fn check_models(keys: &[Key], models: &[ModelConfig]) -> Result<(), ConfigError> {
-    let mut named =
-        keys.iter().flat_map(|key| key.rights.models.iter().flatten().map(move |name| (key, name)));
+pub fn check_models(keys: &[Spanned<KeyTable>], models: &[ModelConfig]) -> Result<(), ConfigError> {
+    let keys = keys.iter().map(Spanned::get_ref);
+    let mut named = keys.flat_map(|key| key.models.iter().flatten().map(move |name| (key, name)));
     match named.find(|(_, name)| !models.iter().any(|model| model.is_called(name))) {
         Some((key, name)) => Err(ConfigError::UnknownModel { key: key.name.clone(), model: name.clone() }),
         None => Ok(()),

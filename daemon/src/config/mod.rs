@@ -135,7 +135,8 @@ impl Config {
             Some(folder) if models.is_empty() => return Err(ConfigError::EmptyFolder(folder.clone())),
             // Its files come and go, so there a key may name a model that is absent.
             Some(_) => {}
-            None => keys::check_models(&file.keys, &models)?,
+            None if models.is_empty() => {}
+            None => keys::check_models(&file.key, &models)?,
         }
         for model in models.iter().filter(|model| model.engine.spec.runtime.is_some()) {
             if file.prompt_cache_folder.is_some()

@@ -118,18 +118,23 @@ impl ModelConfig {
         Ok(models)
     }
 
-    /// A file that has a table is left to that. One whose name is taken is named by its path in the folder.
+    /// A file that has a table is left to that. One whose name another has too is named by its path in the folder,
+    /// so that a new file never takes over an older one's name.
     fn add_found(folder: &Path, flags: &ModelFlags, models: &mut Vec<Self>) -> Result<(), ConfigError> {
         let file_of = |source: &ModelSource| source.path()?.canonicalize().ok();
         let named = HashSet::<_>::from_iter(models.iter().map(|model| file_of(&model.source)));
-        for source in
-            ModelSource::all_in(folder)?.into_iter().filter(|source| !named.contains(&file_of(source)))
-        {
+        let mut found = ModelSource::all_in(folder)?;
+        found.retain(|source| !named.contains(&file_of(source)));
+        let (mut seen, plain) = (HashSet::new(), |source: &ModelSource| source.name().to_ascii_lowercase());
+        let repeated =
+            HashSet::<_>::from_iter(found.iter().map(plain).filter(|name| !seen.insert(name.clone())));
+        for source in found {
             let in_folder = source
                 .path()
                 .and_then(|path| path.strip_prefix(folder).ok())
                 .map(|path| path.display().to_string());
-            let name = [source.name()]
+            let name = (!repeated.contains(&plain(&source)))
+                .then(|| source.name())
                 .into_iter()
                 .chain(in_folder)
                 .find(|name| !models.iter().any(|model| model.is_called(name)));

@@ -150,7 +150,7 @@ fn for_batch(demand: &Demand, Footprint { batch_tokens, larger_batch, .. }: Foot
 
 fn for_cache(demand: &Demand, is_whole: bool) -> Option<String> {
     Some(match demand.overrides.prompt_cache_bytes {
-        _ if demand.footprints.is_empty() => return None,
+        _ if demand.footprints.is_empty() || demand.least().is_encoder => return None,
         Some(_) => "its prompt cache is as large as configured".into(),
         None if is_whole => format!("its prompt cache has room for {CACHED_CONTEXTS} whole contexts"),
         None => "its prompt cache may grow to half of the memory that is then left".into(),

@@ -111,17 +111,26 @@ impl Deployment {
     }
 
     /// Models are paired by their ids, and then by their other names. A first model may change in every way, because
-    /// requests that name none are its own.
+    /// requests that name none are its own. But no waiting request may pass to a model that its key cannot use.
     fn predecessors(&self, config: &Config) -> Vec<Option<usize>> {
         let is_default = |old: usize, new: usize| {
             (old, new) == (0, 0)
                 && self.config.models.len() == config.models.len()
                 && !config.models[0].is_optional
         };
+        let keeps_rights = |old: usize, new: usize| {
+            let mut lists = self.config.keys.iter().filter_map(|key| key.rights.models.as_ref());
+            let allows =
+                |names: &[String], model: &ModelConfig| names.iter().any(|name| model.is_called(name));
+            lists.all(|names| !allows(names, &self.models[old].config) || allows(names, &config.models[new]))
+        };
+        let shares_a_name = |old: usize, new: usize| {
+            config.models[new].names.iter().any(|name| self.models[old].config.is_called(name))
+        };
         let tests: [&dyn Fn(usize, usize) -> bool; 3] = [
             &|old, new| self.models[old].config.names[0].eq_ignore_ascii_case(&config.models[new].names[0]),
-            &|old, new| config.models[new].names.iter().any(|name| self.models[old].config.is_called(name)),
-            &is_default,
+            &|old, new| shares_a_name(old, new) && keeps_rights(old, new),
+            &|old, new| is_default(old, new) && keeps_rights(old, new),
         ];
         let mut found = vec![None; config.models.len()];
         for (test, new) in

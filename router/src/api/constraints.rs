@@ -3,7 +3,8 @@
 use super::fields::Fields;
 use crate::error::ApiError;
 
-const USE_SCHEMA: &str = "give a chat a JSON schema, which may have an `enum` or a `pattern`";
+const USE_SCHEMA: &str = "give a chat a JSON schema, which may have an `enum` or a `pattern`, as `response_format` \
+                          (OpenAI), `text.format` (Responses), `output_config.format` (Messages) or `format` (Ollama)";
 const LEAVE_OUT: &str = "leave it out";
 
 /// The advice, and the fields that it is for.
@@ -29,7 +30,7 @@ const CONSTRAINTS: &[(&str, &[&str])] = &[
     ("it is for completions", &["echo", "suffix"]),
     ("ask once for each answer", &["n", "best_of"]),
     (
-        "put it into the messages",
+        "put it into the messages or the prompt",
         &["system", "instructions", "documents", "images", "prompt", "messages", "context"],
     ),
     ("use /infill", &["input_prefix", "input_suffix", "input_extra"]),

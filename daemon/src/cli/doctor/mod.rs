@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::config::{Config, ModelFlags, Sources};
+use crate::config::{Config, LogFormat, ModelFlags, Sources};
 use crate::display::{counted, listed, percent, size, table};
 use crate::error::Error;
 use crate::host::launcher::Launcher;
@@ -65,6 +65,7 @@ impl Finding {
 }
 
 pub fn doctor(DoctorArguments { sources, json }: DoctorArguments) -> Result<String, Error> {
+    super::logging::start(LogFormat::Text)?;
     let config = Config::without_secrets(sources, ModelFlags::default())?;
     let (binder, demands) = (Binder::new()?, demands(&config, &Machine::detect()?)?);
     // Again, since an import may have changed what is free.

@@ -63,6 +63,9 @@ pub fn newest_stored(repository: &str, wanted: Wanted, environment: &Environment
 
 /// Gets what the cache lacks of the hub's present revision, and gives that revision.
 pub fn update(repository: &str, wanted: Wanted, environment: &Environment) -> Result<String> {
+    if environment.offline {
+        return Err(ModelError::transient("an update asks the hub, and HF_HUB_OFFLINE is set; unset it"));
+    }
     let request = Request::new(repository, wanted, environment)?;
     let (client, listing) = request.ask_hub(environment.patience)?;
     request.download(&client, &listing).map(|_| listing.commit)

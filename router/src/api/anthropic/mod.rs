@@ -19,7 +19,9 @@ pub(super) use errors::reshape_error;
 use request::Purpose;
 
 pub(super) async fn create(incoming: Incoming) -> Result<Response, ApiError> {
-    let (accepted, writer) = incoming.accept(|fields| request::read(fields, Purpose::Answer))?;
+    let allowed_tokens = incoming.caller.rights.max_tokens;
+    let (accepted, mut writer) = incoming.accept(|fields| request::read(fields, Purpose::Answer))?;
+    writer.max_tokens = writer.max_tokens.into_iter().chain(allowed_tokens).min();
     Ok(BlockReply::new(writer).send(accepted.submit()).await)
 }
 
