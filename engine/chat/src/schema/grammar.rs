@@ -1,25 +1,39 @@
 //! A tool whose one argument is a text that must match a Lark grammar or a regular expression.
 
-use llguidance::Matcher;
+use std::sync::LazyLock;
+
 use llguidance::api::TopLevelGrammar;
+use llguidance::{Matcher, ParserFactory};
 use numaserve_protocol::TextGrammar;
 
 use super::scalar::Scalar;
 use super::shape::Shape;
-use super::{Compiler, Object, Order, Schema};
+use super::{Compiler, Object, Order, Schema, factory};
 
-/// An estimate of a compiled grammar's memory.
-const BYTES_PER_BYTE_OF_GRAMMAR: usize = 256;
+/// A few tokens that each double the last can fill any memory, so the steps that build them are limited.
+const MOST_LEXER_STEPS: u64 = 200_000;
+/// An estimate of memory.
+const BYTES_PER_LEXER_STEP: usize = 80;
+
+static FACTORY: LazyLock<ParserFactory> = LazyLock::new(|| {
+    let mut factory = factory();
+    factory.limits_mut().initial_lexer_fuel = MOST_LEXER_STEPS;
+    factory
+});
 
 impl Compiler {
     /// Every member that `schema` declares is a plain string, and is held to the grammar.
     pub(crate) fn text_arguments(&self, schema: &Object, grammar: &TextGrammar) -> Result<Schema, String> {
-        let (definition, grammar) = match grammar {
-            TextGrammar::Lark(definition) => (definition, TopLevelGrammar::from_lark(definition.clone())),
-            TextGrammar::Regex(definition) => (definition, TopLevelGrammar::from_regex(definition)),
+        let grammar = match grammar {
+            TextGrammar::Lark(rules) => TopLevelGrammar::from_lark(rules.clone()),
+            TextGrammar::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
         };
-        let matcher = self.compile_grammar(grammar)?.and_then(check);
-        let matcher = matcher.map_err(|reason| format!("cannot be enforced ({reason})"))?;
+        let mut steps = 0;
+        let matcher = self.matcher(|| {
+            let parser = FACTORY.create_parser(grammar);
+            Matcher::new(parser.inspect(|parser| steps = parser.parser.grammar().lexer_spec().cost()))
+        })?;
+        let matcher = matcher.and_then(check).map_err(|reason| format!("cannot be enforced ({reason})"))?;
         let mut arguments = self.arguments(schema, true, Order::Any)?;
         let shapes = &arguments.shapes;
         for shape in shapes.of(shapes.root) {
@@ -29,7 +43,7 @@ impl Compiler {
                 arguments.scalars[id] = Scalar::Text(matcher.clone());
             }
         }
-        arguments.bytes += BYTES_PER_BYTE_OF_GRAMMAR * definition.len();
+        arguments.bytes += BYTES_PER_LEXER_STEP * usize::try_from(steps).expect("they are limited");
         Ok(arguments)
     }
 }

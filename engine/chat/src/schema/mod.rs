@@ -38,8 +38,10 @@ const MOST_COMPILE_TIME: Duration = Duration::from_secs(5);
 /// llguidance recurses along `$ref`s. Only the pages that it touches cost memory.
 const COMPILE_STACK_BYTES: usize = 256 << 20;
 
+static FACTORY: LazyLock<ParserFactory> = LazyLock::new(factory);
+
 /// Its tokens are the 256 bytes, so it serves any model.
-static FACTORY: LazyLock<ParserFactory> = LazyLock::new(|| {
+fn factory() -> ParserFactory {
     let words = Vec::from_iter((0..=u8::MAX).map(|byte| vec![byte]).chain([b"\xff<end>".to_vec()]));
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(257, 256), &words)));
     let mut factory = ParserFactory::new(&tokens, InferenceCapabilities::default(), &[])
@@ -47,7 +49,7 @@ static FACTORY: LazyLock<ParserFactory> = LazyLock::new(|| {
     let limits = factory.quiet().limits_mut();
     (limits.precompute_large_lexemes, limits.verbose_errors) = (false, false);
     factory
-});
+}
 
 /// Whether an object whose members are all required must have them in the order of its `properties`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -203,16 +205,17 @@ impl Compiler {
             "x-guidance".into(),
             json!({"lenient": is_lenient, "whitespace_flexible": false, "json_allow_general_unicode_escapes": true}),
         );
-        self.compile_grammar(TopLevelGrammar::from_json_schema(schema.into()))
+        self.matcher(|| Matcher::new(FACTORY.create_parser(TopLevelGrammar::from_json_schema(schema.into()))))
     }
 
-    fn compile_grammar(&self, grammar: TopLevelGrammar) -> Result<Result<Matcher, String>, String> {
+    /// The outer error is for running out of time.
+    fn matcher(&self, make: impl FnOnce() -> Matcher) -> Result<Result<Matcher, String>, String> {
         if Instant::now() > self.deadline {
             return Err(format!(
                 "brings the time to compile the request's schemas over the limit of {MOST_COMPILE_TIME:?}"
             ));
         }
-        let matcher = Matcher::new(FACTORY.create_parser(grammar));
+        let matcher = make();
         let Some(error) = matcher.get_error() else { return Ok(Ok(matcher)) };
         let reason = error.lines().find_map(|line| line.strip_prefix("error: ")).or(error.lines().next());
         // What follows a first sentence is advice on llguidance's own options.

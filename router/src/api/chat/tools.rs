@@ -8,6 +8,7 @@ use crate::api::fields::{Fields, check_length};
 use crate::error::ApiError;
 
 pub(in crate::api) const MOST_TOOLS: usize = 512;
+const MOST_GRAMMARS: usize = 16;
 const MOST_NAME_BYTES: usize = 128;
 
 /// A tool, with the path in the client's request that declares it.
@@ -137,7 +138,12 @@ impl ChatBuilder {
             self.options.text_grammars.extend(grammar.map(|grammar| (function.name.clone(), grammar)));
             tools.push(Tool { function });
         }
-        if let Some(name) = choice.allowed.iter().flatten().find(|name| !has(tools, name)) {
+        if self.options.text_grammars.len() > MOST_GRAMMARS {
+            return Err(ApiError::in_field(
+                "tools",
+                format_args!("has over the limit of {MOST_GRAMMARS} grammars"),
+            ));
+        } else if let Some(name) = choice.allowed.iter().flatten().find(|name| !has(tools, name)) {
             let complaint = format_args!("names `{name:.128}`, which is not in `tools`");
             return Err(ApiError::in_field("tool_choice", complaint));
         } else if choice.mode == ToolChoice::Required && tools.is_empty() {

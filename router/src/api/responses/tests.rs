@@ -182,6 +182,22 @@ fn a_reference_stands_for_its_stored_item_and_for_a_note_once_that_is_gone() {
 }
 
 #[test]
+fn grammars_past_a_limit_or_of_an_unknown_syntax_are_refused() {
+    for (count, syntax, bytes, param) in [
+        (17, "lark", 1, "tools"),
+        (1, "regex", 17 << 10, "tools[0].format.definition"),
+        (1, "gbnf", 1, "tools[0].format.syntax"),
+    ] {
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": "a".repeat(bytes)});
+        let tools = Vec::from_iter(
+            (0..count).map(|at| json!({"type": "custom", "name": format!("t{at}"), "format": format})),
+        );
+        let refusal = read(&Arc::default(), json!({"tools": tools, "input": "q"})).err().unwrap();
+        assert_eq!(refusal.detail.param.as_deref(), Some(param));
+    }
+}
+
+#[test]
 fn a_custom_tool_is_a_function_of_one_text_to_the_model_and_free_text_to_the_client() {
     let format = json!({"type": "grammar", "syntax": "lark", "definition": "start: PATCH"});
     let input = json!([

@@ -21,6 +21,7 @@ fn held_to(format: &ChatFormat, grammar: Value) -> Result<Syntax, ErrorDetail> {
 
 #[test]
 fn the_text_matches_as_it_is_before_json_escapes_it() {
+    let words = Vec::from_iter((0..1000).map(|at| format!("\"word{at}\"")));
     let patch = "BEGIN\nadd é \"q\".py\n+\tx = '\\n' \x01\x7f/\n+\ndrop b\nEND";
     for (grammar, valid, invalid) in [
         (
@@ -30,6 +31,8 @@ fn the_text_matches_as_it_is_before_json_escapes_it() {
         ),
         (json!({"lark": "start: \"(\" start* \")\""}), &["(()(()))"], &["(()", "())"]),
         (json!({"lark": "start: \"a\"\r\n  | \"b\"\r\n\r\n"}), &["a", "b"], &["ab"]),
+        (json!({"regex": r"\w+\s\p{Lu}\p{L}*\W"}), &["é1 Éa!"], &["a a!"]),
+        (json!({"lark": format!("start: {}", words.join(" | "))}), &["word999"], &["word1000"]),
         (json!({"regex": r#"\d*/"?"#}), &["/", "12/\""], &["a1/", "1/a"]),
     ] {
         let [json, markup] = [QWEN_3, QWEN_3_5].map(|name| held_to(&format(name), grammar.clone()).unwrap());
@@ -94,11 +97,13 @@ fn in_every_template_a_random_call_has_a_text_of_the_grammar() {
 #[test]
 fn a_grammar_that_cannot_be_enforced_is_refused_with_the_reason() {
     let format = format(QWEN_3);
+    let doubling = String::from_iter((0..30).map(|at| format!("A{at}: A{next} A{next}\n", next = at + 1)));
     for (grammar, reason) in [
         (json!({"lark": "start: missing"}), "missing"),
         (json!({"lark": "start: start"}), "allows no text"),
         (json!({"lark": "start: word\nword[max_tokens=3]: /[a-z]+/"}), "max_tokens"),
         (json!({"lark": format!("start: {}\"a\"{}", "(".repeat(5000), ")".repeat(5000))}), "nested"),
+        (json!({"lark": format!("start: A0\n{doubling}A30: \"a\"")}), "too big"),
         (json!({"regex": "(?=a)a"}), "look-around"),
     ] {
         let message = held_to(&format, grammar).err().unwrap().message;
