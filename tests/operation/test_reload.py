@@ -199,6 +199,7 @@ def test_a_waiting_request_never_passes_to_a_model_that_its_key_may_not_use():
             )
         assert waiting.result().json()["model"] == "chat"
         assert reload.result().stdout.strip().endswith("added: private; removed: chat")
+        assert server.reload(config(TINY, "renamed")).stdout == "Reloaded; 0 replicas replaced\n"
 
 
 def test_a_change_to_one_model_leaves_the_other_alone():

@@ -176,7 +176,8 @@ def test_a_full_queue_leaves_the_buttons_in_view_and_is_forgotten(page):
             expect(page.get_by_role("alert")).to_contain_text("the queue is full")
             expect(button(page, "Send")).to_be_in_viewport(ratio=0.9)
             os.kill(server.replicas()[0]["pid"], signal.SIGCONT)
-        expect(page.locator("#problem")).to_be_empty()
+        # It stays for the server's `Retry-After`, which is at most a minute.
+        expect(page.locator("#problem")).to_be_empty(timeout=70_000)
 
 
 def test_a_long_answer_is_rendered_in_steps_and_stays_rendered_if_the_server_goes(page, small):

@@ -137,6 +137,8 @@ impl ModelConfig {
                 .then(|| source.name())
                 .into_iter()
                 .chain(in_folder)
+                // For paths that differ only in letter case.
+                .chain([source.name()])
                 .find(|name| !models.iter().any(|model| model.is_called(name)));
             let table = ModelTable {
                 name: Some(name.ok_or_else(|| ConfigError::SameName(source.name()))?),

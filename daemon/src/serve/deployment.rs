@@ -119,10 +119,11 @@ impl Deployment {
                 && !config.models[0].is_optional
         };
         let keeps_rights = |old: usize, new: usize| {
+            let (old, new) = (&self.models[old].config, &config.models[new]);
             let mut lists = self.config.keys.iter().filter_map(|key| key.rights.models.as_ref());
             let allows =
                 |names: &[String], model: &ModelConfig| names.iter().any(|name| model.is_called(name));
-            lists.all(|names| !allows(names, &self.models[old].config) || allows(names, &config.models[new]))
+            old.source == new.source || lists.all(|names| !allows(names, old) || allows(names, new))
         };
         let shares_a_name = |old: usize, new: usize| {
             config.models[new].names.iter().any(|name| self.models[old].config.is_called(name))

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use llguidance::Matcher;
+use regex_syntax::utf8::Utf8Range;
 
 use super::quoting::{Demand, Quoting};
 
@@ -98,7 +99,13 @@ impl ScalarMatcher {
         let (quoting, demand) = prefix.quoting.after(byte)?;
         let mut longer = match demand {
             Demand::Byte(byte) => self.consume(prefix, byte)?,
-            Demand::OneOf(bytes) if !bytes.iter().any(|&byte| self.consume(prefix, byte).is_some()) => {
+            Demand::Character(character) => {
+                let mut bytes = String::from(character).into_bytes().into_iter();
+                bytes.try_fold(prefix.clone(), |prefix, byte| self.consume(&prefix, byte))?
+            }
+            Demand::OneOf(spellings)
+                if !spellings.iter().any(|one| self.takes_any(prefix, one.as_slice())) =>
+            {
                 return None;
             }
             Demand::End if !self.is_accepting(prefix) => return None,
@@ -114,8 +121,15 @@ impl ScalarMatcher {
 
     fn consume(&mut self, prefix: &ScalarPrefix, last: u8) -> Option<ScalarPrefix> {
         let fits = self.matcher_at(prefix)?.validate_tokens(&[last.into()]).ok()? == 1;
-        let (text, quoting) = (prefix.text.and(last), prefix.quoting);
+        let (text, quoting) = (prefix.text.and(last), Quoting::default());
         fits.then(|| ScalarPrefix { before: Some(prefix.clone().into()), last, text, quoting })
+    }
+
+    /// Whether the text can go on with a byte of each range.
+    fn takes_any(&mut self, prefix: &ScalarPrefix, ranges: &[Utf8Range]) -> bool {
+        let [Utf8Range { start, end }, rest @ ..] = ranges else { return true };
+        (*start..=*end)
+            .any(|byte| self.consume(prefix, byte).is_some_and(|longer| self.takes_any(&longer, rest)))
     }
 
     fn is_accepting(&mut self, prefix: &ScalarPrefix) -> bool {

@@ -61,10 +61,36 @@ fn an_escape_begins_only_where_it_can_end() {
     let syntax = held_to(&format(QWEN_3), json!({"regex": r"a\nb"})).unwrap();
     let (mut recognizer, start) = syntax.recognizer().unwrap();
     for (text, can_go_on) in
-        [(r"\", false), (r"a\", true), (r"a\u000", true), (r"a\u001", false), (r"a\t", false)]
+        [(r"a\nb\", false), (r"a\", true), (r"a\u000", true), (r"a\u001", false), (r"a\t", false)]
     {
         let reply = format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"input\": \"{text}");
         assert_eq!(recognizer.after_text(&start, reply.as_bytes()).is_some(), can_go_on, "{text}");
+    }
+}
+
+#[test]
+fn any_character_may_be_escaped_and_only_its_own_escape_begins() {
+    let format = format(QWEN_3);
+    let call = |text: &str| format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {{\"input\": \"{text}");
+    for character in ['<', 'é', '→', '\u{d7ff}', '\u{e000}', '😀', '\u{10000}', '\u{10ffff}'] {
+        let syntax =
+            held_to(&format, json!({"regex": format!(r"\x{{{:x}}}", u32::from(character))})).unwrap();
+        let (mut recognizer, start) = syntax.recognizer().unwrap();
+        let escape = String::from_iter(
+            character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!(r"\u{unit:04x}")),
+        );
+        for at in 1..escape.len() {
+            let state = recognizer.after_text(&start, call(&escape[..at]).as_bytes()).unwrap();
+            let next = Vec::from_iter(
+                (0..=u8::MAX).filter(|&byte| recognizer.after_text(&state, &[byte]).is_some()),
+            );
+            let wanted = escape.as_bytes()[at];
+            assert!(
+                next.contains(&wanted) && next.iter().all(|byte| byte.eq_ignore_ascii_case(&wanted)),
+                "{escape} {at}"
+            );
+        }
+        assert!(accepts(&syntax, &call(&format!("{escape}\"}}}}\n</tool_call>"))), "{escape}");
     }
 }
 
