@@ -22,6 +22,13 @@ pub struct Rights {
     pub is_admin: bool,
 }
 
+impl Rights {
+    /// Whether it may use the model that `is_called` by its names.
+    pub fn allow(&self, is_called: impl Fn(&str) -> bool) -> bool {
+        self.models.as_ref().is_none_or(|names| names.iter().any(|name| is_called(name)))
+    }
+}
+
 /// Whose request it is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tenant {

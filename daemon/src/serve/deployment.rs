@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use numaserve_protocol::measure::Footprint;
+use numaserve_router::Key;
 
 use super::model_files::ModelFiles;
 use super::sizing::{demand_of, unless_unusable};
@@ -120,10 +121,9 @@ impl Deployment {
         };
         let keeps_rights = |old: usize, new: usize| {
             let (old, new) = (&self.models[old].config, &config.models[new]);
-            let mut lists = self.config.keys.iter().filter_map(|key| key.rights.models.as_ref());
-            let allows =
-                |names: &[String], model: &ModelConfig| names.iter().any(|name| model.is_called(name));
-            old.source == new.source || lists.all(|names| !allows(names, old) || allows(names, new))
+            let may_use = |key: &Key, model: &ModelConfig| key.rights.allow(|name| model.is_called(name));
+            old.source == new.source
+                || self.config.keys.iter().all(|key| !may_use(key, old) || may_use(key, new))
         };
         let shares_a_name = |old: usize, new: usize| {
             config.models[new].names.iter().any(|name| self.models[old].config.is_called(name))

@@ -37,7 +37,7 @@ impl Model {
     }
 
     pub(crate) fn is_open_to(&self, rights: &Rights) -> bool {
-        rights.models.as_ref().is_none_or(|names| names.iter().any(|name| self.is_called(name)))
+        rights.allow(|name| self.is_called(name))
     }
 }
 
