@@ -26,8 +26,7 @@ const SYSTEMD_VARIABLES: [&str; 7] = [
     "CREDENTIALS_DIRECTORY",
 ];
 
-/// It is told whether its thread could be bound.
-type Job = Box<dyn FnOnce(Result<(), BindError>) + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
 /// A thread that starts one replica's processes. They inherit its CPUs and its memory policy, and the kernel
 /// kills them when the thread ends, so it cannot be a thread of a pool.
@@ -46,14 +45,17 @@ impl Launcher {
 
     /// Its processes may run wherever the calling thread may.
     pub fn without_binding() -> Self {
-        Self::start(|job| job(Ok(())))
+        Self::start(|job| {
+            job();
+            Ok(())
+        })
     }
 
-    fn start(run: impl Fn(Job) + Send + 'static) -> Self {
+    fn start(run: impl Fn(Job) -> Result<(), BindError> + Send + 'static) -> Self {
         let ((jobs, next_job), (report, bound)) = (mpsc::channel::<Job>(), mpsc::channel());
         std::thread::spawn(move || {
-            run(Box::new(move |outcome| drop(report.send(outcome))));
-            next_job.into_iter().for_each(run);
+            drop(report.send(run(Box::new(|| ()))));
+            next_job.into_iter().for_each(|job| drop(run(job)));
         });
         Self { jobs, unbound: bound.recv().expect("the thread reports first").err() }
     }
@@ -71,7 +73,7 @@ impl Launcher {
     fn submit<T: Send + 'static>(&self, spawn: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
         let (reply, spawned) = oneshot::channel();
         // A job that is not taken drops `reply`, which tells the caller.
-        drop(self.jobs.send(Box::new(move |_| drop(reply.send(spawn())))));
+        drop(self.jobs.send(Box::new(move || drop(reply.send(spawn())))));
         spawned
     }
 }

@@ -148,11 +148,13 @@ impl Binder {
 
     /// Binds this thread, and runs `work` before anything can bind it otherwise. A process that `work` starts is bound
     /// from its first instruction. With no `nodes`, memory is left alone.
-    pub fn while_bound(&self, cpus: &[usize], nodes: &[usize], work: impl FnOnce(Result<(), BindError>)) {
+    /// `work` runs even if binding fails.
+    pub fn while_bound(&self, cpus: &[usize], nodes: &[usize], work: impl FnOnce()) -> Result<(), BindError> {
         let topology = self.lock();
-        work(
-            bind_cpus(&topology, cpus, CpuBindingFlags::THREAD).and_then(|()| bind_memory(&topology, nodes)),
-        );
+        let bound =
+            bind_cpus(&topology, cpus, CpuBindingFlags::THREAD).and_then(|()| bind_memory(&topology, nodes));
+        work();
+        bound
     }
 
     pub fn bind_all_threads(&self, cpus: &[usize]) -> Result<(), BindError> {
