@@ -23,9 +23,6 @@ pub(crate) struct RunProgress {
     /// The replica's id.
     pub replica: usize,
     pub started: Instant,
-    /// Of the prompt, whether computed or found in the cache.
-    pub prefilled_tokens: usize,
-    pub generated_tokens: usize,
     prefill: Option<Stretch>,
     decode: Option<Stretch>,
 }
@@ -52,24 +49,25 @@ impl Stretch {
 
 impl RunProgress {
     pub(crate) fn new(replica: usize) -> Self {
-        Self {
-            replica,
-            started: Instant::now(),
-            prefilled_tokens: 0,
-            generated_tokens: 0,
-            prefill: None,
-            decode: None,
-        }
+        Self { replica, started: Instant::now(), prefill: None, decode: None }
+    }
+
+    /// Of the prompt, whether computed or found in the cache.
+    pub(crate) fn prefilled_tokens(&self) -> usize {
+        self.prefill.map_or(0, |stretch| stretch.last.1)
+    }
+
+    pub(crate) fn generated_tokens(&self) -> usize {
+        self.decode.map_or(0, |stretch| stretch.last.1)
     }
 
     pub(crate) fn note_prefilled(&mut self, tokens: usize) {
-        self.prefilled_tokens = tokens;
         Stretch::extend(&mut self.prefill, tokens);
     }
 
     pub(crate) fn note_token(&mut self) {
-        self.generated_tokens += 1;
-        Stretch::extend(&mut self.decode, self.generated_tokens);
+        let tokens = self.generated_tokens() + 1;
+        Stretch::extend(&mut self.decode, tokens);
     }
 
     /// Tokens a second in prefill and in decode, for the one that it is in.

@@ -68,8 +68,8 @@ fn describe_request(model: &str, request: &Activity, viewer: Viewer) -> Option<V
             "replica": run.map(|run| run.replica),
             "age_seconds": request.arrived.elapsed().as_secs_f64(),
             "prompt_tokens": prompt_tokens,
-            "prefilled_tokens": run.map_or(0, |run| run.prefilled_tokens),
-            "generated_tokens": run.map_or(0, |run| run.generated_tokens),
+            "prefilled_tokens": run.map_or(0, |run| run.prefilled_tokens()),
+            "generated_tokens": run.map_or(0, |run| run.generated_tokens()),
         })
     })
 }

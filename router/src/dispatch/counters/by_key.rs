@@ -32,7 +32,7 @@ impl KeyUsage {
 
     /// A run that did not complete has no `usage`, and counts for as far as it came.
     pub(crate) fn count(&self, key: &str, run: RunProgress, usage: Option<Usage>) {
-        let (prompt, generated) = usage.map_or((run.prefilled_tokens, run.generated_tokens), |usage| {
+        let (prompt, generated) = usage.map_or((run.prefilled_tokens(), run.generated_tokens()), |usage| {
             (usage.prompt_tokens, usage.completion_tokens)
         });
         self.prompt_tokens.with_label_values(&[key]).inc_by(prompt as f64);
