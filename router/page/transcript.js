@@ -70,7 +70,7 @@ export class Turn {
   /** @param {{content?: string, reasoning_content?: string}} delta */
   add({ content, reasoning_content: thought }) {
     if (!content && !thought) return;
-    this.say("");
+    if (this.isEmpty) this.say("");
     if (thought) following(() => this.#thought.append(thought));
     this.answer += content ?? "";
     if (content && !this.#isRendering) this.#render();
