@@ -35,7 +35,7 @@ def test_two_split_replicas_help_each_other(guest, wanted_answer):
     assert [replica["nodes"] for replica in replicas] == [[0, 1], [2, 3]]
     guest.check_lending("pairs")
     for replica in replicas:
-        guest.check_shares("pairs", replica, 0.2 * TINY.stat().st_size)
+        guest.check_shares("pairs", replica, 0.4 * TINY.stat().st_size)
     assert answer(guest, "pairs") == wanted_answer
 
 
