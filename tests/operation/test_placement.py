@@ -167,10 +167,7 @@ def test_a_worker_that_starts_after_a_reload_is_bound_to_its_own_cpus():
             os.kill(replica["pid"], signal.SIGKILL)
         wait_until(lambda: server.metric("replica_restarts_total") == 2 and server.states() == ["idle"] * 2)
         for replica in server.replicas():
-            tasks = Path(f"/proc/{replica['pid']}/task").iterdir()
-            assert set().union(*(os.sched_getaffinity(int(task.name)) for task in tasks)) == set(
-                replica["cpus"]
-            )
+            assert set().union(*map(os.sched_getaffinity, threads_of(replica["pid"]))) == set(replica["cpus"])
             assert replica["placement_problems"] == []
 
 

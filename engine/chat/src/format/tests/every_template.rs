@@ -44,10 +44,7 @@ fn random_replies_that_the_grammar_allows_are_valid_calls_and_answers() {
         }
         let answering = syntax(format, json!({"tools": [], "json_schema": answer}));
         for (seed, syntax) in (0..4).zip([&calling, &calling, &calling, &answering]) {
-            let (mut recognizer, start) = syntax.recognizer().unwrap();
-            recognizer.end_thinking();
-            let text = recognizer.sample(&start, &mut fastrand::Rng::with_seed(seed)).unwrap_or_default();
-            let text = String::from_utf8_lossy(&text);
+            let text = random_reply(syntax, seed);
             let reply = read_by_character(syntax, &text);
             let is_valid = |name: &str, arguments: &str| {
                 calling.is_valid(&FunctionCall { name: name.into(), arguments: arguments.into() })
@@ -110,10 +107,8 @@ fn random_call(format: &ChatFormat, parameters: &Value, seed: u64) -> (Syntax, S
         json!([{"function": {"name": "f", "description": "d", "parameters": parameters, "strict": true}}]);
     let options = json!({"tools": tools, "tool_choice": "required", "parallel_tool_calls": false});
     let syntax = syntax(format, options);
-    let (mut recognizer, start) = syntax.recognizer().unwrap();
-    recognizer.end_thinking();
-    let text = recognizer.sample(&start, &mut fastrand::Rng::with_seed(seed)).unwrap_or_default();
-    (syntax, String::from_utf8_lossy(&text).into())
+    let text = random_reply(&syntax, seed);
+    (syntax, text)
 }
 
 #[test]

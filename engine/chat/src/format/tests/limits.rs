@@ -81,10 +81,8 @@ fn a_keyword_that_cannot_be_enforced_is_named_for_a_strict_tool_and_passed_over_
             );
             tool["function"]["strict"] = false.into();
             let syntax = syntax(&tool).unwrap();
-            let (mut recognizer, start) = syntax.recognizer().unwrap();
-            recognizer.end_thinking();
-            let text = recognizer.sample(&start, &mut fastrand::Rng::with_seed(1)).unwrap();
-            let arguments = read(&syntax, [&*String::from_utf8_lossy(&text)]).2.remove(0).1;
+            let text = random_reply(&syntax, 1);
+            let arguments = read(&syntax, [&*text]).2.remove(0).1;
             assert!(
                 arguments.replace([' ', '\n', '\t'], "").contains("\"plain\":1"),
                 "{keyword}: {arguments}"

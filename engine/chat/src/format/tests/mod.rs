@@ -42,6 +42,14 @@ fn accepts(syntax: &Syntax, reply: &str) -> bool {
     recognizer.after_text(&start, reply.as_bytes()).is_some_and(|state| recognizer.can_end(&state))
 }
 
+/// What the grammar lets a model write after its thinking. Empty if that comes to a dead end.
+fn random_reply(syntax: &Syntax, seed: u64) -> String {
+    let (mut recognizer, start) = syntax.recognizer().unwrap();
+    recognizer.end_thinking();
+    let text = recognizer.sample(&start, &mut fastrand::Rng::with_seed(seed)).unwrap_or_default();
+    String::from_utf8_lossy(&text).into()
+}
+
 /// As a client puts the pieces together: reasoning, content, and each call's name and arguments.
 #[derive(Debug, Default, PartialEq)]
 struct Reply(String, String, Vec<(String, String)>);

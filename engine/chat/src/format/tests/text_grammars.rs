@@ -102,10 +102,7 @@ fn in_every_template_a_random_call_has_a_text_of_the_grammar() {
     for (name, format) in chat_templates() {
         let syntax = held_to(&format, grammar.clone()).unwrap();
         for seed in 0..4 {
-            let (mut recognizer, start) = syntax.recognizer().unwrap();
-            recognizer.end_thinking();
-            let reply = recognizer.sample(&start, &mut fastrand::Rng::with_seed(seed)).unwrap_or_default();
-            let reply = String::from_utf8_lossy(&reply);
+            let reply = random_reply(&syntax, seed);
             let calls = read_by_character(&syntax, &reply).2;
             let is_right = |(name, arguments): (String, String)| {
                 let written: Value = serde_json::from_str(&arguments).unwrap_or_default();
